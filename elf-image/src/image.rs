@@ -1,0 +1,79 @@
+//! The file that code runs from. Addresses equal file offsets, and the tables that change start on a
+//! page of their own, so that no page need be both writable and executable.
+
+use object::elf;
+
+use crate::headers::{self, Section, Segment};
+use crate::{Capacity, Error, Machine, Symbols, UnwindRules};
+
+/// A new image: the bytes that it starts with, and where its parts lie.
+#[derive(Clone, Debug)]
+pub struct Image {
+    head: Vec<u8>,
+    code_offset: u64,
+    symbols: Symbols,
+}
+
+impl Image {
+    /// Lays out an image that holds `code`, with `rules` for all of it.
+    pub fn new(
+        machine: Machine,
+        code: &[u8],
+        rules: &UnwindRules,
+        capacity: Capacity,
+    ) -> Result<Self, Error> {
+        let page = machine.page_size();
+        let frame_at = headers::size(2, 5);
+        let code_offset = (frame_at + rules.encoded_size()?).next_multiple_of(page);
+        let code_end = code_offset + code.len() as u64;
+        let tables = rules.encode(code_offset..code_end, frame_at)?;
+        let (frame_size, index_size) =
+            (tables.eh_frame.len() as u64, tables.eh_frame_hdr.len() as u64);
+        let index_at = frame_at + frame_size;
+
+        let symbols =
+            Symbols::new(code_end.next_multiple_of(page), capacity, code_offset..code_end);
+        let [symtab, strtab] = symbols.sections(4);
+        let segments = [
+            Segment::new(elf::PT_LOAD, elf::PF_R | elf::PF_X, 0, code_end, page),
+            Segment::new(elf::PT_GNU_EH_FRAME, elf::PF_R, index_at, index_size, 4),
+        ];
+        let sections = [
+            Section::text(code_offset, code.len() as u64),
+            Section::loaded(".eh_frame", frame_at, frame_size, 8),
+            Section::loaded(".eh_frame_hdr", index_at, index_size, 4),
+            symtab,
+            strtab,
+        ];
+
+        let mut head = headers::encode(machine, &segments, &sections);
+        head.extend_from_slice(&tables.eh_frame);
+        head.extend_from_slice(&tables.eh_frame_hdr);
+        // `encode` has checked that these offsets are under 4 GiB.
+        head.resize(code_offset as usize, 0);
+        head.extend_from_slice(code);
+        head.resize(code_end.next_multiple_of(page) as usize, 0);
+        Ok(Self { head, code_offset, symbols })
+    }
+
+    /// The start of the file, a whole number of pages that never change. Map all of it in one piece:
+    /// perf finds the unwind rules by their distance from the code.
+    pub fn head(&self) -> &[u8] {
+        &self.head
+    }
+
+    /// The length of the file. Everything after the head starts as zero.
+    pub fn file_size(&self) -> u64 {
+        self.symbols.end()
+    }
+
+    /// Where the code starts, in the file and in its mapping; a page boundary.
+    pub fn code_offset(&self) -> u64 {
+        self.code_offset
+    }
+
+    /// The writer of the file's symbols.
+    pub fn symbols(self) -> Symbols {
+        self.symbols
+    }
+}

@@ -1,0 +1,84 @@
+//! A library that holds nothing but a range of addresses and unwind rules for them.
+
+use object::elf::{self, Dyn64, Sym64};
+use object::pod::bytes_of;
+use object::{I64, NativeEndian, U64};
+
+use crate::headers::{self, ENDIAN, Section, Segment};
+use crate::{Error, Machine, UnwindRules};
+
+/// A library to `dlopen`, and then to map code over.
+///
+/// Every unwinder in a process asks the dynamic loader which library an address belongs to, so code
+/// mapped into the placeholder's room is unwound like any library's. `__register_frame` would reach
+/// only one copy of libgcc, and before GCC 13 it makes every later exception take a global lock, which
+/// a fork can leave held for ever.
+#[derive(Clone, Debug)]
+pub struct Placeholder {
+    bytes: Vec<u8>,
+    room_offset: u64,
+}
+
+impl Placeholder {
+    /// Encodes a library with `room` bytes of inaccessible memory, and `rules` for all of them.
+    pub fn new(machine: Machine, room: u64, rules: &UnwindRules) -> Result<Self, Error> {
+        // The loader wants symbol, string and hash tables; zeros serve as all three.
+        let empty_at = headers::size(5, 2);
+        let symbol_size = size_of::<Sym64<NativeEndian>>() as u64;
+        let entries = [
+            (elf::DT_SYMTAB, empty_at),
+            (elf::DT_SYMENT, symbol_size),
+            (elf::DT_STRTAB, empty_at),
+            (elf::DT_STRSZ, 1),
+            (elf::DT_HASH, empty_at),
+            (elf::DT_NULL, 0),
+        ]
+        .map(|(tag, value)| Dyn64 { d_tag: I64::new(ENDIAN, tag), d_val: U64::new(ENDIAN, value) });
+        let (dynamic_at, dynamic_size) = (empty_at + symbol_size, size_of_val(&entries) as u64);
+
+        let page = machine.page_size();
+        let frame_at = dynamic_at + dynamic_size;
+        let end = frame_at + rules.encoded_size()?;
+        let room_offset = end.next_multiple_of(page);
+        let tables = rules.encode(room_offset..room_offset.saturating_add(room), frame_at)?;
+        let index_size = tables.eh_frame_hdr.len() as u64;
+
+        let (writable, inaccessible) = (elf::PF_R | elf::PF_W, elf::ProgramFlags::default());
+        let segments = [
+            Segment::new(elf::PT_LOAD, writable, 0, end, page),
+            Segment {
+                file_size: 0,
+                ..Segment::new(elf::PT_LOAD, inaccessible, room_offset, room, page)
+            },
+            Segment::new(elf::PT_DYNAMIC, writable, dynamic_at, dynamic_size, 8),
+            Segment::new(elf::PT_GNU_EH_FRAME, elf::PF_R, end - index_size, index_size, 4),
+            // Without this, loading the library would make every stack executable.
+            Segment::new(elf::PT_GNU_STACK, writable, 0, 0, 16),
+        ];
+        let sections = [
+            Section { kind: elf::SHT_STRTAB, ..Section::loaded(".dynstr", empty_at, 1, 1) },
+            Section {
+                kind: elf::SHT_DYNAMIC,
+                link: 1,
+                entry_size: size_of::<Dyn64<NativeEndian>>() as u64,
+                ..Section::loaded(".dynamic", dynamic_at, dynamic_size, 8)
+            },
+        ];
+        let mut bytes = headers::encode(machine, &segments, &sections);
+        bytes.resize(bytes.len() + size_of::<Sym64<NativeEndian>>(), 0);
+        bytes.extend(entries.iter().flat_map(bytes_of));
+        bytes.extend_from_slice(&tables.eh_frame);
+        bytes.extend_from_slice(&tables.eh_frame_hdr);
+        Ok(Self { bytes, room_offset })
+    }
+
+    /// The whole file.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The distance from the library's load address to its room; a page boundary.
+    pub fn room_offset(&self) -> u64 {
+        self.room_offset
+    }
+}
