@@ -51,6 +51,19 @@ pub struct Unwinding<'a> {
 }
 
 impl Unwinding<'_> {
+    /// An `.eh_frame_hdr` with no entries, to follow an `.eh_frame` of `size` bytes.
+    ///
+    /// For code that keeps a frame pointer, this with `mapped: false` works with every perf. libdw
+    /// reads `.eh_frame` without the table, and libunwind steps by the frame pointer, which spares it
+    /// the real tables that some versions (6.3 among them) look for in the wrong place.
+    pub fn empty_search_table(size: u32) -> [u8; 20] {
+        // Version 1 and the three usual encodings, then the distance back to `.eh_frame`.
+        let mut header = [0; 20];
+        header[..4].copy_from_slice(&[1, 0x1b, 0x03, 0x3b]);
+        header[4..8].copy_from_slice(&size.wrapping_add(4).wrapping_neg().to_ne_bytes());
+        header
+    }
+
     /// The distance from the start of a function of `code_size` bytes to its `.eh_frame`.
     pub fn offset(code_size: usize) -> u64 {
         (code_size as u64).next_multiple_of(8)

@@ -63,12 +63,18 @@ impl Write for Writes {
     }
 }
 
+/// Up to 2,400 bytes, so that some runs need several writes.
+fn name() -> impl Strategy<Value = Vec<u8>> {
+    let byte = (1u8..).prop_map(|byte| if byte == b'\n' { b' ' } else { byte });
+    (vec(byte, 3..24), 1..100usize).prop_map(|(part, times)| part.repeat(times))
+}
+
 proptest! {
     #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn entries_come_back_in_order_from_writes_of_whole_lines(
-        fields in vec((any::<u64>(), any::<u64>(), vec(prop_oneof![1u8..10, 11u8..], 3..2000)), 0..80),
+        fields in vec((any::<u64>(), any::<u64>(), name()), 0..80),
     ) {
         let entries: Vec<_> =
             fields.iter().map(|(start, size, name)| Entry::new(*start, *size, name).unwrap()).collect();
