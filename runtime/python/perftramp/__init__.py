@@ -1,0 +1,94 @@
+"""Show Python functions in Linux perf, as `py::QUALNAME:FILENAME`.
+
+Most programs need no import: set PYTHONPERFSUPPORT=1. To name only part of a run:
+
+    with perftramp.active():
+        work()
+
+On Python 3.12 and later these functions forward to the interpreter's own support.
+"""
+
+# This is imported at start-up when a switch is on, so it must not import `typing`.
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import List, Optional
+
+    from ._types import Status
+
+if sys.version_info >= (3, 12):
+    from . import _builtin as _provider
+else:
+    from . import _library as _provider
+
+__all__ = ["activate", "active", "deactivate", "is_active", "precompile", "status"]
+
+
+def activate(
+    backend: str = "perf", *, mode: "Optional[str]" = None, lines: "Optional[bool]" = None
+) -> None:
+    """Name every Python call that starts from now on, in all threads.
+
+    `backend` is "perf" (an image and the perf map) or "perf_jit" (a jitdump). `mode` and `lines`
+    default to PERFTRAMP_MODE and PERFTRAMP_LINES. It may be called again, with other settings.
+
+    Raises ValueError for a bad setting, OSError if a file or memory cannot be had, and
+    RuntimeError for an interpreter that is not supported. Nothing has changed in those cases.
+    """
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be str, not {type(backend).__name__}")
+    if not (mode is None or isinstance(mode, str)):
+        raise TypeError(f"mode must be str or None, not {type(mode).__name__}")
+    _provider.activate(backend, mode, lines)
+
+
+def deactivate() -> None:
+    """Stop naming calls, and give the interpreter its full speed back. The files stay."""
+    _provider.deactivate()
+
+
+def is_active() -> bool:
+    """Return whether new calls are named."""
+    return _provider.is_active()
+
+
+def status() -> "Status":
+    """Return a dict of the settings, files and counts, and the reason for whatever is off."""
+    return _provider.status()
+
+
+def precompile(code_or_module: object) -> int:
+    """Name code ahead of its first call, so that forked workers inherit the name.
+
+    Takes a code object, a function, a class or a module, with all that is defined inside it.
+    Returns the number of code objects named, which is 0 while names are off.
+    """
+    from ._collect import code_in
+
+    return _provider.precompile(code_in(code_or_module))
+
+
+class active:
+    """Name the calls made inside a `with` block, then go back to how things were.
+
+    The arguments are those of `activate()`.
+    """
+
+    def __init__(
+        self, backend: str = "perf", *, mode: "Optional[str]" = None, lines: "Optional[bool]" = None
+    ) -> None:
+        self._backend, self._mode, self._lines = backend, mode, lines
+        self._before: List[Status] = []
+
+    def __enter__(self) -> None:
+        before = status()
+        activate(self._backend, mode=self._mode, lines=self._lines)
+        self._before.append(before)
+
+    def __exit__(self, *exception: object) -> None:
+        before = self._before.pop()
+        if before["active"]:
+            activate(before["backend"] or self._backend, mode=before["mode"], lines=before["lines"])
+        else:
+            deactivate()

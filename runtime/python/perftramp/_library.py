@@ -1,0 +1,62 @@
+"""The API on Python 3.6-3.11: the native library, loaded at the first activation."""
+
+import os
+import sys
+
+from ._status import bare_status
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+    from typing import List, Optional
+
+    from . import _native
+    from ._types import Status
+
+_loaded = False
+
+
+def load() -> None:
+    """Load the library, or raise RuntimeError with the cause and the remedy."""
+    global _loaded, _native
+    if _loaded:
+        return
+    if sys.implementation.name != "cpython":
+        raise RuntimeError(f"this is {sys.implementation.name}; use CPython 3.6-3.11")
+    try:
+        from . import _native
+    except ImportError as error:
+        raise RuntimeError(
+            f"cannot load the native library: {error}; install perftramp again on this machine"
+        ) from error
+    _loaded = True
+    if sys.version_info >= (3, 7):
+        # A child makes its files at its first Python call. This gives it one, even if it only goes
+        # on with the frames that it has inherited.
+        os.register_at_fork(after_in_child=lambda: None)
+
+
+def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> None:
+    load()
+    _native.activate(backend, mode, -1 if lines is None else bool(lines))
+
+
+def deactivate() -> None:
+    if _loaded:
+        _native.deactivate()
+
+
+def is_active() -> bool:
+    return _loaded and _native.is_active()
+
+
+def status() -> "Status":
+    try:
+        load()
+    except RuntimeError as error:
+        return bare_status(reason=str(error))
+    return _native.status()
+
+
+def precompile(codes: "List[CodeType]") -> int:
+    return _native.precompile(*codes) if _loaded else 0

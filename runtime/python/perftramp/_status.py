@@ -1,0 +1,22 @@
+"""The result of `status()` where the native library does not give one."""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Optional
+
+    from ._types import Status
+
+
+def bare_status(reason: "Optional[str]") -> "Status":
+    return {
+        "active": reason is None,
+        "reason": reason,
+        "backend": None,
+        "mode": None,
+        "lines": False,
+        "names": 0,
+        "map": None,
+        "dump": None,
+        "images": [],
+        "problems": [],
+    }

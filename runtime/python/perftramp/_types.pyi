@@ -1,0 +1,15 @@
+from typing import List, Optional
+
+from typing_extensions import TypedDict
+
+class Status(TypedDict):
+    active: bool
+    reason: Optional[str]
+    backend: Optional[str]
+    mode: Optional[str]
+    lines: bool
+    names: int
+    map: Optional[str]
+    dump: Optional[str]
+    images: List[str]
+    problems: List[str]

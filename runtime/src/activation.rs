@@ -1,0 +1,69 @@
+//! Switching names on and off, and saying how things stand. Every entry point comes through here.
+
+use crate::cpython::{self, Code, Python};
+use crate::hook;
+use crate::problem::{self, Kind, Problem};
+use crate::registry::{self, Insist, Summary};
+use crate::settings::{Mode, Request, Settings};
+
+const IN_SUB_INTERPRETER: &str = "only the main interpreter can be named; activate it there";
+
+pub struct Status {
+    /// `None` while calls get names.
+    pub why_off: Option<String>,
+    pub summary: Summary,
+    pub problems: Vec<String>,
+}
+
+/// An explicit activation. On failure nothing has changed, and nothing is printed.
+pub fn activate(py: Python, request: Request) -> Result<(), Problem> {
+    let result = switch_on(py, request, Insist::OnEveryFile);
+    if result.is_err() {
+        problem::clear();
+    }
+    problem::announce();
+    result
+}
+
+/// Activation by a switch at start-up. A failure is one line on stderr.
+pub fn start(py: Python, request: Request) {
+    if py.in_main_interpreter() {
+        hook::or_give_up(py, switch_on(py, request, Insist::OnNames));
+    }
+}
+
+fn switch_on(py: Python, request: Request, insist: Insist) -> Result<(), Problem> {
+    if !py.in_main_interpreter() {
+        return Err(Problem::new(Kind::Interpreter, IN_SUB_INTERPRETER));
+    }
+    py.check_hook_place()?;
+    let mut settings = Settings::read(request)?;
+    cpython::expect_unseen_code(py);
+    hook::notice_fork(py);
+    if settings.flavor.lines && settings.flavor.mode == Mode::Mixed {
+        settings.flavor.lines = false;
+    }
+    let tag = registry::lock()?.select(settings, insist)?;
+    hook::switch_on(py, tag)
+}
+
+pub fn deactivate(py: Python) {
+    if py.in_main_interpreter() {
+        hook::switch_off(py);
+    }
+}
+
+pub fn why_off(py: Python) -> Option<String> {
+    hook::notice_fork(py);
+    if py.in_main_interpreter() { hook::why_off(py) } else { Some(IN_SUB_INTERPRETER.into()) }
+}
+
+pub fn status(py: Python) -> Result<Status, Problem> {
+    let why_off = why_off(py);
+    Ok(Status { why_off, summary: registry::lock()?.summary(), problems: problem::noted() })
+}
+
+/// Names `code` ahead of its first call, and says whether it has a name now.
+pub fn precompile(py: Python, code: Code) -> bool {
+    py.in_main_interpreter() && hook::trampoline_for(py, code).is_some()
+}

@@ -1,0 +1,20 @@
+//! The only place that knows machine code. Each architecture provides the hook's entry and the
+//! trampolines, each beside its unwind rules.
+
+#[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+compile_error!("perftramp supports only Linux on x86-64");
+
+mod x86_64;
+
+use elf_image::UnwindRules;
+pub use x86_64::{MACHINE, entry, plain_trampoline};
+
+/// The code that is repeated once for each name. It is position-independent, and the same in each slot.
+pub struct Trampoline {
+    /// The instructions, padded with traps to a power of two. Slots are aligned to this length.
+    pub slot: Vec<u8>,
+    /// The length without the padding.
+    pub length: usize,
+    /// Rules for any run of slots, right at every instruction.
+    pub rules: UnwindRules,
+}

@@ -1,0 +1,96 @@
+//! Unwind rules for a trampoline, worked out from how deep the stack is at each of its bytes.
+//!
+//! One rule must serve thousands of slots, so it is a DWARF expression that looks the depth up in a
+//! constant, by the low bits of the instruction's address. The first word pushed is always `rbp`.
+
+use dynasmrt::VecAssembler;
+use dynasmrt::x64::X64Relocation;
+use elf_image::UnwindRules;
+use elf_image::gimli::write::{CallFrameInstruction as Rule, Expression};
+use elf_image::gimli::{DwOp, X86_64, constants as dw};
+
+use crate::arch::Trampoline;
+
+const TRAP: u8 = 0xcc;
+
+pub type Assembler = VecAssembler<X64Relocation>;
+
+/// Collects instructions, and the number of pushed words while each is the next to run.
+pub struct Builder {
+    code: Vec<u8>,
+    depths: Vec<u8>,
+    depth: u8,
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self { code: Vec::new(), depths: Vec::new(), depth: 0 }
+    }
+
+    /// Adds one instruction, after which `depth` words (at most 3) are on the stack.
+    pub fn step(&mut self, depth: u8, instruction: impl FnOnce(&mut Assembler)) {
+        let mut ops = Assembler::new(0);
+        instruction(&mut ops);
+        // Only an undefined label can fail, and there are no labels.
+        self.code.extend(ops.finalize().unwrap_or_default());
+        self.depths.resize(self.code.len(), self.depth);
+        self.depth = depth;
+    }
+
+    /// `slot_size` is a power of two, at most 32.
+    pub fn finish(mut self, slot_size: usize) -> Trampoline {
+        let length = self.code.len();
+        self.code.resize(slot_size, TRAP);
+        self.depths.resize(slot_size, 0);
+        Trampoline { slot: self.code, length, rules: rules(&self.depths) }
+    }
+}
+
+fn rules(depths: &[u8]) -> UnwindRules {
+    let mut cfa = Expression::new();
+    look_up(&mut cfa, depths.iter().copied());
+    ops(&mut cfa, &[dw::DW_OP_lit3, dw::DW_OP_shl]);
+    cfa.op_breg(X86_64::RSP, 8);
+    cfa.op(dw::DW_OP_plus);
+
+    // rbp + pushed * (saved - rbp). With nothing pushed, `saved` is the return address: it is read,
+    // which always works, and not used.
+    let mut rbp = Expression::new();
+    look_up(&mut rbp, depths.iter().map(|depth| depth.saturating_sub(1)));
+    ops(&mut rbp, &[dw::DW_OP_lit3, dw::DW_OP_shl]);
+    rbp.op_breg(X86_64::RSP, 0);
+    ops(&mut rbp, &[dw::DW_OP_plus, dw::DW_OP_deref]);
+    rbp.op_breg(X86_64::RBP, 0);
+    rbp.op(dw::DW_OP_minus);
+    look_up(&mut rbp, depths.iter().map(|&depth| u8::from(depth > 0)));
+    rbp.op(dw::DW_OP_mul);
+    rbp.op_breg(X86_64::RBP, 0);
+    rbp.op(dw::DW_OP_plus);
+
+    let rules = [
+        Rule::CfaExpression(cfa),
+        Rule::Offset(X86_64::RA, -8),
+        Rule::ValExpression(X86_64::RBP, rbp),
+    ];
+    UnwindRules { return_address: X86_64::RA, rows: rules.map(|rule| (0, rule)).into() }
+}
+
+/// Pushes the entry of `table` (each 0 to 3) for the current offset within the slot.
+fn look_up(
+    expression: &mut Expression,
+    table: impl DoubleEndedIterator<Item = u8> + ExactSizeIterator,
+) {
+    let mask = table.len() as u64 - 1;
+    let packed = table.rev().fold(0, |packed, entry| packed << 2 | u64::from(entry));
+    expression.op_constu(packed);
+    if packed != 0 {
+        expression.op_breg(X86_64::RA, 0);
+        expression.op_constu(mask);
+        ops(expression, &[dw::DW_OP_and, dw::DW_OP_lit1, dw::DW_OP_shl, dw::DW_OP_shr]);
+        ops(expression, &[dw::DW_OP_lit3, dw::DW_OP_and]);
+    }
+}
+
+fn ops(expression: &mut Expression, opcodes: &[DwOp]) {
+    opcodes.iter().for_each(|&opcode| expression.op(opcode));
+}

@@ -1,0 +1,10 @@
+//! x86-64, with the System V calling convention.
+
+mod entry;
+mod frame;
+mod trampoline;
+
+pub use entry::entry;
+pub use trampoline::plain_trampoline;
+
+pub const MACHINE: elf_image::Machine = elf_image::Machine::X86_64;

@@ -1,0 +1,107 @@
+//! The interpreter's functions, looked up by name. The library is not linked to libpython, which many
+//! interpreters lack, and it must load into every version.
+
+use std::ffi::{CStr, c_char, c_int, c_longlong, c_void};
+use std::mem::transmute_copy;
+
+use super::Evaluator;
+
+/// A `PyObject *`, possibly null.
+pub type RawObject = *mut c_void;
+
+/// # Safety
+/// `T` is pointer-sized, and is the type of the symbol's address.
+pub unsafe fn find<T>(name: &CStr) -> Option<T> {
+    // SAFETY: `name` is a C string.
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    if address.is_null() {
+        // SAFETY: this only clears the error, which is not the host's to find.
+        unsafe { libc::dlerror() };
+        return None;
+    }
+    // SAFETY: by the caller's promise.
+    Some(unsafe { transmute_copy(&address) })
+}
+
+pub fn exports(name: &CStr) -> bool {
+    // SAFETY: any address is a `usize`.
+    unsafe { find::<usize>(name) }.is_some()
+}
+
+pub fn version() -> Option<&'static CStr> {
+    // SAFETY: in every version this takes nothing and returns a static C string.
+    unsafe {
+        find::<unsafe extern "C" fn() -> *const c_char>(c"Py_GetVersion")
+            .map(|get| CStr::from_ptr(get()))
+    }
+}
+
+macro_rules! api {
+    (required { $($name:ident: $type:ty,)* } optional { $($extra:ident: $extra_type:ty,)* }) => {
+        #[allow(non_snake_case)]
+        pub struct Api {
+            $(pub $name: $type,)*
+            $(pub $extra: Option<$extra_type>,)*
+        }
+
+        impl Api {
+            /// Fails with the name of a missing symbol.
+            pub fn load() -> Result<Self, &'static CStr> {
+                let name = |text: &'static str| CStr::from_bytes_until_nul(text.as_bytes()).unwrap_or_default();
+                Ok(Self {
+                    $($name: {
+                        let name = name(concat!(stringify!($name), "\0"));
+                        // SAFETY: the types below are those of CPython's headers.
+                        unsafe { find(name) }.ok_or(name)?
+                    },)*
+                    // SAFETY: as above.
+                    $($extra: unsafe { find(name(concat!(stringify!($extra), "\0"))) },)*
+                })
+            }
+        }
+    };
+}
+
+api! {
+    required {
+        // The addresses of objects.
+        PyBytes_Type: usize,
+        PyCode_Type: usize,
+        PyFunction_Type: usize,
+        PyTuple_Type: usize,
+        PyUnicode_Type: usize,
+        _Py_NoneStruct: usize,
+
+        _PyEval_EvalFrameDefault: Evaluator,
+        Py_DecRef: unsafe extern "C" fn(RawObject),
+        Py_IncRef: unsafe extern "C" fn(RawObject),
+        PyArg_ParseTuple: unsafe extern "C" fn(RawObject, *const c_char, ...) -> c_int,
+        PyBool_FromLong: unsafe extern "C" fn(c_longlong) -> RawObject,
+        PyDict_New: unsafe extern "C" fn() -> RawObject,
+        PyDict_SetItemString: unsafe extern "C" fn(RawObject, *const c_char, RawObject) -> c_int,
+        PyErr_Fetch: unsafe extern "C" fn(*mut RawObject, *mut RawObject, *mut RawObject),
+        PyErr_Restore: unsafe extern "C" fn(RawObject, RawObject, RawObject),
+        PyImport_ImportModule: unsafe extern "C" fn(*const c_char) -> RawObject,
+        PyInterpreterState_Head: unsafe extern "C" fn() -> *mut c_void,
+        PyInterpreterState_Next: unsafe extern "C" fn(*mut c_void) -> *mut c_void,
+        PyList_Append: unsafe extern "C" fn(RawObject, RawObject) -> c_int,
+        PyList_GetItem: unsafe extern "C" fn(RawObject, isize) -> RawObject,
+        PyList_New: unsafe extern "C" fn(isize) -> RawObject,
+        PyList_Size: unsafe extern "C" fn(RawObject) -> isize,
+        PyLong_FromSize_t: unsafe extern "C" fn(usize) -> RawObject,
+        PyMem_Malloc: unsafe extern "C" fn(usize) -> *mut c_void,
+        PyModule_Create2: unsafe extern "C" fn(*mut c_void, c_int) -> RawObject,
+        PyObject_CallObject: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
+        PyObject_GetAttrString: unsafe extern "C" fn(RawObject, *const c_char) -> RawObject,
+        PyRun_StringFlags: unsafe extern "C" fn(*const c_char, c_int, RawObject, RawObject, *mut c_void) -> RawObject,
+        PyThreadState_Get: unsafe extern "C" fn() -> *mut c_void,
+        PyType_IsSubtype: unsafe extern "C" fn(usize, usize) -> c_int,
+        PyUnicode_DecodeFSDefaultAndSize: unsafe extern "C" fn(*const u8, isize) -> RawObject,
+        PyUnicode_GetLength: unsafe extern "C" fn(RawObject) -> isize,
+        PyUnicode_ReadChar: unsafe extern "C" fn(RawObject, isize) -> u32,
+    }
+    optional {
+        _PyInterpreterState_GetEvalFrameFunc: unsafe extern "C" fn(*mut c_void) -> Evaluator,
+        _PyInterpreterState_SetEvalFrameFunc: unsafe extern "C" fn(*mut c_void, Evaluator),
+    }
+}

@@ -1,0 +1,110 @@
+//! The main interpreter's frame evaluation hook.
+
+use std::ffi::{c_int, c_void};
+
+use super::object::Owned;
+use super::{Python, layout};
+use crate::problem::Problem;
+
+/// A PEP 523 evaluator. Its arguments differ between versions, and we only pass them on: up to three
+/// words in, and an object out.
+pub type Evaluator = unsafe extern "C" fn(usize, usize, usize) -> usize;
+
+const PY_EVAL_INPUT: c_int = 258;
+
+impl Python {
+    /// The interpreter that was made first, and so is last in the list.
+    fn main_interpreter(self) -> *mut c_void {
+        let api = self.api();
+        // SAFETY: the list changes only under the GIL.
+        let interpreters = unsafe {
+            std::iter::successors(Some((api.PyInterpreterState_Head)()), |&interpreter| {
+                (!interpreter.is_null()).then(|| (api.PyInterpreterState_Next)(interpreter))
+            })
+        };
+        interpreters.filter(|interpreter| !interpreter.is_null()).last().unwrap_or_default()
+    }
+
+    pub fn in_main_interpreter(self) -> bool {
+        // SAFETY: a thread that holds the GIL has a state, which points to its interpreter.
+        let current: *mut c_void = unsafe {
+            (self.api().PyThreadState_Get)()
+                .byte_add(layout::THREAD_INTERPRETER)
+                .cast::<*mut c_void>()
+                .read()
+        };
+        current == self.main_interpreter()
+    }
+
+    pub fn default_evaluator(self) -> Evaluator {
+        self.api()._PyEval_EvalFrameDefault
+    }
+
+    /// Checks that the hook is where we think it is, as far as that can be told.
+    pub fn check_hook_place(self) -> Result<(), Problem> {
+        let api = self.api();
+        let sound = match self.layout().interpreter_hook {
+            None => api
+                ._PyInterpreterState_GetEvalFrameFunc
+                .and(api._PyInterpreterState_SetEvalFrameFunc)
+                .is_some(),
+            // With no hook set, the word holds the default evaluator. With one, it is a pointer and no
+            // earlier word holds the default.
+            Some(offset) => {
+                let words = self.main_interpreter().cast::<usize>();
+                // SAFETY: the state is at least this long, and other threads write to it under the GIL.
+                let word = |index| unsafe { words.add(index).read() };
+                let place = offset / size_of::<usize>();
+                word(place) != 0
+                    && (0..place).all(|index| word(index) != self.default_evaluator() as usize)
+            }
+        };
+        sound
+            .then_some(())
+            .ok_or_else(|| Problem::unsupported("this interpreter's state has an unknown layout"))
+    }
+
+    /// The evaluator that the main interpreter calls; `None` once it is gone.
+    pub fn hook(self) -> Option<Evaluator> {
+        let interpreter = Some(self.main_interpreter()).filter(|it| !it.is_null())?;
+        // SAFETY: the interpreter is alive, and the layout says where its hook is.
+        unsafe {
+            match self.layout().interpreter_hook {
+                Some(offset) => interpreter.byte_add(offset).cast::<Option<Evaluator>>().read(),
+                None => Some(self.api()._PyInterpreterState_GetEvalFrameFunc?(interpreter)),
+            }
+        }
+    }
+
+    /// This is a plain store, and so is safe just after a fork.
+    pub fn set_hook(self, evaluator: Evaluator) {
+        let interpreter = self.main_interpreter();
+        // SAFETY: as in `hook`.
+        unsafe {
+            match (self.layout().interpreter_hook, self.api()._PyInterpreterState_SetEvalFrameFunc)
+            {
+                _ if interpreter.is_null() => {}
+                (Some(offset), _) => {
+                    interpreter.byte_add(offset).cast::<Evaluator>().write(evaluator)
+                }
+                (None, Some(set)) => set(interpreter, evaluator),
+                (None, None) => {}
+            }
+        }
+    }
+
+    /// Evaluates a frame that does nothing.
+    pub fn run_empty_frame(self) {
+        let api = self.api();
+        // SAFETY: both return a new reference or null.
+        self.shielded(|| unsafe {
+            let globals = Owned::new(self, (api.PyDict_New)())?;
+            let (source, names) = (c"None".as_ptr(), globals.0.raw());
+            Owned::new(
+                self,
+                (api.PyRun_StringFlags)(source, PY_EVAL_INPUT, names, names, std::ptr::null_mut()),
+            )
+            .map(drop)
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! Where each version keeps the fields that we read, in bytes. Offsets do not change within a minor
+//! version. The tests compile [`Layout::fields`] against each interpreter's own headers.
+
+pub const OBJECT_TYPE: usize = 8;
+pub const OBJECT_SIZE: usize = 16;
+pub const TUPLE_ITEMS: usize = 24;
+pub const BYTES_DATA: usize = 32;
+pub const STR_LENGTH: usize = 16;
+pub const STR_STATE: usize = 32;
+/// The `compact` and `ascii` bits of a string's state. With both, its text is at `STR_ASCII_DATA`.
+pub const STR_COMPACT_ASCII: u8 = 0x60;
+pub const STR_ASCII_DATA: usize = 48;
+pub const THREAD_INTERPRETER: usize = 16;
+
+/// Where a function's qualified name is to be found.
+#[derive(Clone, Copy)]
+pub enum Qualname {
+    /// In a field of its code.
+    Field(usize),
+    /// In the bytecode of the code that defines it, and in its function objects.
+    Derived { code_bytecode: usize, function_code: usize, function_qualname: usize },
+}
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub minor: u8,
+    /// Whether the hook's first argument is the thread state, and the frame its second.
+    pub hook_takes_thread: bool,
+    /// Whether, with no hook, a call from Python to Python uses no C stack.
+    pub inlines_calls: bool,
+    /// The hook's place in the interpreter state, in versions that have no function to set it.
+    pub interpreter_hook: Option<usize>,
+    pub frame_code: usize,
+    pub code_flags: usize,
+    pub code_first_line: usize,
+    pub code_constants: usize,
+    pub code_filename: usize,
+    pub code_name: usize,
+    pub code_extra: usize,
+    pub qualname: Qualname,
+}
+
+const PY36: Layout = Layout {
+    minor: 6,
+    hook_takes_thread: false,
+    inlines_calls: false,
+    interpreter_hook: Some(112),
+    frame_code: 32,
+    code_flags: 32,
+    code_first_line: 36,
+    code_constants: 48,
+    code_filename: 96,
+    code_name: 104,
+    code_extra: 136,
+    qualname: Qualname::Derived { code_bytecode: 40, function_code: 16, function_qualname: 104 },
+};
+const PY37: Layout = Layout { minor: 7, interpreter_hook: Some(464), ..PY36 };
+const PY38: Layout = Layout {
+    minor: 8,
+    interpreter_hook: Some(568),
+    code_flags: 36,
+    code_first_line: 40,
+    code_constants: 56,
+    code_filename: 104,
+    code_name: 112,
+    code_extra: 144,
+    qualname: Qualname::Derived { code_bytecode: 48, function_code: 16, function_qualname: 104 },
+    ..PY37
+};
+const PY39: Layout = Layout { minor: 9, hook_takes_thread: true, interpreter_hook: None, ..PY38 };
+const PY310: Layout = Layout {
+    minor: 10,
+    qualname: Qualname::Derived { code_bytecode: 48, function_code: 48, function_qualname: 40 },
+    ..PY39
+};
+const PY311: Layout = Layout {
+    minor: 11,
+    inlines_calls: true,
+    code_flags: 48,
+    code_first_line: 72,
+    code_constants: 24,
+    code_filename: 112,
+    code_name: 120,
+    code_extra: 176,
+    qualname: Qualname::Field(128),
+    ..PY310
+};
+
+pub const LAYOUTS: [Layout; 6] = [PY36, PY37, PY38, PY39, PY310, PY311];
+
+impl Layout {
+    /// Every number that we rely on, beside the C expression that it stands for.
+    pub fn fields(&self) -> Vec<(&'static str, usize)> {
+        let mut fields = vec![
+            ("offsetof(PyObject, ob_type)", OBJECT_TYPE),
+            ("offsetof(PyVarObject, ob_size)", OBJECT_SIZE),
+            ("offsetof(PyTupleObject, ob_item)", TUPLE_ITEMS),
+            ("offsetof(PyBytesObject, ob_sval)", BYTES_DATA),
+            ("offsetof(PyASCIIObject, length)", STR_LENGTH),
+            ("offsetof(PyASCIIObject, state)", STR_STATE),
+            ("STR_COMPACT_ASCII", STR_COMPACT_ASCII.into()),
+            ("sizeof(PyASCIIObject)", STR_ASCII_DATA),
+            ("offsetof(PyThreadState, interp)", THREAD_INTERPRETER),
+            ("offsetof(Frame, f_code)", self.frame_code),
+            ("offsetof(PyCodeObject, co_flags)", self.code_flags),
+            ("offsetof(PyCodeObject, co_firstlineno)", self.code_first_line),
+            ("offsetof(PyCodeObject, co_consts)", self.code_constants),
+            ("offsetof(PyCodeObject, co_filename)", self.code_filename),
+            ("offsetof(PyCodeObject, co_name)", self.code_name),
+            ("offsetof(PyCodeObject, co_extra)", self.code_extra),
+        ];
+        fields.extend(
+            self.interpreter_hook.map(|at| ("offsetof(PyInterpreterState, eval_frame)", at)),
+        );
+        match self.qualname {
+            Qualname::Field(at) => fields.push(("offsetof(PyCodeObject, co_qualname)", at)),
+            Qualname::Derived { code_bytecode, function_code, function_qualname } => {
+                fields.extend([
+                    ("offsetof(PyCodeObject, co_code)", code_bytecode),
+                    ("offsetof(PyFunctionObject, func_code)", function_code),
+                    ("offsetof(PyFunctionObject, func_qualname)", function_qualname),
+                ])
+            }
+        }
+        fields
+    }
+}

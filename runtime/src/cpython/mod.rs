@@ -1,0 +1,91 @@
+//! The only place that knows CPython's versions, symbols and offsets. Everything here needs the GIL,
+//! for which a [`Python`] stands.
+
+mod api;
+mod code;
+mod interpreter;
+mod layout;
+mod module;
+mod note;
+mod object;
+mod qualname;
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::sync::OnceLock;
+
+pub use api::RawObject;
+pub use code::{Code, Frame};
+pub use interpreter::Evaluator;
+pub use layout::{LAYOUTS, Layout};
+pub use module::{Method, ModuleDefinition, Value};
+pub use note::Note;
+pub use object::Object;
+pub use qualname::expect_unseen_code;
+
+use crate::problem::Problem;
+
+struct Loaded {
+    api: api::Api,
+    layout: &'static Layout,
+}
+
+static LOADED: OnceLock<Loaded> = OnceLock::new();
+
+/// A supported interpreter, whose GIL this thread holds.
+#[derive(Clone, Copy)]
+pub struct Python {
+    loaded: &'static Loaded,
+    not_send: PhantomData<*const ()>,
+}
+
+impl Python {
+    /// Finds the interpreter in this process, and checks that we know its layout.
+    ///
+    /// # Safety
+    /// The thread holds the GIL for as long as it uses the result.
+    pub unsafe fn load() -> Result<Self, Problem> {
+        let loaded = match LOADED.get() {
+            Some(loaded) => loaded,
+            None => {
+                let layout = identify()?;
+                let api = api::Api::load().map_err(|name| {
+                    Problem::unsupported(format_args!("this interpreter does not export {name:?}"))
+                })?;
+                LOADED.get_or_init(|| Loaded { api, layout })
+            }
+        };
+        Ok(Self { loaded, not_send: PhantomData })
+    }
+
+    /// The interpreter that [`Python::load`] found.
+    ///
+    /// # Safety
+    /// As for `load`.
+    pub unsafe fn loaded() -> Option<Self> {
+        LOADED.get().map(|loaded| Self { loaded, not_send: PhantomData })
+    }
+
+    pub fn layout(self) -> &'static Layout {
+        self.loaded.layout
+    }
+
+    fn api(self) -> &'static api::Api {
+        &self.loaded.api
+    }
+}
+
+fn identify() -> Result<&'static Layout, Problem> {
+    let version = api::version().map(CStr::to_string_lossy);
+    let version = version.as_deref().and_then(|text| text.split(' ').next());
+    let version = version.ok_or_else(|| Problem::unsupported("this process holds no CPython"))?;
+    let minor = version.strip_prefix("3.").and_then(|rest| rest.split('.').next()?.parse().ok());
+    let layout = LAYOUTS.iter().find(|layout| Some(layout.minor) == minor);
+    let layout =
+        layout.ok_or_else(|| Problem::unsupported(format_args!("this is Python {version}")))?;
+    // Such a build has a longer object header, which moves every field.
+    if api::exports(c"_Py_ForgetReference") {
+        return Err(Problem::unsupported("this interpreter was built with Py_TRACE_REFS"));
+    }
+    Ok(layout)
+}

@@ -1,0 +1,145 @@
+//! Reading Python objects in place. Nothing here allocates an object, raises or runs Python code, so
+//! borrowed objects stay alive and a pending exception stays as it is.
+
+use std::ptr::NonNull;
+
+use super::{Python, RawObject, layout};
+use crate::name::Text;
+
+/// A borrowed object, alive until Python code next runs or its owner lets go of it.
+#[derive(Clone, Copy)]
+pub struct Object {
+    pub(super) py: Python,
+    address: NonNull<u8>,
+}
+
+impl Object {
+    /// # Safety
+    /// `raw` is null, or an object that outlives every use of the result.
+    pub unsafe fn borrow(py: Python, raw: RawObject) -> Option<Self> {
+        NonNull::new(raw.cast()).map(|address| Self { py, address })
+    }
+
+    pub(super) fn raw(self) -> RawObject {
+        self.address.as_ptr().cast()
+    }
+
+    /// # Safety
+    /// The object has a `T` at `offset`.
+    pub(super) unsafe fn place<T>(self, offset: usize) -> *mut T {
+        // SAFETY: the offset lies within the object.
+        unsafe { self.address.add(offset).cast().as_ptr() }
+    }
+
+    /// # Safety
+    /// The object has a `T` at `offset`.
+    pub(super) unsafe fn read<T: Copy>(self, offset: usize) -> T {
+        // SAFETY: by the caller's promise.
+        unsafe { self.place::<T>(offset).read() }
+    }
+
+    /// # Safety
+    /// The object has a reference, or null, at `offset`.
+    pub(super) unsafe fn field(self, offset: usize) -> Option<Self> {
+        // SAFETY: the object keeps what it refers to alive.
+        unsafe { Self::borrow(self.py, self.read(offset)) }
+    }
+
+    pub(super) fn is_a(self, class: usize) -> bool {
+        // SAFETY: every object has a type, and PyType_IsSubtype only reads.
+        unsafe {
+            let own = self.read(layout::OBJECT_TYPE);
+            own == class || (self.py.api().PyType_IsSubtype)(own, class) != 0
+        }
+    }
+
+    pub(super) fn is_exactly(self, class: usize) -> bool {
+        // SAFETY: every object has a type.
+        unsafe { self.read::<usize>(layout::OBJECT_TYPE) == class }
+    }
+
+    /// The items of a tuple; nothing for another object.
+    pub(super) fn items(self) -> impl Iterator<Item = Self> {
+        (0..).map_while(move |index| self.item(index))
+    }
+
+    pub(super) fn item(self, index: usize) -> Option<Self> {
+        // SAFETY: a tuple has a size, and that many items.
+        unsafe {
+            let held =
+                self.is_a(self.py.api().PyTuple_Type) && index < self.read(layout::OBJECT_SIZE);
+            if held {
+                self.field(layout::TUPLE_ITEMS + index * size_of::<RawObject>())
+            } else {
+                None
+            }
+        }
+    }
+
+    pub(super) fn as_bytes(&self) -> Option<&[u8]> {
+        // SAFETY: a bytes object holds its size and then its data, which never changes.
+        self.is_a(self.py.api().PyBytes_Type).then(|| unsafe {
+            std::slice::from_raw_parts(
+                self.place(layout::BYTES_DATA),
+                self.read(layout::OBJECT_SIZE),
+            )
+        })
+    }
+
+    /// The characters of a string, lone surrogates included.
+    pub(super) fn as_text(&self) -> Option<Text<'_, impl Iterator<Item = u32>>> {
+        let (api, raw) = (self.py.api(), self.raw());
+        if !self.is_a(api.PyUnicode_Type) {
+            return None;
+        }
+        // SAFETY: it is a string, and its state says whether its data is inline. For an index in
+        // range the two functions only read.
+        unsafe {
+            if self.read::<u8>(layout::STR_STATE) & layout::STR_COMPACT_ASCII
+                == layout::STR_COMPACT_ASCII
+            {
+                let (data, length) =
+                    (self.place(layout::STR_ASCII_DATA), self.read(layout::STR_LENGTH));
+                return Some(Text::Ascii(std::slice::from_raw_parts(data, length)));
+            }
+            let indexes = 0..(api.PyUnicode_GetLength)(raw);
+            Some(Text::CodePoints(indexes.map(move |index| (api.PyUnicode_ReadChar)(raw, index))))
+        }
+    }
+}
+
+/// A reference that we own.
+pub(super) struct Owned(pub Object);
+
+impl Owned {
+    /// # Safety
+    /// `raw` is null, or a reference that is ours to release.
+    pub unsafe fn new(py: Python, raw: RawObject) -> Option<Self> {
+        // SAFETY: our reference keeps it alive.
+        unsafe { Object::borrow(py, raw) }.map(Self)
+    }
+
+    pub fn into_raw(self) -> RawObject {
+        std::mem::ManuallyDrop::new(self).0.raw()
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the reference is ours.
+        unsafe { (self.0.py.api().Py_DecRef)(self.0.raw()) }
+    }
+}
+
+impl Python {
+    /// Runs `work` with no exception pending, drops any that it raises, and puts back what was there.
+    pub(super) fn shielded<T>(self, work: impl FnOnce() -> T) -> T {
+        let [mut class, mut value, mut traceback] = [std::ptr::null_mut(); 3];
+        // SAFETY: the three references are taken here and given back below.
+        unsafe { (self.api().PyErr_Fetch)(&mut class, &mut value, &mut traceback) };
+        let result = work();
+        // SAFETY: as above.
+        unsafe { (self.api().PyErr_Restore)(class, value, traceback) };
+        result
+    }
+}

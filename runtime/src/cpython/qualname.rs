@@ -1,0 +1,217 @@
+//! Qualified names before 3.11, where a code object knows only its bare name and a frame does not know
+//! its function.
+//!
+//! The compiler leaves each function's qualified name in the bytecode that defines it. A definition
+//! runs before the function does, so we read the children's names whenever we name their parent. Code
+//! defined while we were off is found by one walk over the heap's function objects, at the first name
+//! that we miss. If that fails too, the bare name is used.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use super::layout::Qualname;
+use super::object::Owned;
+use super::{Code, Object, Python};
+use crate::name::{Unfinished, escaped};
+
+const LOAD_CONST: u8 = 100;
+const MAKE_FUNCTION: u8 = 132;
+const EXTENDED_ARG: u8 = 144;
+
+/// Entries outlive their code. They are overwritten as addresses are reused, and dropped at this count.
+const MOST_ENTRIES: usize = 1 << 20;
+/// Deeper nesting than the parser allows can only be made by hand.
+const MOST_NESTING: u32 = 100;
+
+/// The address of a code object's bytecode, and its first line. Unlike the object's own address, these
+/// survive `code.replace()`, which decorators such as `types.coroutine` use.
+type Key = (usize, u32);
+
+struct Known {
+    /// From the addresses of the bare name and the file name; it tells a dead code object's entry.
+    check: usize,
+    /// Escaped; `None` if it is the bare name.
+    qualname: Option<Box<[u8]>>,
+}
+
+#[derive(Default)]
+struct Table(HashMap<Key, Known>);
+
+static TABLE: Mutex<Option<Table>> = Mutex::new(None);
+/// `gc.get_objects`, while a walk is owed.
+static LIST_OBJECTS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Says that functions may have been defined without our seeing it.
+pub fn expect_unseen_code(py: Python) {
+    if let Qualname::Derived { .. } = py.layout().qualname {
+        let api = py.api();
+        // SAFETY: both return a new reference or null. An earlier one is not released, since it may
+        // belong to an interpreter that has been finalised.
+        py.shielded(|| unsafe {
+            if let Some(gc) = Owned::new(py, (api.PyImport_ImportModule)(c"gc".as_ptr())) {
+                LIST_OBJECTS.store(
+                    (api.PyObject_GetAttrString)(gc.0.raw(), c"get_objects".as_ptr()),
+                    Relaxed,
+                );
+            }
+        });
+    }
+}
+
+/// Appends the qualified name of `code` to `name`, and learns those of its children.
+pub fn push(code: Code, name: &mut Unfinished) -> Option<()> {
+    if code.is_function() && with_table(|table| table.get(code).is_none()) == Some(true) {
+        code.0.py.shielded(|| walk_heap(code.0.py));
+    }
+    let found = with_table(|table| {
+        table.learn_children(code, 0);
+        table.get(code)?.qualname.as_deref().map(|qualname| name.push_escaped(qualname))
+    });
+    if found.flatten().is_none() {
+        name.push(class_qualname(code).or(code.bare_name())?.as_text()?);
+    }
+    Some(())
+}
+
+fn with_table<T>(work: impl FnOnce(&mut Table) -> T) -> Option<T> {
+    Some(work(TABLE.try_lock()?.get_or_insert_default()))
+}
+
+/// A class body's first constant is its qualified name.
+fn class_qualname(code: Code) -> Option<Object> {
+    let first = code.constants()?.item(0).filter(|_| !code.is_function())?;
+    qualifies(first, code).then_some(first)
+}
+
+/// Whether `qualname` is a string that ends in the bare name of `code`.
+fn qualifies(qualname: Object, code: Code) -> bool {
+    let text = |object: Object| escaped(object.as_text()?);
+    let (Some(qualname), Some(name)) = (text(qualname), code.bare_name().and_then(text)) else {
+        return false;
+    };
+    let scope = qualname.strip_suffix(name.as_slice());
+    name != b"<module>" && scope.is_some_and(|scope| scope.is_empty() || scope.ends_with(b"."))
+}
+
+fn walk_heap(py: Python) -> Option<()> {
+    let Qualname::Derived { function_code, function_qualname, .. } = py.layout().qualname else {
+        return None;
+    };
+    let api = py.api();
+    // SAFETY: the static held a reference or null, and the call returns one.
+    let list = unsafe {
+        let list_objects = Owned::new(py, LIST_OBJECTS.swap(std::ptr::null_mut(), Relaxed))?;
+        Owned::new(py, (api.PyObject_CallObject)(list_objects.0.raw(), std::ptr::null_mut()))?
+    };
+    // SAFETY: the list keeps its items alive, and a function has both fields.
+    let functions = || unsafe {
+        (0..(api.PyList_Size)(list.0.raw()))
+            .filter_map(|index| Object::borrow(py, (api.PyList_GetItem)(list.0.raw(), index)))
+            .filter(|object| object.is_exactly(api.PyFunction_Type))
+            .filter_map(|it| {
+                Some((Code::from_object(it.field(function_code)?)?, it.field(function_qualname)?))
+            })
+    };
+    with_table(|table| {
+        // Bytecode first: `functools.wraps` gives a function another's `__qualname__`.
+        functions().for_each(|(code, _)| table.learn_children(code, MOST_NESTING));
+        for (code, qualname) in functions() {
+            if table.get(code).is_none() && qualifies(qualname, code) {
+                table.insert(code, qualname);
+            }
+        }
+    })
+}
+
+impl Table {
+    fn get(&self, code: Code) -> Option<&Known> {
+        let (key, check) = identify(code)?;
+        self.0.get(&key).filter(|known| known.check == check)
+    }
+
+    fn insert(&mut self, code: Code, qualname: Object) -> Option<()> {
+        let (key, check) = identify(code)?;
+        let is_bare = code.bare_name()?.raw() == qualname.raw();
+        let qualname = if is_bare { None } else { Some(escaped(qualname.as_text()?)?.into()) };
+        if self.0.len() >= MOST_ENTRIES {
+            self.0.clear();
+        }
+        self.0.try_reserve(1).ok()?;
+        self.0.insert(key, Known { check, qualname });
+        Some(())
+    }
+
+    /// Learns the names of the functions that `parent` defines, and so on for `levels` more levels.
+    fn learn_children(&mut self, parent: Code, levels: u32) {
+        let (Some(_), Some(constants), Some(bytecode)) =
+            (parent.children().next(), parent.constants(), bytecode(parent))
+        else {
+            return;
+        };
+        for (code, qualname) in definitions(bytecode.as_bytes().unwrap_or_default()) {
+            let child = constants.item(code).and_then(Code::from_object);
+            if let (Some(child), Some(qualname)) = (child, constants.item(qualname)) {
+                if child.is_function() {
+                    self.insert(child, qualname);
+                }
+                if levels > 0 {
+                    self.learn_children(child, levels - 1);
+                }
+            }
+        }
+    }
+}
+
+fn bytecode(code: Code) -> Option<Object> {
+    match code.0.py.layout().qualname {
+        // SAFETY: the layout says so.
+        Qualname::Derived { code_bytecode, .. } => unsafe { code.0.field(code_bytecode) },
+        Qualname::Field(_) => None,
+    }
+}
+
+fn identify(code: Code) -> Option<(Key, usize)> {
+    let check = code.bare_name()?.raw().addr() ^ code.filename()?.raw().addr().rotate_left(32);
+    Some(((bytecode(code)?.raw().addr(), code.first_line()), check))
+}
+
+/// The indexes of the two constants, code and qualified name, loaded before each `MAKE_FUNCTION`.
+fn definitions(bytecode: &[u8]) -> impl Iterator<Item = (usize, usize)> {
+    let (mut extended, mut loaded) = (0, [None; 2]);
+    bytecode.as_chunks().0.iter().filter_map(move |&[opcode, argument]| {
+        let argument = std::mem::take(&mut extended) | usize::from(argument);
+        if opcode == EXTENDED_ARG {
+            extended = argument << 8;
+            return None;
+        }
+        let [code, qualname] = loaded;
+        loaded = [qualname, (opcode == LOAD_CONST).then_some(argument)];
+        code.zip(qualname).filter(|_| opcode == MAKE_FUNCTION)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn definitions_follow_extended_arguments_and_skip_other_constants() {
+        let bytecode = [
+            [LOAD_CONST, 9],
+            [LOAD_CONST, 0],
+            [LOAD_CONST, 7],
+            [MAKE_FUNCTION, 0],
+            [EXTENDED_ARG, 1],
+            [LOAD_CONST, 2],
+            [EXTENDED_ARG, 1],
+            [LOAD_CONST, 3],
+            [MAKE_FUNCTION, 8],
+            [LOAD_CONST, 4],
+            [MAKE_FUNCTION, 0],
+        ];
+        assert_eq!(definitions(bytecode.as_flattened()).collect::<Vec<_>>(), [(0, 7), (258, 259)]);
+    }
+}

@@ -1,0 +1,8 @@
+//! The files that we write, and how we hold on to them inside a process that is not ours.
+
+mod outputs;
+mod owned;
+mod stale;
+
+pub use outputs::{Output, Record};
+pub use owned::{OwnedFile, check_size_limit};

@@ -1,0 +1,88 @@
+//! How much of a thread's stack we may spend.
+//!
+//! A trampoline adds 16 bytes to each Python call, and on 3.11 any hook makes each call use some 400
+//! bytes of C stack that it would not have used at all. A program that fits its stack without us must
+//! fit with us, so we name calls only within the first eighth of it.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use super::GATE;
+
+const SHARE: usize = 8;
+/// With no stack limit, the size that libc reports is only the gap to the next mapping.
+const MOST_BYTES: usize = 64 << 20;
+
+thread_local! {
+    /// No destructor: registering one would take the dynamic loader's lock.
+    static ALLOWANCE: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
+}
+
+/// About where this thread's stack pointer is.
+#[inline(always)]
+pub fn pointer() -> usize {
+    let local = 0u8;
+    std::ptr::from_ref(std::hint::black_box(&local)).addr()
+}
+
+/// The stack addresses at which this thread's calls get trampolines.
+pub fn allowance() -> Range<usize> {
+    let (low, high) = ALLOWANCE.get().unwrap_or_else(|| {
+        close_gate_at_thread_exit();
+        let stack = bounds().unwrap_or_else(guess_bounds);
+        // What the host used before it entered Python does not count against us.
+        let start = Some(pointer()).filter(|here| stack.contains(here)).unwrap_or(stack.end);
+        (start - ((start - stack.start) / SHARE).min(MOST_BYTES), stack.end)
+    });
+    ALLOWANCE.set(Some((low, high)));
+    low..high
+}
+
+fn bounds() -> Option<Range<usize>> {
+    let (mut low, mut size) = (std::ptr::null_mut(), 0);
+    // SAFETY: the attributes are read only once initialised, and are then destroyed.
+    unsafe {
+        let mut attributes = std::mem::zeroed();
+        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0 {
+            return None;
+        }
+        libc::pthread_attr_getstack(&attributes, &mut low, &mut size);
+        libc::pthread_attr_destroy(&mut attributes);
+    }
+    Some(low.addr()..low.addr() + size)
+}
+
+/// libc cannot find the main thread's stack without `/proc` or a free descriptor.
+fn guess_bounds() -> Range<usize> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the result. getauxval has no preconditions.
+    let (is_main, top) = unsafe {
+        libc::getrlimit(libc::RLIMIT_STACK, &mut limit);
+        // The program's name lies at the very top.
+        (
+            libc::syscall(libc::SYS_gettid) == libc::getpid().into(),
+            libc::getauxval(libc::AT_EXECFN) as usize,
+        )
+    };
+    if is_main { top.saturating_sub(limit.rlim_cur as usize)..top } else { 0..0 }
+}
+
+/// Another thread's smaller stack may later lie where this one's was, and must not pass for it.
+fn close_gate_at_thread_exit() {
+    extern "C" fn at_exit(_: *mut c_void) {
+        GATE.close();
+    }
+    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+    // SAFETY: the key is used only if it was made. Any value but null makes the destructor run.
+    unsafe {
+        let key = KEY.get_or_init(|| {
+            let mut key = 0;
+            (libc::pthread_key_create(&mut key, Some(at_exit)) == 0).then_some(key)
+        });
+        if let Some(key) = *key {
+            libc::pthread_setspecific(key, std::ptr::dangling());
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The extension module `perftramp._native`. It is private to the `perftramp` package, which checks
+//! arguments and documents the API; `_native.pyi` there lists what is here.
+
+use std::ptr::null_mut;
+
+use crate::activation::{self, Status};
+use crate::cpython::{Code, Method, ModuleDefinition, Object, Python, RawObject, Value};
+use crate::problem::Problem;
+use crate::settings::{self, Backend, Request};
+
+/// `None` if an exception has been set already.
+type Outcome = Option<Result<Value, Problem>>;
+
+macro_rules! methods {
+    ($($name:literal => $body:expr,)*) => {
+        vec![$({
+            unsafe extern "C" fn method(_module: RawObject, arguments: RawObject) -> RawObject {
+                // SAFETY: CPython calls a method with the GIL held, and a tuple that outlives the call.
+                unsafe { call($body, arguments) }
+            }
+            Method::new($name, method)
+        }),*]
+    };
+}
+
+/// # Safety
+/// Only CPython's import system calls this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn PyInit__native() -> RawObject {
+    let methods = methods! {
+        c"activate" => |py, arguments| with_request(arguments, |request| activation::activate(py, request)),
+        c"start" => |py, arguments| with_request(arguments, |request| {
+            activation::start(py, request);
+            Ok(())
+        }),
+        c"deactivate" => |py, _| {
+            activation::deactivate(py);
+            Some(Ok(Value::None))
+        },
+        c"is_active" => |py, _| Some(Ok(Value::Bool(activation::why_off(py).is_none()))),
+        c"status" => |py, _| Some(activation::status(py).map(describe)),
+        c"precompile" => |py, arguments| {
+            let codes = arguments.arguments().filter_map(Code::from_object);
+            Some(Ok(Value::Count(codes.filter(|&code| activation::precompile(py, code)).count())))
+        },
+        c"environment_is_trusted" => |_, _| Some(Ok(Value::Bool(settings::environment_is_trusted()))),
+        c"layout" => |py, _| {
+            let fields = py.layout().fields().into_iter().map(|(field, value)| (field, Value::Count(value)));
+            Some(Ok(Value::Dict(fields.collect())))
+        },
+    };
+    // SAFETY: an import holds the GIL.
+    unsafe {
+        match Python::load() {
+            Ok(py) => ModuleDefinition::create(py, c"perftramp._native", methods),
+            Err(problem) => ModuleDefinition::raise(&problem),
+        }
+    }
+}
+
+/// # Safety
+/// The thread holds the GIL, and `arguments` is a tuple that outlives the call.
+unsafe fn call(body: fn(Python, Object) -> Outcome, arguments: RawObject) -> RawObject {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        let Some(py) = Python::loaded() else { return null_mut() };
+        match Object::borrow(py, arguments).and_then(|arguments| body(py, arguments)) {
+            Some(Ok(value)) => value.into_raw(py),
+            Some(Err(problem)) => ModuleDefinition::raise(&problem),
+            None => null_mut(),
+        }
+    }
+}
+
+/// The arguments are the back end, the mode or `None`, and `lines` as 1, 0, or -1 for not given.
+fn with_request(arguments: Object, work: impl FnOnce(Request) -> Result<(), Problem>) -> Outcome {
+    let (backend, mode, lines) = arguments.parse_options()?;
+    let lines = (lines >= 0).then_some(lines > 0);
+    let done = Backend::parse(backend).and_then(|backend| work(Request { backend, mode, lines }));
+    Some(done.map(|()| Value::None))
+}
+
+fn describe(Status { why_off, summary, problems }: Status) -> Value {
+    let flavor = summary.settings.map(|settings| settings.flavor).filter(|_| why_off.is_none());
+    Value::Dict(vec![
+        ("active", Value::Bool(why_off.is_none())),
+        ("reason", why_off.into()),
+        ("backend", flavor.map(|flavor| flavor.backend.word().to_owned()).into()),
+        ("mode", flavor.map(|flavor| flavor.mode.word().to_owned()).into()),
+        ("lines", Value::Bool(flavor.is_some_and(|flavor| flavor.lines))),
+        ("names", Value::Count(summary.names)),
+        ("map", summary.map.into()),
+        ("dump", summary.dump.into()),
+        ("images", summary.images.into()),
+        ("problems", problems.into()),
+    ])
+}

@@ -1,0 +1,86 @@
+//! The trampolines of one flavor, found by name. Code objects with the same name, file and first line
+//! share one, so code that is compiled again and again costs nothing more.
+
+use std::hash::BuildHasher;
+use std::path::Path;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use super::debugger::DebuggerNames;
+use crate::arch;
+use crate::files::Record;
+use crate::memory::{Address, Backing, CodeMemory};
+use crate::name::Name;
+use crate::problem::Problem;
+use crate::settings::{Backend, Flavor};
+
+pub struct Trampolines {
+    pub flavor: Flavor,
+    pub memory: CodeMemory,
+    /// In order of registration.
+    records: Vec<Record>,
+    /// Indexes into `records`.
+    by_name: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+    /// Holds the records' text.
+    names: DebuggerNames,
+}
+
+impl Trampolines {
+    pub fn new(flavor: Flavor) -> Self {
+        let backings: &[_] = match (flavor.image, flavor.backend) {
+            (false, _) => &[Backing::Anonymous],
+            (true, Backend::Map) => &[Backing::Image, Backing::Anonymous],
+            // A dump needs no image, but a process that may not make memory executable can map one.
+            (true, Backend::JitDump) => &[Backing::Anonymous, Backing::Image],
+        };
+        Self {
+            flavor,
+            memory: CodeMemory::new(arch::plain_trampoline(), backings),
+            records: Vec::new(),
+            by_name: HashTable::new(),
+            hasher: DefaultHashBuilder::default(),
+            names: DebuggerNames::default(),
+        }
+    }
+
+    pub fn records(&self) -> &[Record] {
+        &self.records
+    }
+
+    pub fn find(&self, name: &Name) -> Option<Address> {
+        let key = (name.text(), name.line);
+        let record = |&index: &u32| self.records.get(index as usize);
+        let found = self.by_name.find(self.hasher.hash_one(key), |index| {
+            record(index).is_some_and(|it| (it.text, it.line) == key)
+        });
+        record(found?).map(|record| record.address)
+    }
+
+    /// Gives `name` a new trampoline, and says whether an image names it.
+    pub fn add(&mut self, name: &Name, directory: &Path) -> Result<(Record, bool), Problem> {
+        let Self { records, by_name, hasher, .. } = self;
+        let index = u32::try_from(records.len()).map_err(|_| Problem::out_of_memory())?;
+        records.try_reserve(1).map_err(|_| Problem::out_of_memory())?;
+        let hash = |&index: &u32| {
+            records.get(index as usize).map_or(0, |it| hasher.hash_one((it.text, it.line)))
+        };
+        by_name.try_reserve(1, hash).map_err(|_| Problem::out_of_memory())?;
+
+        let slot = self.memory.allocate(name.text(), directory)?;
+        let text = self
+            .names
+            .add(&slot, self.memory.trampoline.slot.len(), name.text())
+            .ok_or_else(Problem::out_of_memory)?;
+        // Names are a few kilobytes at most.
+        let record = Record {
+            address: slot.address,
+            text,
+            file_start: name.file_start() as u32,
+            line: name.line,
+        };
+        by_name.insert_unique(hasher.hash_one((text, name.line)), index, hash);
+        records.push(record);
+        Ok((record, slot.named))
+    }
+}

@@ -1,0 +1,142 @@
+//! What the user asked for: arguments of `activate()`, and our own environment variables, which are
+//! read anew at each activation. Case and surrounding spaces do not matter, and empty means unset.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use crate::problem::{Kind, Problem};
+
+const DEFAULT_MAX_NAMES: u32 = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Map,
+    JitDump,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Mixed,
+}
+
+const BACKENDS: [(&str, Backend); 2] = [("perf", Backend::Map), ("perf_jit", Backend::JitDump)];
+const MODES: [(&str, Mode); 1] = [("mixed", Mode::Mixed)];
+const SWITCH: [(&str, bool); 8] = [
+    ("1", true),
+    ("yes", true),
+    ("true", true),
+    ("on", true),
+    ("0", false),
+    ("no", false),
+    ("false", false),
+    ("off", false),
+];
+
+fn word_for<T: PartialEq>(value: T, choices: &[(&'static str, T)]) -> &'static str {
+    choices.iter().find(|(_, choice)| *choice == value).map_or("", |(word, _)| word)
+}
+
+impl Backend {
+    /// CPython takes only the exact words, and this is its message.
+    pub fn parse(word: &str) -> Result<Self, Problem> {
+        let found = BACKENDS.iter().find(|(name, _)| *name == word).map(|&(_, backend)| backend);
+        found.ok_or_else(|| Problem::new(Kind::Setting, format_args!("invalid backend: {word}")))
+    }
+
+    pub fn word(self) -> &'static str {
+        word_for(self, &BACKENDS)
+    }
+}
+
+impl Mode {
+    pub fn word(self) -> &'static str {
+        word_for(self, &MODES)
+    }
+}
+
+/// The settings that a trampoline is made for. Under others, a function gets another trampoline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flavor {
+    pub backend: Backend,
+    pub mode: Mode,
+    pub lines: bool,
+    pub image: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub flavor: Flavor,
+    /// Absolute, so that a later `chdir` changes nothing.
+    pub directory: PathBuf,
+    pub max_names: u32,
+}
+
+/// The arguments of `activate()`. What they leave open comes from the environment.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub backend: Backend,
+    pub mode: Option<&'a str>,
+    pub lines: Option<bool>,
+}
+
+/// False in a setuid or setgid program, or one with file capabilities: whoever set its environment
+/// has fewer rights than it has.
+pub fn environment_is_trusted() -> bool {
+    // SAFETY: getauxval has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) == 0 }
+}
+
+impl Settings {
+    pub fn read(request: Request) -> Result<Self, Problem> {
+        Self::parse(request, |name| std::env::var_os(name).filter(|_| environment_is_trusted()))
+    }
+
+    fn parse(
+        request: Request,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, Problem> {
+        let word = |name: &'static str| {
+            let word = variable(name)?.to_string_lossy().trim().to_owned();
+            (!word.is_empty()).then_some((name, word))
+        };
+        let switch = |name| word(name).map(|given| choose(given, &SWITCH)).transpose();
+
+        let mode = request
+            .mode
+            .map(|mode| ("mode", mode.trim().to_owned()))
+            .or_else(|| word("PERFTRAMP_MODE"));
+        let mode = mode.map_or(Ok(Mode::Mixed), |given| choose(given, &MODES))?;
+        let lines = match request.lines {
+            Some(lines) => lines,
+            None => switch("PERFTRAMP_LINES")?.unwrap_or(false),
+        };
+        let image = switch("PERFTRAMP_IMAGE")?.unwrap_or(true);
+        let max_names = word("PERFTRAMP_MAX_NAMES").map_or(Ok(DEFAULT_MAX_NAMES), count)?;
+        let directory =
+            variable("PERFTRAMP_DIR").filter(|path| !path.is_empty()).unwrap_or("/tmp".into());
+        let directory = std::path::absolute(&directory).unwrap_or(directory.into());
+        Ok(Self {
+            flavor: Flavor { backend: request.backend, mode, lines, image },
+            directory,
+            max_names,
+        })
+    }
+}
+
+fn choose<T: Copy>((name, word): (&str, String), choices: &[(&str, T)]) -> Result<T, Problem> {
+    let found = choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(&word));
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        let choices = choices.iter().map(|&(choice, _)| choice).collect::<Vec<_>>().join(", ");
+        Problem::new(Kind::Setting, format_args!("{name} is {word:?}; use one of: {choices}"))
+    })
+}
+
+fn count((name, word): (&str, String)) -> Result<u32, Problem> {
+    word.replace('_', "").parse().ok().filter(|&count| count > 0).ok_or_else(|| {
+        let most = u32::MAX;
+        Problem::new(
+            Kind::Setting,
+            format_args!("{name} is {word:?}; use a whole number from 1 to {most}"),
+        )
+    })
+}

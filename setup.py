@@ -1,0 +1,102 @@
+"""Builds the one wheel: the library and the program with cargo, beside the package and the .pth."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from functools import lru_cache
+from pathlib import Path
+from typing import Dict, Tuple
+
+from setuptools import Command, Distribution, setup
+from setuptools.command.build_py import build_py
+
+try:
+    from setuptools.command.bdist_wheel import bdist_wheel
+except ImportError:
+    from wheel.bdist_wheel import bdist_wheel
+
+ROOT = Path(__file__).resolve().parent
+
+
+@lru_cache(maxsize=None)
+def cargo_build() -> Dict[str, str]:
+    """Build, and return the paths of the "cdylib" and the "bin"."""
+    search = os.pathsep.join([os.environ.get("PATH", ""), os.path.expanduser("~/.cargo/bin")])
+    cargo = shutil.which("cargo", path=search)
+    if cargo is None:
+        raise SystemExit(
+            "error: building perftramp needs Rust 1.88 or later; install it with rustup"
+        )
+    built = {}
+    # One at a time, so that the program's dependencies switch on no features in the library's.
+    for package, kind in [("perftramp-runtime", "cdylib"), ("perftramp-cli", "bin")]:
+        command = [cargo, "build", "--release", "--locked", "--package", package]
+        command += ["--message-format=json-render-diagnostics"]
+        for line in subprocess.check_output(command, cwd=str(ROOT)).splitlines():
+            message = json.loads(line)
+            if message["reason"] == "compiler-artifact" and message["target"]["kind"] == [kind]:
+                built[kind] = message["filenames"][0]
+    return built
+
+
+class BuildPackage(build_py):
+    def run(self) -> None:
+        # Modules of an earlier build must not get into this one.
+        shutil.rmtree(self.build_lib, ignore_errors=True)
+        super().run()
+        shutil.copy(
+            cargo_build()["cdylib"], os.path.join(self.build_lib, "perftramp", "_native.so")
+        )
+        shutil.copy(str(ROOT / "runtime/python/perftramp.pth"), self.build_lib)
+
+
+class BuildProgram(Command):
+    user_options = []
+
+    def initialize_options(self) -> None:
+        self.build_dir = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build", ("build_scripts", "build_dir"))
+
+    def get_source_files(self) -> Tuple[str, ...]:
+        return ()
+
+    def run(self) -> None:
+        self.mkpath(self.build_dir)
+        shutil.copy(cargo_build()["bin"], self.build_dir)
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class WheelForEveryPython(bdist_wheel):
+    def get_tag(self) -> Tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    name="perftramp",
+    version=re.search(r'^version = "(.+)"', (ROOT / "Cargo.toml").read_text(), re.M).group(1),
+    description="Python names in Linux perf, for CPython 3.6-3.11",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT OR Apache-2.0",
+    python_requires=">=3.6",
+    package_dir={"": "runtime/python"},
+    packages=["perftramp"],
+    py_modules=["_perftramp_boot"],
+    package_data={"perftramp": ["py.typed", "*.pyi"]},
+    scripts=["perftramp"],
+    zip_safe=False,
+    distclass=NativeDistribution,
+    cmdclass={
+        "build_py": BuildPackage,
+        "build_scripts": BuildProgram,
+        "bdist_wheel": WheelForEveryPython,
+    },
+)
