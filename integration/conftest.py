@@ -1,0 +1,70 @@
+"""Builds the wheel once, and gives the tests their parameters.
+
+A test that takes `version` runs on 3.6-3.11, and one that takes `setup` with each of
+`support.lab.SETUPS`, unless it gives them other values. `python` is that version's interpreter,
+with the wheel installed.
+"""
+
+import time
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import install  # noqa: E402
+from support.lab import SETUPS, Lab, Setup, remove_maps_of_descendants  # noqa: E402
+from support.perf import Perf  # noqa: E402
+
+STARTED = time.time()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the longer suite")
+
+
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):
+        install.build()
+
+
+def pytest_sessionfinish(session):
+    if not hasattr(session.config, "workerinput"):
+        remove_maps_of_descendants(STARTED)
+
+
+def pytest_generate_tests(metafunc):
+    given = {
+        name.strip()
+        for mark in metafunc.definition.iter_markers("parametrize")
+        for name in mark.args[0].split(",")
+    }
+    for name, values in [("version", install.VERSIONS), ("setup", SETUPS)]:
+        if name in metafunc.fixturenames and name not in given:
+            metafunc.parametrize(name, values)
+
+
+def pytest_make_parametrize_id(val):
+    return val.name if isinstance(val, Setup) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("long")])
+        items[:] = [it for it in items if not it.get_closest_marker("long")]
+
+
+@pytest.fixture
+def python(version):
+    return install.python_with_wheel(version)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def perf(lab):
+    return Perf(lab)

@@ -1,0 +1,22 @@
+"""A method, a nested function, a generator and a callback from C, above a busy leaf."""
+
+from leaf import leaf
+
+
+class Cart:
+    def total(self):
+        return sum(self.prices())
+
+    def prices(self):
+        yield outer()
+
+
+def outer():
+    def inner(_):
+        leaf()
+        return 1
+
+    return max([1], key=inner)
+
+
+Cart().total()

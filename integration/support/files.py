@@ -1,0 +1,50 @@
+"""Reading the map, the dump and the image back, strictly, with readers that are not ours."""
+
+import json
+import re
+import subprocess
+
+from .install import ROOT, check
+from .lab import map_path
+
+
+def read_map(path):
+    """(start, size, name) for each line. Fails on a torn or malformed one."""
+    text = path.read_bytes().decode()
+    assert text == "" or text.endswith("\n"), "the last line is cut off"
+    lines = [line for line in text.split("\n") if line]
+    found = [re.fullmatch(r"([0-9a-f]+) ([0-9a-f]+) (.+)", line) for line in lines]
+    assert all(found), lines[found.index(None)]
+    return [(int(it[1], 16), int(it[2], 16), it[3]) for it in found]
+
+
+def read_dump(path):
+    return json.loads(check([ROOT / "target/debug/read-jitdump", path]))
+
+
+def read_image(path):
+    """The names in an image. Fails if readelf has anything to say against the file."""
+    command = ["readelf", "--all", "--wide", "--debug-dump=frames", path]
+    done = subprocess.run(command, capture_output=True, check=True, env={"PATH": "/usr/bin:/bin"})
+    assert done.stderr == b""
+    return re.findall(r" FUNC +LOCAL +DEFAULT +1 (.*)", done.stdout.decode(errors="replace"))
+
+
+def output_path(lab, setup, pid):
+    """The map or the dump of process `pid`."""
+    return lab.files / f"jit-{pid}.dump" if setup.uses_dump else map_path(pid)
+
+
+def names_in_output(lab, setup, pid):
+    path = output_path(lab, setup, pid)
+    if setup.uses_dump:
+        return [function["name"] for function in read_dump(path)["functions"]]
+    return [name for _, _, name in read_map(path)]
+
+
+def names_in_images(lab, pid):
+    return [name for path in lab.files.glob(f"perftramp-{pid}-*.so") for name in read_image(path)]
+
+
+def qualnames(names):
+    return [name[4:].split(":")[0] for name in names if name.startswith("py::")]

@@ -1,0 +1,114 @@
+"""The wheel, and a virtual environment with it for each provisioned interpreter."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "integration/programs"
+WORK = ROOT / "target/integration"
+CACHE = Path(
+    os.environ.get("PERFTRAMP_TEST_CACHE")
+    or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perftramp-dev"
+)
+
+VERSIONS = ["3.6", "3.7", "3.8", "3.9", "3.10", "3.11"]
+INTERPRETERS = [*VERSIONS, "debian", "conda"]
+
+
+def need(condition, what):
+    """Skip the test without `condition`, or fail it under CI=true."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+def provisioned(name):
+    """The path of python/NAME or perf/NAME."""
+    link = CACHE / name
+    need(link.exists(), f"{name}, which scripts/provision sets up")
+    return Path(os.readlink(link))
+
+
+def check(command, **options):
+    """Run a tool that must succeed, and return its output."""
+    options.setdefault("timeout", 900)
+    done = subprocess.run(
+        command, capture_output=True, encoding="utf-8", errors="surrogateescape", **options
+    )
+    assert done.returncode == 0, f"{command} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    return done.stdout
+
+
+@contextmanager
+def exclusively(name):
+    """Keep the test processes from doing the same set-up at once."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    with open(WORK / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def build():
+    """Build the wheel and the helper programs from the checkout as it is."""
+    shutil.rmtree(WORK / "wheel", ignore_errors=True)
+    pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
+    check([*pip_wheel, "-w", WORK / "wheel", ROOT], env={**os.environ, "SOURCE_DATE_EPOCH": "1"})
+    check(["cargo", "build", "--locked", "-p", "perftramp-integration"], cwd=ROOT)
+
+
+def wheel():
+    (path,) = (WORK / "wheel").glob("*.whl")
+    return path
+
+
+@cache
+def python_with_wheel(name, *packages):
+    """The interpreter of an environment that has the wheel, and `packages` from PyPI."""
+    base = provisioned(f"python/{name}")
+    folder = WORK / "envs" / "+".join([name, *packages])
+    python, stamp = folder / "bin/python", folder / "installed-wheel"
+    digest = hashlib.sha256(wheel().read_bytes()).hexdigest()
+    with exclusively(folder.name):
+        if not stamp.exists():
+            check([base, "-m", "venv", "--clear", folder])
+            if packages:
+                check([python, "-m", "pip", "install", "--upgrade", "pip"])
+                check([python, "-m", "pip", "install", *packages])
+        if not stamp.exists() or stamp.read_text() != digest:
+            check([python, "-m", "pip", "install", "--no-index", "--force-reinstall", wheel()])
+            stamp.write_text(digest)
+    return python
+
+
+@cache
+def compiled(source, name, *flags, embed=False):
+    """`source`, compiled with the headers of interpreter `name`: a library, or with `embed`, a
+    program linked to libpython. The file is alone in its folder."""
+    python = provisioned(f"python/{name}")
+
+    def variable(key):
+        code = "import sys, sysconfig; print(sysconfig.get_config_var(sys.argv[1]))"
+        return check([python, "-c", code, key]).strip()
+
+    folder = WORK / "compiled" / name / source.stem
+    output = folder / (source.stem + ("" if embed else ".so"))
+    command = ["g++" if source.suffix == ".cpp" else "gcc", "-O2", "-g", "-Wall", "-Werror"]
+    command += ["-pthread", f"-I{variable('INCLUDEPY')}", source, "-o", output, *flags]
+    if embed:
+        libraries = variable("LIBDIR")
+        command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", f"-lpython{variable('LDVERSION')}"]
+    else:
+        command += ["-shared", "-fPIC"]
+    with exclusively(f"{source.stem}-{name}"):
+        if not output.exists() or output.stat().st_mtime < source.stat().st_mtime:
+            folder.mkdir(parents=True, exist_ok=True)
+            check(command)
+    return output

@@ -1,0 +1,148 @@
+"""Running one test's programs, each in its own process group, with files in the test's folder."""
+
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .install import PROGRAMS, ROOT
+
+TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to switch names on, and the way to record that goes with it."""
+
+    name: str
+    backend: str = "perf"
+    settings: dict = field(default_factory=dict)
+    record: tuple = ("--call-graph", "dwarf")
+
+    @property
+    def env(self):
+        """The switch and the settings."""
+        switch = "PYTHON_PERF_JIT_SUPPORT" if self.uses_dump else "PYTHONPERFSUPPORT"
+        return {switch: "1", **self.settings}
+
+    @property
+    def uses_dump(self):
+        return self.backend == "perf_jit"
+
+
+MAP = Setup("map")
+JITDUMP = Setup("jitdump", "perf_jit", record=("-k", "1", "--call-graph", "dwarf"))
+#: What every failure case runs under. A new mode joins here.
+SETUPS = [MAP, JITDUMP]
+#: These need an interpreter with frame pointers.
+FRAME_POINTERS = Setup("fp", record=("-g",))
+NO_IMAGE = Setup("fp-no-image", settings={"PERFTRAMP_IMAGE": "0"}, record=("-g",))
+
+
+@dataclass
+class Finished:
+    pid: int
+    status: int
+    out: str
+    err: str
+
+    @property
+    def result(self):
+        """The last line of output, as JSON."""
+        return json.loads(self.out.splitlines()[-1])
+
+    @property
+    def warnings(self):
+        return [line for line in self.err.splitlines() if line.startswith("perftramp: ")]
+
+
+class Process(subprocess.Popen):
+    def read_line(self):
+        """The next line of output. It reads no further, so `finish` gets the rest."""
+        line = b""
+        while not line.endswith(b"\n"):
+            assert select.select([self.stdout], [], [], TIMEOUT)[0], "no output"
+            byte = os.read(self.stdout.fileno(), 1)
+            assert byte, f"ended early: {self.stderr.read().decode(errors='replace')}"
+            line += byte
+        return line.decode().rstrip("\n")
+
+    def write_line(self, line=""):
+        self.stdin.write(f"{line}\n".encode())
+        self.stdin.flush()
+
+    def finish(self, status=0, timeout=TIMEOUT):
+        """Wait for the end. `status=None` accepts any."""
+        out, err = (it.decode(errors="surrogateescape") for it in self.communicate(timeout=timeout))
+        assert status in (None, self.returncode), (
+            f"status {self.returncode}\n{out[-2000:]}{err[-4000:]}"
+        )
+        return Finished(self.pid, self.returncode, out, err)
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self.files = folder / "files"
+        self.files.mkdir()
+        #: Processes whose files in /tmp are removed at the end.
+        self.pids = set()
+        self._started = []
+
+    def environment(self, extra=None):
+        ours = ("PYTHON", "PERFTRAMP_")
+        env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
+        env.update(HOME=self.folder, PERFTRAMP_DIR=self.files, PYTHONPATH=PROGRAMS)
+        env.update({"LC_ALL": "C.UTF-8", "DEBUGINFOD_URLS": "", **(extra or {})})
+        return {key: str(value) for key, value in env.items() if value is not None}
+
+    def start(self, *command, env=None, **options):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        options = {"cwd": self.folder, "start_new_session": True, **pipes, **options}
+        process = Process([str(word) for word in command], env=self.environment(env), **options)
+        self._started.append(process)
+        self.pids.add(process.pid)
+        return process
+
+    def run(self, *command, status=0, timeout=TIMEOUT, **options):
+        return self.start(*command, **options).finish(status, timeout)
+
+    def close(self):
+        for process in self._started:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            with process:
+                pass
+        for path in Path("/tmp").iterdir():
+            made = re.match(r"(?:perf|perftramp|jit|jitted)-(\d+)[-.]", path.name)
+            if made and int(made[1]) in self.pids:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def map_path(pid):
+    return Path(f"/tmp/perf-{pid}.map")
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + TIMEOUT
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def remove_maps_of_descendants(since):
+    """Remove the maps of dead processes that ran this checkout's programs or environments."""
+    for path in Path("/tmp").glob("perf-[0-9]*.map"):
+        with suppress(OSError):
+            dead = not Path("/proc", path.stem[5:]).exists()
+            if dead and path.is_file() and path.stat().st_mtime >= since:
+                if b":" + bytes(ROOT) + b"/" in path.read_bytes():
+                    path.unlink()

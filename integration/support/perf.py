@@ -1,0 +1,108 @@
+"""Recording with real perf, and reading the stacks back."""
+
+import os
+import re
+import select
+import signal
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from .install import provisioned
+from .lab import TIMEOUT
+
+#: The thread name that programs/leaf.py takes while it is busy. It picks out the samples to judge
+#: without relying on anything under test.
+BUSY = "busy-leaf"
+
+
+@dataclass
+class Sample:
+    command: str
+    pid: int
+    tid: int
+    #: Symbols, outermost first.
+    frames: list
+
+    @property
+    def python(self):
+        """The Python frames' whole names."""
+        return [frame for frame in self.frames if frame.startswith("py::")]
+
+    @property
+    def chain(self):
+        """The Python frames' qualified names."""
+        return [name[4:].split(":")[0] for name in self.python]
+
+
+class Perf:
+    def __init__(self, lab, build="system"):
+        self.lab = lab
+        self.program = provisioned(f"perf/{build}")
+        self.data = None
+        self._count = 0
+
+    def _record(self, setup, event):
+        self._count += 1
+        self.data = self.lab.folder / f"{self._count}.data"
+        return [self.program, "record", "-o", self.data, *event, *setup.record]
+
+    def record(self, setup, *command, env=None, event=("-e", "cpu-clock", "-F", "999"), **options):
+        """Record `command` from launch, with the switch on."""
+        env = {**setup.env, **(env or {})}
+        done = self.lab.run(*self._record(setup, event), "--", *command, env=env, **options)
+        self._inject(setup)
+        return done
+
+    @contextmanager
+    def attached(self, setup, pid, env=None):
+        """Record `pid` for the length of the block."""
+        (command_in, command), (answer, answer_out) = os.pipe(), os.pipe()
+        record = self._record(setup, ("-e", "cpu-clock", "-F", "999"))
+        control = ["-D", "-1", "--control", f"fd:{command_in},{answer_out}"]
+        perf = self.lab.start(
+            *record, *control, "-p", pid, env=env, pass_fds=[command_in, answer_out]
+        )
+        try:
+            os.write(command, b"enable\n")
+            assert select.select([answer], [], [], TIMEOUT)[0], "perf did not start"
+            yield
+            perf.send_signal(signal.SIGINT)
+            done = perf.finish(status=None)
+            assert "Captured and wrote" in done.err, done.err
+        finally:
+            for descriptor in command_in, command, answer, answer_out:
+                os.close(descriptor)
+        self._inject(setup, env)
+
+    def _inject(self, setup, env=None):
+        if setup.uses_dump:
+            injected = self.data.with_suffix(".jit.data")
+            self.lab.run(self.program, "inject", "--jit", "-i", self.data, "-o", injected, env=env)
+            self.data = injected
+
+    def read(self, tool, *arguments, env=None):
+        """The output of `perf script` or `perf report` on the latest recording."""
+        return self.lab.run(self.program, tool, "-i", self.data, *arguments, env=env).out
+
+    def samples(self, *arguments, env=None):
+        text = self.read("script", "--no-inline", "-F", "comm,pid,tid,ip,sym", *arguments, env=env)
+        samples = []
+        for line in text.split("\n"):
+            if line.startswith("\t"):
+                samples[-1].frames.insert(0, line.strip().partition(" ")[2])
+            elif head := re.fullmatch(r"\s*(.*?)\s+(\d+)/(\d+)\s*", line):
+                samples.append(Sample(head[1], int(head[2]), int(head[3]), []))
+        return samples
+
+    def busy(self, *arguments, env=None):
+        return [sample for sample in self.samples(*arguments, env=env) if sample.command == BUSY]
+
+
+def assert_nearly_all(found, expected, at_least=50):
+    """At least 95% of `found`, one item for each sample, equal `expected`."""
+    assert len(found) >= at_least, f"only {len(found)} samples"
+    share = sum(item == expected for item in found) / len(found)
+    commonest = Counter(map(str, found)).most_common(3)
+    assert share >= 0.95, f"{share:.1%} are {expected}; the commonest are {commonest}"
+    return share

@@ -1,0 +1,47 @@
+# Shared by the scripts in this folder: where things go, and how system packages are installed.
+# shellcheck shell=bash
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+CACHE=${PERFTRAMP_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/perftramp-dev}
+PATH=$PATH:$HOME/.cargo/bin
+mkdir -p "$CACHE"
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+    if ! command -v apt-get >/dev/null; then
+        say "no apt-get here; assuming that the equivalents of these are installed: $*"
+        return
+    fi
+    local package missing=()
+    for package in "$@"; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    say "installing system packages: ${missing[*]}"
+    as_root apt-get update -qq || say "some package lists were not updated; trying anyway"
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# What building the wheel and recording a profile take.
+need_basics() {
+    local perf=linux-perf
+    if grep -qs '^ID=ubuntu' /etc/os-release; then perf=linux-tools-$(uname -r); fi
+    need_packages "$perf" build-essential python3-venv python3-dev curl ca-certificates
+    if ! command -v cargo >/dev/null; then
+        say "installing Rust into ~/.cargo with rustup"
+        curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
+    fi
+}
