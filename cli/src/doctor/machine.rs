@@ -1,0 +1,87 @@
+//! The checks that do not depend on the interpreter: perf, permissions and folders.
+
+use std::io::Write;
+use std::path::Path;
+
+use super::findings::Findings;
+use crate::kernel::{self, Access};
+use crate::leftovers::{self, MAP_FOLDER};
+use crate::perf::{Perf, Unwinder};
+use crate::text::quoted;
+
+pub fn check_perf(findings: &mut Findings) -> Option<Perf> {
+    let perf = findings.require("perf", Perf::find())?;
+    let version = &perf.version;
+    match perf.unwinder {
+        Some(Unwinder::Libunwind) => {
+            findings.ok("perf", format!("{version}, unwinds with libunwind"))
+        }
+        Some(Unwinder::Libdw) => {
+            findings.ok("perf", format!("{version}, unwinds with libdw"));
+            if leftovers::folder() != Path::new(MAP_FOLDER) {
+                findings.note(
+                    "perf",
+                    "libdw unwinds jitdump stacks only if the dump is directly in /tmp; unset \
+                     PERFTRAMP_DIR when you use PYTHON_PERF_JIT_SUPPORT",
+                );
+            }
+        }
+        None => findings.note(
+            "perf",
+            format!(
+                "{version} has no unwinder, so only -g gives stacks; install a perf built with \
+                 libunwind or libdw"
+            ),
+        ),
+    }
+    Some(perf)
+}
+
+pub fn check_permissions(findings: &mut Findings) {
+    let Some(access) = findings.require("permissions", kernel::access()) else { return };
+    let level = kernel::paranoia().map_or("unknown".to_owned(), |level| level.to_string());
+    let allowed = format!("perf_event_paranoid is {level}; this user may sample");
+    if access == Access::UserOnly {
+        findings.ok("permissions", format!("{allowed} user code"));
+        return findings.note(
+            "kernel frames",
+            "time in the kernel is not sampled; for that, run `sudo sysctl \
+             kernel.perf_event_paranoid=1 kernel.kptr_restrict=0`",
+        );
+    }
+    findings.ok("permissions", format!("{allowed} user and kernel code"));
+    if kernel::symbols_are_visible() {
+        findings.ok("kernel frames", "named");
+    } else {
+        findings.note(
+            "kernel frames",
+            "their names are hidden from this user; run `sudo sysctl kernel.kptr_restrict=0`",
+        );
+    }
+}
+
+/// `folder` takes the images and dumps, which are mapped as code.
+pub fn check_folders(findings: &mut Findings, folder: &Path) {
+    if let Err(error) = tempfile::tempfile_in(MAP_FOLDER) {
+        return findings.fail(
+            "files",
+            format!("cannot write the perf map in /tmp: {error}; make /tmp writable for this user"),
+        );
+    }
+    let mapped = tempfile::tempfile_in(folder).and_then(|mut file| {
+        file.write_all(&[0])?;
+        // SAFETY: the file has no name, so nobody changes it, and the mapping is never read.
+        Ok(unsafe { memmap2::MmapOptions::new().map_exec(&file) })
+    });
+    let folder = quoted(folder);
+    let remedy = "set PERFTRAMP_DIR to a writable folder that is not mounted noexec";
+    match mapped {
+        Ok(Ok(_)) => findings.ok("files", format!("{folder} is writable and can hold code")),
+        Ok(Err(error)) => {
+            findings.note("files", format!("{folder} cannot hold code: {error}; {remedy}"));
+        }
+        Err(error) => {
+            findings.note("files", format!("cannot write in {folder}: {error}; {remedy}"))
+        }
+    }
+}

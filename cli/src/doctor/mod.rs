@@ -1,0 +1,127 @@
+//! `perftramp doctor`: checks each thing that a profile depends on, then makes short recordings to
+//! find the command that works here.
+
+mod findings;
+mod interpreter;
+mod machine;
+mod probe;
+
+use std::env;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use self::findings::Findings;
+use self::probe::{Facts, Method, Probe};
+use crate::leftovers;
+use crate::perf::Perf;
+use crate::text::quoted;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The interpreter to check [default: the one beside this program, else python3]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let python = arguments.python.unwrap_or_else(default_python);
+    let findings = &mut Findings::default();
+
+    let probe = findings.require("files", Probe::new(&python));
+    let facts = probe.as_ref().and_then(|probe| findings.require("interpreter", probe.facts()));
+    if let Some(facts) = &facts {
+        interpreter::check(findings, &python, facts);
+    }
+    let perf = machine::check_perf(findings);
+    machine::check_permissions(findings);
+    let own_support = facts.as_ref().is_some_and(|facts| facts.version >= [3, 12, 0]);
+    let folder = if own_support { leftovers::MAP_FOLDER.into() } else { leftovers::folder() };
+    machine::check_folders(findings, &folder);
+
+    let method = match (probe, facts, perf) {
+        (Some(probe), Some(facts), Some(perf)) if !findings.failed => {
+            choose(findings, &probe, &facts, &perf).unwrap_or_else(|error| {
+                findings.fail("stacks", format!("{error}; check that `perf record true` works"));
+                None
+            })
+        }
+        _ => None,
+    };
+    let Some(method) = method else {
+        writeln!(io::stdout(), "\nProfiling cannot work until each FAIL is put right.")?;
+        return Ok(ExitCode::FAILURE);
+    };
+    print_commands(&python, method)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn default_python() -> PathBuf {
+    let program = env::current_exe().unwrap_or_default();
+    let mut beside = ["python3", "python"].into_iter().map(|name| program.with_file_name(name));
+    beside.find(|path| path.is_absolute() && path.is_file()).unwrap_or("python3".into())
+}
+
+/// Tries the ways to record, cheapest first.
+fn choose(
+    findings: &mut Findings,
+    probe: &Probe,
+    facts: &Facts,
+    perf: &Perf,
+) -> Result<Option<Method>> {
+    let mut with_names = None;
+    for method in [Method::FramePointers, Method::Dwarf, Method::JitDump] {
+        if (method != Method::FramePointers && perf.unwinder.is_none())
+            || (method == Method::JitDump && facts.version < [3, 13, 0])
+        {
+            continue;
+        }
+        let trial = probe.trial(perf, method)?;
+        let (flags, whole, samples) = (method.flags().join(" "), trial.whole, trial.samples);
+        let result =
+            format!("with {flags}, {whole} of {samples} trial samples had every Python caller");
+        if method == Method::FramePointers {
+            let verdict = if trial.gives_stacks() { "yes" } else { "no" };
+            findings.ok("frame pointers", format!("{verdict}: {result}"));
+        } else if trial.gives_stacks() {
+            findings.ok("stacks", result);
+        }
+        if trial.gives_stacks() {
+            return Ok(Some(method));
+        }
+        with_names = with_names.or(trial.gives_names().then_some(method));
+    }
+    let remedy = if perf.unwinder.is_none() {
+        "install a perf built with libunwind or libdw"
+    } else if facts.version >= [3, 13, 0] {
+        "use perf 6.8 or later, or an interpreter built with -fno-omit-frame-pointer"
+    } else if facts.version >= [3, 12, 0] {
+        "use 3.13 or later, or an interpreter built with -fno-omit-frame-pointer"
+    } else if facts.status.as_ref().is_some_and(|status| status.images.is_empty()) {
+        "callers need an image, so unset PERFTRAMP_IMAGE and see to the notes above"
+    } else {
+        "try another perf, or an interpreter built with -fno-omit-frame-pointer"
+    };
+    match with_names {
+        Some(_) => {
+            findings.note("stacks", format!("only the innermost Python function shows; {remedy}"))
+        }
+        None => findings.fail("stacks", format!("a trial recording had no Python names; {remedy}")),
+    }
+    Ok(with_names)
+}
+
+fn print_commands(python: &Path, method: Method) -> io::Result<()> {
+    let (switch, flags, python) = (method.switch(), method.flags().join(" "), quoted(python));
+    let mut out = io::stdout();
+    writeln!(out, "\nTo profile app.py:\n")?;
+    writeln!(out, "    {switch}=1 perf record {flags} -- {python} app.py")?;
+    if method == Method::JitDump {
+        writeln!(out, "    perf inject --jit -i perf.data -o perf.jit.data")?;
+        writeln!(out, "    perf report -i perf.jit.data")
+    } else {
+        writeln!(out, "    perf report")
+    }
+}

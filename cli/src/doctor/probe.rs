@@ -1,0 +1,176 @@
+//! Running `probe.py` in the user's interpreter, alone or under perf, and leaving nothing behind.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use crate::leftovers;
+use crate::perf::Perf;
+use crate::text::{last_words, quoted};
+
+const BUSY_THREAD: &str = "perftramp-trial";
+const CHAIN: [&str; 3] = ["leaf", "middle", "outer"];
+
+#[derive(Deserialize)]
+pub struct Facts {
+    pub implementation: String,
+    pub version: [u32; 3],
+    /// Whether the switch worked.
+    pub active: bool,
+    /// `perftramp.status()`, if the package could be imported.
+    pub status: Option<Status>,
+    /// Why not, unless it is simply absent.
+    pub import_error: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Status {
+    pub reason: Option<String>,
+    pub mode: Option<String>,
+    pub images: Vec<String>,
+    pub problems: Vec<String>,
+}
+
+/// One way to record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Method {
+    FramePointers,
+    Dwarf,
+    JitDump,
+}
+
+impl Method {
+    pub fn switch(self) -> &'static str {
+        if self == Self::JitDump { "PYTHON_PERF_JIT_SUPPORT" } else { "PYTHONPERFSUPPORT" }
+    }
+
+    pub fn flags(self) -> &'static [&'static str] {
+        match self {
+            Self::FramePointers => &["-g"],
+            Self::Dwarf => &["--call-graph", "dwarf"],
+            Self::JitDump => &["-k", "1", "--call-graph", "dwarf"],
+        }
+    }
+}
+
+/// Counts of the samples in the busy function.
+#[derive(Clone, Copy, Default)]
+pub struct Trial {
+    pub samples: usize,
+    /// Those with the function's name.
+    pub named: usize,
+    /// Those with its callers as well.
+    pub whole: usize,
+}
+
+impl Trial {
+    pub fn gives_stacks(self) -> bool {
+        self.whole * 10 >= self.samples * 8
+    }
+
+    pub fn gives_names(self) -> bool {
+        self.named * 10 >= self.samples * 8
+    }
+}
+
+pub struct Probe<'a> {
+    python: &'a Path,
+    folder: TempDir,
+}
+
+/// A run of the probe. Its files go when this does.
+struct Run(Output);
+
+impl Run {
+    fn line(&self, label: &str) -> Option<&str> {
+        let lines = self.0.stdout.split(|&byte| byte == b'\n');
+        lines.filter_map(|line| str::from_utf8(line).ok()).find_map(|it| it.strip_prefix(label))
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if let Some(pid) = self.line("pid ").and_then(|pid| pid.parse().ok()) {
+            leftovers::remove(pid);
+        }
+    }
+}
+
+impl<'a> Probe<'a> {
+    pub fn new(python: &'a Path) -> Result<Self> {
+        let folder = tempfile::tempdir().and_then(|it| {
+            fs::write(it.path().join("probe.py"), include_str!("probe.py")).map(|()| it)
+        });
+        match folder {
+            Ok(folder) => Ok(Self { python, folder }),
+            Err(error) => bail!("cannot run a trial: {error}; set TMPDIR to a writable folder"),
+        }
+    }
+
+    fn run(&self, mut command: Command, method: Method, busy: bool) -> std::io::Result<Run> {
+        command
+            .arg("-B")
+            .arg(self.folder.path().join("probe.py"))
+            .args(busy.then_some(BUSY_THREAD));
+        command.env_remove(Method::JitDump.switch()).env(method.switch(), "1");
+        command.stdin(Stdio::null()).output().map(Run)
+    }
+
+    pub fn facts(&self) -> Result<Facts> {
+        let (python, remedy) = (quoted(self.python), "name an interpreter with --python");
+        let run = match self.run(Command::new(self.python), Method::Dwarf, false) {
+            Ok(run) => run,
+            Err(error) => bail!("cannot run {python}: {error}; {remedy}"),
+        };
+        run.line("facts ").and_then(|line| serde_json::from_str(line).ok()).with_context(|| {
+            let words = last_words(&run.0.stderr);
+            format!("{python} does not answer as Python does ({}): {words}; {remedy}", run.0.status)
+        })
+    }
+
+    pub fn trial(&self, perf: &Perf, method: Method) -> Result<Trial> {
+        let perf = |arguments: &[&str]| {
+            let mut command = perf.command();
+            command.arg("--buildid-dir").arg(self.folder.path().join("cache")).args(arguments);
+            command.env("DEBUGINFOD_URLS", "").stdin(Stdio::null());
+            command
+        };
+        let check = |tool, output: &Output| {
+            ensure!(output.status.success(), "perf {tool} failed: {}", last_words(&output.stderr));
+            Ok(())
+        };
+        let mut data = self.folder.path().join("trial.data");
+        let mut record = perf(&["record", "-e", "cpu-clock", "-F", "499", "--no-buildid"]);
+        record.args(method.flags()).arg("-o").arg(&data).arg("--").arg(self.python);
+        let run = self.run(record, method, true)?;
+        check("record", &run.0)?;
+        if method == Method::JitDump {
+            let injected = data.with_extension("jit");
+            let mut inject = perf(&["inject", "--jit", "-i"]);
+            check("inject", &inject.arg(&data).arg("-o").arg(&injected).output()?)?;
+            data = injected;
+        }
+        let mut script = perf(&["script", "--no-inline", "-F", "comm,ip,sym", "-i"]);
+        let output = script.arg(&data).output()?;
+        check("script", &output)?;
+        let trial = count(&String::from_utf8_lossy(&output.stdout));
+        ensure!(trial.samples > 0, "perf recorded no samples");
+        Ok(trial)
+    }
+}
+
+fn count(script: &str) -> Trial {
+    let mut trial = Trial::default();
+    for sample in script.split("\n\n").filter(|it| it.trim_start().starts_with(BUSY_THREAD)) {
+        let names = sample.lines().filter_map(|line| line.split_once(" py::")?.1.split(':').next());
+        let names: Vec<_> = names.collect();
+        trial.samples += 1;
+        trial.named += usize::from(names.starts_with(&CHAIN[..1]));
+        trial.whole += usize::from(names.starts_with(&CHAIN));
+    }
+    trial
+}

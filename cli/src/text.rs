@@ -1,0 +1,77 @@
+//! Showing text that others wrote: on a terminal it must not act, and in a command it must stay
+//! one word.
+
+use std::ffi::OsStr;
+use std::fmt::{Display, Write as _};
+use std::io::{self, Write as _};
+use std::os::unix::ffi::OsStrExt;
+
+/// Whether `character` moves the cursor, breaks the line, reorders its neighbours or is barred from
+/// XML.
+fn acts(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || matches!(character, '\u{fffe}' | '\u{ffff}')
+}
+
+/// `bytes`, with escapes in Python's style for whatever acts or is not UTF-8.
+pub fn printable(bytes: impl AsRef<[u8]>) -> String {
+    let mut text = String::new();
+    for chunk in bytes.as_ref().utf8_chunks() {
+        for character in chunk.valid().chars() {
+            _ = match u32::from(character) {
+                _ if !acts(character) => text.write_char(character),
+                code @ ..=0xff => write!(text, "\\x{code:02x}"),
+                code => write!(text, "\\u{code:04x}"),
+            };
+        }
+        chunk.invalid().iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
+    }
+    text
+}
+
+/// `word` as a shell reads it back.
+pub fn quoted(word: impl AsRef<OsStr>) -> String {
+    let bytes = word.as_ref().as_bytes();
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"%+,-./:=@_".contains(byte);
+    match str::from_utf8(bytes) {
+        Ok(text) if !text.is_empty() && bytes.iter().all(is_plain) => text.to_owned(),
+        Ok(text) if !text.contains(acts) => format!("'{}'", text.replace('\'', r"'\''")),
+        _ => format!("$'{}'", bytes.escape_ascii()),
+    }
+}
+
+/// One line for the user, on stderr.
+pub fn tell(message: impl Display) {
+    let line = format!("perftramp: {}\n", printable(message.to_string()));
+    _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// The last words of a program that failed, on one line.
+pub fn last_words(stderr: &[u8]) -> String {
+    let text = String::from_utf8_lossy(stderr);
+    let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    match lines[lines.len().saturating_sub(3)..].join(" ").trim_end_matches('.') {
+        "" => "it gave no reason".to_owned(),
+        words => words.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_stray_bytes_become_text() {
+        assert_eq!(printable(b"\x1b[2J\xff caf\xc3\xa9\xe2\x80\xae"), r"\x1b[2J\xff café\u202e");
+    }
+
+    #[test]
+    fn a_shell_reads_quoted_words_back() {
+        for word in [&b""[..], b"a b", b"it's $HOME", b"\x1b'\\\n\xff", b"~", b"plain/path.py"] {
+            let script = format!("printf %s. {}", quoted(OsStr::from_bytes(word)));
+            let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
+            assert_eq!(output.stdout, [word, b"."].concat());
+        }
+    }
+}

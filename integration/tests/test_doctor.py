@@ -1,0 +1,106 @@
+"""`perftramp doctor` says what works, and the command that it prints does."""
+
+import re
+import shutil
+import sys
+
+import pytest
+from support.command import path_with_perf, perftramp, with_own_tmp
+from support.install import PROGRAMS, provisioned, python_with_wheel, wheel
+
+
+def finding(done, verdict, topic):
+    found = re.findall(rf"^{verdict} +{topic} +(.*)", done.out, re.M)
+    assert found, done.out
+    return "\n".join(found)
+
+
+def test_the_version_is_the_wheels(lab):
+    assert lab.run(perftramp(), "--version").out == f"perftramp {wheel().name.split('-')[1]}\n"
+
+
+@pytest.mark.parametrize(
+    "version, flags",
+    [("3.6", "--call-graph dwarf"), ("frame-pointers", "-g"), ("3.13", "-k 1 --call-graph dwarf")],
+)
+def test_the_printed_command_gives_python_stacks(lab, python, flags):
+    odd = lab.folder / "it's a $venv"
+    odd.symlink_to(python.parents[1])
+    done = lab.run(perftramp(), "doctor", "--python", odd / "bin/python")
+    *commands, report = re.findall(r"^    (.*)", done.out, re.M)
+    assert f"perf record {flags} -- " in commands[0]
+    assert finding(done, "ok", "frame pointers").startswith("yes" if flags == "-g" else "no")
+
+    shutil.copy(PROGRAMS / "chain.py", lab.folder / "app.py")
+    # perf would send its recording down a pipe, and wait for one from it.
+    script = ["exec </dev/null >shown", *commands, f"{report} --stdio --no-inline -g none"]
+    lab.run("bash", "-ec", "\n".join(script))
+    shown = (lab.folder / "shown").read_text()
+    lab.pids.update(map(int, re.findall(r"(?:jitted|perftramp)-(\d+)-", shown)))
+    assert "py::Cart.total:" in shown
+
+
+def test_it_checks_the_interpreter_beside_it_and_leaves_no_file(lab):
+    script = '"$@" && "$@" --python "$OTHER" && echo "left: $(ls -A /tmp)."'
+    env = {"HOME": "/tmp", "PERFTRAMP_DIR": None, "OTHER": provisioned("python/3.13")}
+    done = lab.run(*with_own_tmp(script), perftramp("debian"), "doctor", env=env)
+    assert str(perftramp("debian").parent) in finding(done, "ok", "interpreter")
+    assert "own support" in finding(done, "ok", "names")
+    assert done.out.endswith("left: .\n")
+    micro = int(re.search(r"CPython 3\.11\.(\d+)", done.out)[1])
+    assert ("__getitem__" in done.out) == (micro < 4)
+
+
+def test_3_12_without_frame_pointers_is_told_its_limit(lab):
+    done = lab.run(perftramp(), "doctor", "--python", provisioned("python/3.12"))
+    assert "own support" in finding(done, "ok", "names")
+    assert "only the innermost" in finding(done, "note", "stacks")
+
+
+@pytest.mark.parametrize(
+    "name, topic, words",
+    [("3.8", "names", "not installed.*pip install"), ("2.7", "interpreter", "2.7.*use CPython 3")],
+)
+def test_an_interpreter_that_cannot_give_names_fails(lab, name, topic, words):
+    done = lab.run(perftramp(), "doctor", "--python", provisioned(f"python/{name}"), status=1)
+    assert re.search(words, finding(done, "FAIL", topic))
+    assert "perf record" not in done.out
+
+
+@pytest.mark.parametrize("path", ["/bin/true", "no\x1b[2Jwhere"])
+def test_what_is_not_python_fails(lab, path):
+    done = lab.run(perftramp(), "doctor", "--python", path, status=1)
+    assert "--python" in finding(done, "FAIL", "interpreter")
+    assert "\x1b" not in done.out
+
+
+def test_a_bad_setting_is_named(lab):
+    done = lab.run(perftramp(), "doctor", env={"PERFTRAMP_MODE": "depe"}, status=1)
+    assert 'PERFTRAMP_MODE is "depe"; use one of' in finding(done, "FAIL", "names")
+
+
+def test_missing_perf_fails(lab):
+    done = lab.run(perftramp(), "doctor", env={"PATH": lab.files}, status=1)
+    assert "install linux-perf" in finding(done, "FAIL", "perf")
+
+
+def test_forbidden_perf_events_fail(lab):
+    forbid = [sys.executable, PROGRAMS / "forbid_perf_events.py"]
+    done = lab.run(*forbid, perftramp(), "doctor", status=1)
+    assert "perf_event_paranoid" in finding(done, "FAIL", "permissions")
+
+
+def test_a_noexec_folder_costs_the_callers(lab):
+    script = 'mount -o remount,noexec /tmp && "$@"'
+    env = {"HOME": "/tmp", "PERFTRAMP_DIR": None}
+    done = lab.run(*with_own_tmp(script), perftramp(), "doctor", env=env)
+    assert "set PERFTRAMP_DIR" in finding(done, "note", "files")
+    assert "only the innermost" in finding(done, "note", "stacks")
+
+
+@pytest.mark.long
+def test_libdw_is_told_where_dumps_must_be(lab):
+    python = python_with_wheel("3.11")
+    done = lab.run(perftramp(), "doctor", "--python", python, env=path_with_perf(lab, "libdw"))
+    assert "unwinds with libdw" in finding(done, "ok", "perf")
+    assert "unset PERFTRAMP_DIR" in finding(done, "note", "perf")
