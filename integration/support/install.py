@@ -69,19 +69,30 @@ def wheel():
     return path
 
 
+def _environment(name, folder, packages=()):
+    """A virtual environment with `packages` from PyPI. Call it `exclusively`."""
+    python, stamp = folder / "bin/python", folder / "made"
+    if not stamp.exists():
+        check([provisioned(f"python/{name}"), "-m", "venv", "--clear", folder])
+        if packages:
+            check([python, "-m", "pip", "install", "--upgrade", "pip", "wheel"])
+            check([python, "-m", "pip", "install", *packages])
+        stamp.touch()
+    return python
+
+
+def python_without_wheel(name):
+    with exclusively(f"bare-{name}"):
+        return _environment(name, WORK / "envs" / f"bare-{name}")
+
+
 @cache
-def python_with_wheel(name, *packages):
+def python_with_wheel(name, *packages, label=""):
     """The interpreter of an environment that has the wheel, and `packages` from PyPI."""
-    base = provisioned(f"python/{name}")
-    folder = WORK / "envs" / "+".join([name, *packages])
-    python, stamp = folder / "bin/python", folder / "installed-wheel"
-    digest = hashlib.sha256(wheel().read_bytes()).hexdigest()
+    folder = WORK / "envs" / (label + "+".join([name, *packages]))
+    stamp, digest = folder / "installed-wheel", hashlib.sha256(wheel().read_bytes()).hexdigest()
     with exclusively(folder.name):
-        if not stamp.exists():
-            check([base, "-m", "venv", "--clear", folder])
-            if packages:
-                check([python, "-m", "pip", "install", "--upgrade", "pip"])
-                check([python, "-m", "pip", "install", *packages])
+        python = _environment(name, folder, packages)
         if not stamp.exists() or stamp.read_text() != digest:
             check([python, "-m", "pip", "install", "--no-index", "--force-reinstall", wheel()])
             stamp.write_text(digest)

@@ -14,6 +14,7 @@ from .lab import TIMEOUT
 #: The thread name that programs/leaf.py takes while it is busy. It picks out the samples to judge
 #: without relying on anything under test.
 BUSY = "busy-leaf"
+CPU_CLOCK = ("-e", "cpu-clock", "-F", "999")
 
 
 @dataclass
@@ -45,20 +46,21 @@ class Perf:
     def _record(self, setup, event):
         self._count += 1
         self.data = self.lab.folder / f"{self._count}.data"
-        return [self.program, "record", "-o", self.data, *event, *setup.record]
+        # Watching for BPF programs adds a second to each recording.
+        return [self.program, "record", "--no-bpf-event", "-o", self.data, *event, *setup.record]
 
-    def record(self, setup, *command, env=None, event=("-e", "cpu-clock", "-F", "999"), **options):
+    def record(self, setup, *command, env=None, event=CPU_CLOCK, **options):
         """Record `command` from launch, with the switch on."""
         env = {**setup.env, **(env or {})}
-        done = self.lab.run(*self._record(setup, event), "--", *command, env=env, **options)
+        done = self.lab.run(*self._record(setup, event), "-N", "--", *command, env=env, **options)
         self._inject(setup)
         return done
 
     @contextmanager
-    def attached(self, setup, pid, env=None):
+    def attached(self, setup, pid, env=None, event=CPU_CLOCK):
         """Record `pid` for the length of the block."""
         (command_in, command), (answer, answer_out) = os.pipe(), os.pipe()
-        record = self._record(setup, ("-e", "cpu-clock", "-F", "999"))
+        record = self._record(setup, event)
         control = ["-D", "-1", "--control", f"fd:{command_in},{answer_out}"]
         perf = self.lab.start(
             *record, *control, "-p", pid, env=env, pass_fds=[command_in, answer_out]

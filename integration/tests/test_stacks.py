@@ -1,8 +1,13 @@
 """Stock perf shows the Python chain."""
 
+import os
+import re
+import tempfile
+
 import pytest
-from support.install import INTERPRETERS, PROGRAMS, python_with_wheel
-from support.lab import FRAME_POINTERS, NO_IMAGE
+from support.files import read_map
+from support.install import INTERPRETERS, PROGRAMS, ROOT, check, compiled, python_with_wheel
+from support.lab import FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, SETUPS, map_path
 from support.perf import Perf, assert_nearly_all
 
 CHAIN = PROGRAMS / "chain.py"
@@ -33,3 +38,114 @@ def test_frame_pointers_give_the_chain(lab, perf, setup, record_property):
     perf.record(setup, python_with_wheel("frame-pointers"), CHAIN)
     record_property("share", assert_nearly_all([it.python for it in perf.busy()], EXPECTED))
     assert any(lab.files.iterdir()) == (setup != NO_IMAGE)
+
+
+def test_native_frames_stand_between_the_python_ones(perf, python):
+    perf.record(MAP, python, CHAIN)
+    frames = [it.frames for it in perf.busy() if it.python == EXPECTED][0]
+    between = frames[frames.index(EXPECTED[1]) + 1 : frames.index(EXPECTED[2])]
+    assert between[0] == "_PyEval_EvalFrameDefault"
+    assert any(frame.startswith("builtin_sum") for frame in between)
+    assert not any("perftramp" in frame for frame in frames), "the hook leaves no frame"
+    assert frames[0] == "_start"
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_a_second_recording_of_a_running_process_names_newer_functions(lab, perf, python, setup):
+    server = lab.start(python, PROGRAMS / "server.py", env=setup.env)
+    server.read_line()
+    # perf copies files into its cache under HOME when it cannot link them.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as home:
+        assert os.stat(home).st_dev != lab.files.stat().st_dev
+        for name, env in [("first", {"HOME": home}), ("second", {"HOME": home}), ("third", {})]:
+            with perf.attached(setup, server.pid, env):
+                server.write_line(name)
+                server.read_line()
+            chains = [it.chain for it in perf.busy(env=env)]
+            assert_nearly_all(chains, ["<module>", "serve", name, "leaf"])
+
+
+def test_each_thread_has_its_own_chain(perf, python, setup):
+    perf.record(setup, python, PROGRAMS / "threads.py")
+    samples, found = perf.busy(), set()
+    for thread in {it.tid for it in samples}:
+        chains = [it.chain for it in samples if it.tid == thread]
+        side = "left" if "left" in chains[len(chains) // 2] else "right"
+        start = ["Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run"]
+        assert_nearly_all(chains, [*start, side, "leaf"])
+        found.add(side)
+    assert found == {"left", "right"}
+
+
+def record_callback_example(perf, python, version, setup):
+    module = compiled(ROOT / "examples/callback/integrator.cpp", version)
+    script = ROOT / "examples/callback/signal_energy.py"
+    event = ("-e", "cpu-clock", "-F", "199")
+    perf.record(setup, python, script, env={"PYTHONPATH": module.parent}, event=event)
+    return script
+
+
+@pytest.mark.parametrize("setup", [MAP, JITDUMP])
+def test_the_example_interleaves_python_and_cpp(perf, python, version, setup):
+    record_callback_example(perf, python, version, setup)
+    inside = [it for it in perf.samples() if "SquareWave.power" in it.chain]
+    pattern = r"py::([^:]+):.*|(numerics::[\w:]+).*"
+    found = [
+        [match[1] or match[2] for frame in it.frames if (match := re.fullmatch(pattern, frame))]
+        for it in inside
+    ]
+    cpp = ["numerics::Simpson::integrate", "numerics::Simpson::sample"]
+    assert_nearly_all(
+        found, ["<module>", "main", "SquareWave.energy", *cpp, "SquareWave.power"], 20
+    )
+
+
+# addr2line takes minutes on an interpreter with debug information, which this one lacks.
+@pytest.mark.parametrize("version", ["frame-pointers"])
+def test_inject_gives_the_source_file_and_line(perf, python, version):
+    script = record_callback_example(perf, python, version, JITDUMP)
+    line = script.read_text().splitlines().index("    def power(self, time: float) -> float:") + 1
+    text = perf.read("script", "--no-inline", "--full-source-path", "-F", "ip,sym,srcline")
+    places = re.findall(r"py::SquareWave\.power:.*\n\s*(.*)", text)
+    assert places and set(places) == {f"{script}:{line}"}
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("version", ["3.9"])
+@pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_dump])
+def test_the_image_unwinds_from_every_instruction(lab, build, python, setup):
+    program = lab.start(python, PROGRAMS / "looping.py", env=setup.env)
+    program.read_line()
+    (start,) = [at for at, _, name in read_map(map_path(program.pid)) if "::callee:" in name]
+    perf = Perf(lab, build)
+    for address in instructions_at(program.pid, start):
+        with perf.attached(setup, program.pid, event=("-e", f"mem:{address:#x}:x", "-c", "1")):
+            program.write_line()
+            program.read_line()
+        chains = [it.chain for it in perf.samples()]
+        assert chains == [["<module>", "main", "caller", "callee"]] * 10, address - start
+
+
+def instructions_at(pid, start):
+    """The address of each instruction up to the first `ret`, as objdump decodes them."""
+    with open(f"/proc/{pid}/mem", "rb") as memory, tempfile.NamedTemporaryFile() as code:
+        code.write(os.pread(memory.fileno(), 32, start))
+        code.flush()
+        listing = check(["objdump", "-D", "-b", "binary", "-m", "i386:x86-64", code.name])
+    offsets = re.findall(r"^ +([0-9a-f]+):\t", listing[: listing.index("ret")], re.M)
+    assert len(offsets) >= 5
+    return [start + int(offset, 16) for offset in offsets]
+
+
+def test_with_the_switch_off_there_is_no_file_and_no_name(lab, perf, python):
+    perf.record(MAP, python, CHAIN, env={"PYTHONPERFSUPPORT": None})
+    samples = perf.busy()
+    assert len(samples) > 50 and "py::" not in perf.read("script", "--no-inline")
+    assert not map_path(samples[0].pid).exists() and list(lab.files.iterdir()) == []
+
+
+def test_the_pure_python_example_shows_in_perf_report(perf):
+    script = ROOT / "examples/shop.py"
+    perf.record(MAP, python_with_wheel("debian"), script, event=("-e", "cpu-clock", "-F", "199"))
+    report = perf.read("report", "--stdio", "--no-inline", "-g", "none")
+    assert f"py::Cart.total:{script}" in report

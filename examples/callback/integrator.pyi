@@ -1,0 +1,3 @@
+from typing import Callable
+
+def integrate(__function: Callable[[float], float], __low: float, __high: float) -> float: ...

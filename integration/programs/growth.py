@@ -1,0 +1,86 @@
+"""Makes code, threads and children by the thousand, and reports what grew."""
+
+import gc
+import os
+import sys
+import threading
+
+import perftramp
+from checks import new_function, run_named
+
+
+def usage():
+    gc.collect()
+    with open("/proc/self/status") as status:
+        fields = dict(line.split(":", 1) for line in status)
+    with open("/proc/self/maps") as maps:
+        mappings = len(maps.readlines())
+    status = perftramp.status()
+    files = [*status["images"], *filter(None, [status["map"], status["dump"]])]
+    return {
+        "memory": int(fields["VmRSS"].split()[0]) * 1024,
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "mappings": mappings,
+        "files": len(os.listdir(os.environ["PERFTRAMP_DIR"])),
+        "bytes": sum(map(os.path.getsize, files)),
+        "names": status["names"],
+    }
+
+
+def growth(step, count):
+    """What `count` calls of `step` add, after some to warm up."""
+    usage()
+    for number in range(300):
+        step(-1 - number)
+    before = usage()
+    for number in range(int(count)):
+        step(number)
+    return {key: value - before[key] for key, value in usage().items()}
+
+
+def one_name(count):
+    return growth(lambda _: eval("(lambda: (lambda: 0)())()"), count)
+
+
+def distinct(count):
+    """Names of 50 bytes."""
+    file = "<{:>7}" + "-" * 28 + ">"
+    return growth(lambda number: eval(compile("0", file.format(number), "eval")), count)
+
+
+def threads(count):
+    def step(_):
+        thread = threading.Thread(target=new_function("in_thread"))
+        thread.start()
+        thread.join()
+
+    return growth(step, count)
+
+
+def forks(count):
+    def step(_):
+        child = os.fork()
+        if child == 0:
+            new_function("in_child")()
+            status = perftramp.status()
+            for path in [*status["images"], status["map"], status["dump"]]:
+                if path and f"-{os.getpid()}" in os.path.basename(path):
+                    os.unlink(path)
+            os._exit(0 if status["active"] and not status["problems"] else 1)
+        assert os.waitpid(child, 0)[1] == 0
+
+    return growth(step, count)
+
+
+def cycles(count):
+    """On and off, changing the back end each time."""
+
+    def step(number):
+        sys.activate_stack_trampoline("perf" if number % 2 else "perf_jit")
+        new_function("in_cycle")()
+        sys.deactivate_stack_trampoline()
+
+    return growth(step, count)
+
+
+run_named(globals())

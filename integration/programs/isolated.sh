@@ -1,0 +1,16 @@
+#!/bin/sh
+# Runs a command with an empty /tmp of its own, and no network but loopback.
+set -e
+if [ "$1" != --inside ]; then
+    [ "$(id -u)" = 0 ] || as_root=--map-root-user
+    exec unshare ${as_root:-} --mount --net "$0" --inside "$@"
+fi
+shift
+# The checkout may itself lie under /tmp; it stays where it is.
+checkout=$(cd "$(dirname "$0")/../.." && pwd)
+cd "$checkout"
+mount -t tmpfs -o "mode=1777,${TMP_OPTIONS:-rw}" none /tmp
+case $checkout in /tmp/*) mkdir -p "$checkout" && mount --no-canonicalize --rbind . "$checkout" ;; esac
+ip link set lo up
+cd /tmp
+exec "$@"

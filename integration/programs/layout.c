@@ -1,0 +1,22 @@
+/* Prints the value of each C expression in fields.h, from an interpreter's own headers. */
+
+#define Py_BUILD_CORE 1
+#include <Python.h>
+#include <frameobject.h>
+#include <stddef.h>
+#if PY_MINOR_VERSION == 8
+#include <internal/pycore_pystate.h>
+#endif
+#if PY_MINOR_VERSION >= 11
+#include <internal/pycore_frame.h>
+typedef _PyInterpreterFrame Frame;
+#else
+typedef PyFrameObject Frame;
+#endif
+
+int main(void) {
+    PyASCIIObject text = {.state = {.compact = 1, .ascii = 1}};
+    size_t STR_COMPACT_ASCII = *(unsigned char *)&text.state;
+#define FIELD(expression) printf("%zu\n", (size_t)(expression));
+#include "fields.h"
+}

@@ -1,0 +1,20 @@
+"""Two threads, busy at once, each under a chain of its own."""
+
+import threading
+
+from leaf import leaf
+
+
+def left():
+    leaf()
+
+
+def right():
+    leaf()
+
+
+threads = [threading.Thread(target=target) for target in (left, right)]
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()

@@ -1,0 +1,102 @@
+"""Switches, the `sys` functions and the package, as in CPython 3.12 and 3.13."""
+
+import pytest
+from support.files import names_in_output, qualnames
+from support.install import PROGRAMS, VERSIONS, python_with_wheel, python_without_wheel
+from support.lab import FRAME_POINTERS, JITDUMP, MAP, map_path
+from support.perf import assert_nearly_all
+
+API = PROGRAMS / "api.py"
+WITH_OWN_SUPPORT = [*VERSIONS, "3.12", "3.13"]
+PERF, JIT = "PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"
+
+ON = ["1", "2", "-1", "+1", "01", " 1", "2147483647", "-2147483648"]
+OFF = ["", "0", "-0", "yes", "0x1", "1 ", "1_0", "+", "٣", "2147483648", "9" * 5000]
+#: Options, variables, and the back end that results.
+SWITCHES = [
+    ([], {}, None),
+    ([], {JIT: "1"}, "perf_jit"),
+    ([], {PERF: "1", JIT: "1"}, "perf_jit"),
+    (["-X", "perf"], {}, "perf"),
+    (["-X", "perf=0"], {PERF: "0"}, "perf"),
+    (["-X", "perf"], {JIT: "1"}, "perf_jit"),
+    (["-X", "perf_jit"], {PERF: "1"}, "perf_jit"),
+    (["-X", "other"], {}, None),
+    (["-E"], {PERF: "1"}, None),
+    (["-I"], {JIT: "1"}, None),
+    (["-I", "-X", "perf"], {JIT: "1"}, "perf"),
+    (["-I", "-X", "perf_jit"], {}, "perf_jit"),
+    *(([], {PERF: value}, "perf") for value in ON),
+    *(([], {PERF: value}, None) for value in OFF),
+]
+
+
+# On 3.13 this checks the table against CPython itself.
+@pytest.mark.parametrize("version", [*VERSIONS, "3.13"])
+def test_switches_choose_the_back_end(lab, python):
+    for options, variables, backend in SWITCHES:
+        done = lab.run(python, *options, "-c", "pass", env={**variables, "PERFTRAMP_DIR": None})
+        made = {
+            "perf": map_path(done.pid),
+            "perf_jit": map_path(0).with_name(f"jit-{done.pid}.dump"),
+        }
+        found = [name for name, path in made.items() if path.exists()]
+        assert (found, done.err) == ([backend] if backend else [], ""), (options, variables)
+
+
+@pytest.mark.parametrize("switch", [None, "0"])
+def test_with_nothing_on_start_up_loads_next_to_nothing(lab, python, version, switch):
+    bare = lab.run(python_without_wheel(version), PROGRAMS / "state.py").result
+    state = lab.run(python, PROGRAMS / "state.py", env={PERF: switch}).result
+    assert (state["loaded"], state["active"]) == (False, False)
+    added = set(state["modules"]) - set(bare["modules"]) - {"_bootlocale", "_locale"}
+    assert (
+        added == {"_perftramp_boot"} if switch is None else all("perftramp" in it for it in added)
+    )
+
+
+@pytest.mark.parametrize("version", ["3.12", "3.13"])
+def test_newer_interpreters_are_left_alone(lab, python):
+    state = lab.run(python, PROGRAMS / "state.py", env=MAP.env).result
+    assert (state["loaded"], state["active"]) == (False, True)
+    assert not any("perftramp" in name for name in state["modules"])
+
+
+@pytest.mark.parametrize("version", WITH_OWN_SUPPORT)
+@pytest.mark.parametrize("check", ["sys_functions", "package"])
+def test_the_api_switches_names_on_and_off(lab, python, check):
+    done = lab.run(python, API, check)
+    names = qualnames(names_in_output(lab, MAP, done.pid))
+    assert "while_on" in names and "while_off" not in names and done.err == ""
+    if check == "package":
+        expected = {"active": True, "reason": None, "backend": "perf", "mode": "mixed"}
+        assert done.result.items() >= {**expected, "map": str(map_path(done.pid))}.items()
+
+
+def test_a_with_block_restores_the_earlier_back_end(lab, python):
+    done = lab.run(python, API, "nested_backends")
+    in_map, in_dump = (qualnames(names_in_output(lab, it, done.pid)) for it in [MAP, JITDUMP])
+    assert "inside" in in_dump and "inside" not in in_map
+    assert "after" in in_map and "after" not in in_dump
+    assert done.result["backend"] == "perf"
+
+
+def test_status_tells_the_files_and_the_count(lab, python, setup):
+    done = lab.run(python, PROGRAMS / "status.py", env=setup.env)
+    status, names = done.result, names_in_output(lab, setup, done.pid)
+    files = [*status["images"], *filter(None, [status["dump"]])]
+    assert sorted(files) == sorted(map(str, lab.files.iterdir()))
+    assert qualnames(names).index("called") < status["names"] <= len(names)
+    assert (status["backend"], status["problems"]) == (setup.backend, [])
+
+
+def test_an_explicit_activation_raises_and_prints_nothing(lab, python):
+    assert lab.run(python, API, "explicit_failure").err == ""
+
+
+def test_without_an_image_the_map_names_anonymous_memory(lab, perf):
+    python, env = python_with_wheel("frame-pointers"), {"PERFTRAMP_DIR": lab.folder / "missing"}
+    done = perf.record(FRAME_POINTERS, python, PROGRAMS / "threads.py", env=env)
+    assert_nearly_all([it.chain[-1:] for it in perf.busy()], ["leaf"])
+    (warning,) = done.warnings
+    assert "missing" in warning and "PERFTRAMP_DIR" in warning and "map alone" in warning

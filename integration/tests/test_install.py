@@ -1,0 +1,71 @@
+"""The one wheel installs outside the checkout, in each way, and uninstalls cleanly."""
+
+import os
+import shutil
+import zipfile
+
+import pytest
+from support.files import names_in_output, qualnames
+from support.install import PROGRAMS, ROOT, WORK, check, exclusively, provisioned, wheel
+from support.lab import MAP
+
+
+def test_the_wheel_suits_every_python_3_and_holds_all_four_parts():
+    assert wheel().name.endswith("-py3-none-linux_x86_64.whl")
+    names = zipfile.ZipFile(wheel()).namelist()
+    assert {"perftramp/_native.so", "perftramp/py.typed", "perftramp.pth"} <= set(names)
+    assert any(name.endswith(".data/scripts/perftramp") for name in names)
+    assert sum("LICENSE" in name for name in names) == 2
+
+
+def copy_of_checkout(folder):
+    listed = check(
+        ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT
+    )
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    return folder
+
+
+def git_url(folder):
+    git = ["git", "-C", copy_of_checkout(folder), "-c", "user.name=test", "-c", "user.email=test@"]
+    for command in [["init"], ["add", "."], ["commit", "-m", "Copy the checkout"]]:
+        check([*git, *command])
+    return f"git+file://{folder}"
+
+
+def built_wheel(_):
+    return wheel()
+
+
+# 3.6 comes with pip 18.1.
+@pytest.mark.parametrize(
+    "base, source",
+    [("3.6", copy_of_checkout), ("3.11", git_url), ("3.6", built_wheel), ("debian", built_wheel)],
+)
+def test_it_installs_works_and_uninstalls(lab, base, source):
+    env = lab.folder / "an env"
+    check([provisioned(f"python/{base}"), "-m", "venv", env])
+    python, program = env / "bin/python", env / "bin/perftramp"
+
+    def files():
+        return {path for path in env.rglob("*") if "__pycache__" not in path.parts}
+
+    before = files()
+    # The build is the same but for its optimisation, which takes minutes.
+    quick = {"CARGO_PROFILE_RELEASE_LTO": "off", "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0"}
+    quick["CARGO_TARGET_DIR"] = str(WORK / "quick")
+    with exclusively(f"install-{source is built_wheel}"):
+        install = [python, "-m", "pip", "install", source(lab.folder / "source")]
+        check(install, env={**os.environ, **quick}, cwd=lab.folder)
+    shutil.rmtree(lab.folder / "source", ignore_errors=True)
+
+    done = lab.run(python, PROGRAMS / "chain.py", env=MAP.env)
+    assert "Cart.total" in qualnames(names_in_output(lab, MAP, done.pid))
+    assert check([program, "--version"]).split() == ["perftramp", wheel().name.split("-")[1]]
+
+    check([python, "-m", "pip", "uninstall", "-y", "perftramp"])
+    assert files() == before and not list(env.rglob("*perftramp*"))
+    assert lab.run(python, PROGRAMS / "state.py", env=MAP.env).result["active"] is None

@@ -1,0 +1,36 @@
+"""Names are the qualified ones of Python 3.12, on every version."""
+
+import pytest
+from support.files import names_in_output, qualnames
+from support.install import PROGRAMS
+from support.lab import MAP
+
+CALLED = {
+    "main.<locals>.defined_by_a_running_frame",
+    "Outer.Inner.method",
+    "Outer.Inner.method.<locals>.<listcomp>",
+    "Outer.Inner.method.<locals>.<listcomp>.<listcomp>",
+    "Outer.value",
+    "Outer.value.<locals>.<lambda>",
+    "Outer.value.<locals>.<lambda>.<locals>.<lambda>",
+    "decorator.<locals>.wrapper",
+    "Outer.decorated",
+    "Outer.replaced",
+    "Outer.größe",
+    "factory",
+    "factory.<locals>.Local",
+    "factory.<locals>.Local.method",
+    "factory.<locals>.Local.method.<locals>.<genexpr>",
+    "made_global",
+    "Big.m199",
+}
+DEFINING = {"<module>", "Outer", "Outer.Inner", "decorator", "main", "Big", "<genexpr>"}
+
+
+@pytest.mark.parametrize("when", ["early", "late"])
+def test_names_are_qualified(lab, python, when):
+    script = PROGRAMS / "nesting.py"
+    done = lab.run(python, script, when, env=MAP.env if when == "early" else {})
+    names = names_in_output(lab, MAP, done.pid)
+    found = set(qualnames(it for it in names if it.endswith(str(script)) or "::Big" in it))
+    assert found == (CALLED | DEFINING if when == "early" else CALLED)
