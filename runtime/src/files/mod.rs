@@ -1,5 +1,6 @@
 //! The files that we write, and how we hold on to them inside a process that is not ours.
 
+mod descriptor;
 mod outputs;
 mod owned;
 mod stale;

@@ -8,13 +8,11 @@
 use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// Our descriptors start here where the limit allows, clear of the numbers that the host's next `open`
-/// expects, and of 0 to 2, which a daemon closes and then prints to.
-const HIGH_DESCRIPTOR: libc::c_int = 500;
+use super::descriptor::out_of_the_way;
 
 #[derive(Debug)]
 pub struct OwnedFile {
@@ -61,7 +59,7 @@ impl OwnedFile {
 
     fn adopt(file: File, path: PathBuf) -> io::Result<Self> {
         let identity = identity(&file.metadata()?);
-        Ok(Self { file: ManuallyDrop::new(move_high(file)?), path, identity, appends: false })
+        Ok(Self { file: ManuallyDrop::new(out_of_the_way(file)?), path, identity, appends: false })
     }
 
     pub fn path(&self) -> &Path {
@@ -82,7 +80,7 @@ impl OwnedFile {
         let found = match self.metadata_if_ours() {
             Some(found) => found,
             None => {
-                let file = move_high(open_existing(&self.path, |found| {
+                let file = out_of_the_way(open_existing(&self.path, |found| {
                     identity(found) == self.identity
                 })?)?;
                 if self.appends {
@@ -184,19 +182,6 @@ fn open_existing(path: &Path, accept: impl Fn(&Metadata) -> bool) -> io::Result<
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
     let file = OpenOptions::new().read(true).write(true).custom_flags(flags).open(path)?;
     check(file.metadata()?).map(|()| file)
-}
-
-fn move_high(file: File) -> io::Result<File> {
-    for lowest in [HIGH_DESCRIPTOR, 3] {
-        // SAFETY: on success the new descriptor is ours alone.
-        unsafe {
-            let moved = libc::fcntl(file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, lowest);
-            if moved >= 0 {
-                return Ok(File::from_raw_fd(moved));
-            }
-        }
-    }
-    Err(io::Error::last_os_error())
 }
 
 fn set_appending(file: &File) -> io::Result<()> {
