@@ -1,0 +1,57 @@
+"""Run CPython's regression suite with names on, and report what fails only then."""
+
+import argparse
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from support import install, regression
+from support.lab import SETUPS
+
+
+def main():
+    setups = {setup.name: setup for setup in SETUPS}
+    parser = argparse.ArgumentParser("scripts/regression", description=__doc__)
+    parser.add_argument("--setup", nargs="+", choices=setups, default=["map"])
+    parser.add_argument("--python", nargs="+", default=install.VERSIONS, metavar="VERSION")
+    parser.add_argument("--files", nargs="+", metavar="test_NAME", help="default: all")
+    parser.add_argument("--jobs", type=int, default=6, help="many of the tests only wait")
+    arguments = parser.parse_args()
+
+    install.build()
+    label = "-".join(["regression", *arguments.setup, ""])
+    pythons = {it: install.python_with_wheel(it, label=label) for it in arguments.python}
+    found = 0
+    for name in arguments.setup:
+        for version, python in pythons.items():
+            found += run_all(python, version, setups[name], arguments.files, arguments.jobs)
+    return 1 if found else 0
+
+
+def run_all(python, version, setup, files, jobs):
+    bare = install.python_without_wheel(version)
+    files = files or regression.all_files(python)
+    logs = install.WORK / "regression" / f"{version}-{setup.name}"
+    logs.mkdir(parents=True, exist_ok=True)
+
+    def one(file):
+        regressed, expected, anyway, output = regression.compare(
+            python, bare, version, file, setup.env
+        )
+        (logs / f"{file}.log").write_text(output)
+        for case in sorted(regressed):
+            print(f"{version} {setup.name}: REGRESSION {case}; see {logs / file}.log", flush=True)
+        ran = sum(map(int, re.findall(r"^Ran (\d+) tests? in", output, re.M)))
+        return ran, len(regressed), len(expected), len(anyway)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        ran, regressed, expected, anyway = map(sum, zip(*pool.map(one, files)))
+    print(
+        f"{version} {setup.name}: {len(files)} files, {ran} cases, {regressed} regressions, "
+        f"{expected} listed exceptions, {anyway} that fail without perftramp too",
+        flush=True,
+    )
+    return regressed
+
+
+sys.exit(main())
