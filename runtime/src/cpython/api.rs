@@ -65,10 +65,12 @@ macro_rules! api {
 api! {
     required {
         // The addresses of objects.
+        PyBaseObject_Type: usize,
         PyBytes_Type: usize,
         PyCode_Type: usize,
         PyFunction_Type: usize,
         PyTuple_Type: usize,
+        PyType_Type: usize,
         PyUnicode_Type: usize,
         _Py_NoneStruct: usize,
 
@@ -77,6 +79,7 @@ api! {
         Py_IncRef: unsafe extern "C" fn(RawObject),
         PyArg_ParseTuple: unsafe extern "C" fn(RawObject, *const c_char, ...) -> c_int,
         PyBool_FromLong: unsafe extern "C" fn(c_longlong) -> RawObject,
+        PyDict_GetItemString: unsafe extern "C" fn(RawObject, *const c_char) -> RawObject,
         PyDict_New: unsafe extern "C" fn() -> RawObject,
         PyDict_SetItemString: unsafe extern "C" fn(RawObject, *const c_char, RawObject) -> c_int,
         PyErr_Fetch: unsafe extern "C" fn(*mut RawObject, *mut RawObject, *mut RawObject),
@@ -91,6 +94,7 @@ api! {
         PyLong_FromSize_t: unsafe extern "C" fn(usize) -> RawObject,
         PyMem_Malloc: unsafe extern "C" fn(usize) -> *mut c_void,
         PyModule_Create2: unsafe extern "C" fn(*mut c_void, c_int) -> RawObject,
+        PyObject_CallMethod: unsafe extern "C" fn(RawObject, *const c_char, *const c_char, ...) -> RawObject,
         PyObject_CallObject: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
         PyObject_GetAttrString: unsafe extern "C" fn(RawObject, *const c_char) -> RawObject,
         PyRun_StringFlags: unsafe extern "C" fn(*const c_char, c_int, RawObject, RawObject, *mut c_void) -> RawObject,
@@ -99,6 +103,8 @@ api! {
         PyUnicode_DecodeFSDefaultAndSize: unsafe extern "C" fn(*const u8, isize) -> RawObject,
         PyUnicode_GetLength: unsafe extern "C" fn(RawObject) -> isize,
         PyUnicode_ReadChar: unsafe extern "C" fn(RawObject, isize) -> u32,
+        PyWeakref_GetObject: unsafe extern "C" fn(RawObject) -> RawObject,
+        PyWeakref_NewRef: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
     }
     optional {
         _PyInterpreterState_GetEvalFrameFunc: unsafe extern "C" fn(*mut c_void) -> Evaluator,

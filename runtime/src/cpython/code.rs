@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::layout::Qualname;
-use super::{Object, Python, RawObject, qualname};
+use super::{Object, Python, qualname};
 use crate::name::Name;
 
 const CO_OPTIMIZED: c_int = 1;
@@ -11,7 +11,7 @@ const CO_OPTIMIZED: c_int = 1;
 /// A frame that is running, or about to.
 #[derive(Clone, Copy)]
 pub struct Frame {
-    py: Python,
+    pub(super) py: Python,
     address: *const c_void,
 }
 
@@ -22,13 +22,16 @@ impl Frame {
         Self { py, address }
     }
 
+    /// # Safety
+    /// The frame has a `T` at `offset`.
+    pub(super) unsafe fn read<T>(self, offset: usize) -> T {
+        // SAFETY: by the caller's promise.
+        unsafe { self.address.byte_add(offset).cast::<T>().read() }
+    }
+
     pub fn code(self) -> Option<Code> {
         // SAFETY: a frame keeps its code alive, at this offset.
-        unsafe {
-            let code =
-                self.address.byte_add(self.py.layout().frame_code).cast::<RawObject>().read();
-            Object::borrow(self.py, code).map(Code)
-        }
+        unsafe { Object::borrow(self.py, self.read(self.py.layout().frame_code)).map(Code) }
     }
 }
 

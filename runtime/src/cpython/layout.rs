@@ -21,13 +21,21 @@ pub enum Qualname {
     Derived { code_bytecode: usize, function_code: usize, function_qualname: usize },
 }
 
+/// For versions in which, with no hook, a call from Python to Python uses no C stack.
+#[derive(Clone, Copy)]
+pub struct Inlining {
+    pub frame_locals: usize,
+    pub code_names: usize,
+    pub function_version: usize,
+    pub type_dict: usize,
+}
+
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub minor: u8,
     /// Whether the hook's first argument is the thread state, and the frame its second.
     pub hook_takes_thread: bool,
-    /// Whether, with no hook, a call from Python to Python uses no C stack.
-    pub inlines_calls: bool,
+    pub inlining: Option<Inlining>,
     /// The hook's place in the interpreter state, in versions that have no function to set it.
     pub interpreter_hook: Option<usize>,
     pub frame_code: usize,
@@ -43,7 +51,7 @@ pub struct Layout {
 const PY36: Layout = Layout {
     minor: 6,
     hook_takes_thread: false,
-    inlines_calls: false,
+    inlining: None,
     interpreter_hook: Some(112),
     frame_code: 32,
     code_flags: 32,
@@ -75,7 +83,7 @@ const PY310: Layout = Layout {
 };
 const PY311: Layout = Layout {
     minor: 11,
-    inlines_calls: true,
+    inlining: Some(Inlining { frame_locals: 24, code_names: 32, function_version: 128, type_dict: 264 }),
     code_flags: 48,
     code_first_line: 72,
     code_constants: 24,
@@ -112,6 +120,14 @@ impl Layout {
         fields.extend(
             self.interpreter_hook.map(|at| ("offsetof(PyInterpreterState, eval_frame)", at)),
         );
+        if let Some(inlining) = self.inlining {
+            fields.extend([
+                ("offsetof(Frame, f_locals)", inlining.frame_locals),
+                ("offsetof(PyCodeObject, co_names)", inlining.code_names),
+                ("offsetof(PyFunctionObject, func_version)", inlining.function_version),
+                ("offsetof(PyTypeObject, tp_dict)", inlining.type_dict),
+            ]);
+        }
         match self.qualname {
             Qualname::Field(at) => fields.push(("offsetof(PyCodeObject, co_qualname)", at)),
             Qualname::Derived { code_bytecode, function_code, function_qualname } => {

@@ -9,6 +9,7 @@ mod module;
 mod note;
 mod object;
 mod qualname;
+mod subscripts;
 
 use std::ffi::CStr;
 use std::marker::PhantomData;
@@ -28,6 +29,8 @@ use crate::problem::Problem;
 struct Loaded {
     api: api::Api,
     layout: &'static Layout,
+    /// See `subscripts`.
+    bypasses_subscripts: bool,
 }
 
 static LOADED: OnceLock<Loaded> = OnceLock::new();
@@ -48,11 +51,12 @@ impl Python {
         let loaded = match LOADED.get() {
             Some(loaded) => loaded,
             None => {
-                let layout = identify()?;
+                let (layout, micro) = identify()?;
                 let api = api::Api::load().map_err(|name| {
                     Problem::unsupported(format_args!("this interpreter does not export {name:?}"))
                 })?;
-                LOADED.get_or_init(|| Loaded { api, layout })
+                let bypasses_subscripts = layout.inlining.is_some() && micro < 4;
+ LOADED.get_or_init(|| Loaded { api, layout, bypasses_subscripts })
             }
         };
         Ok(Self { loaded, not_send: PhantomData })
@@ -75,17 +79,19 @@ impl Python {
     }
 }
 
-fn identify() -> Result<&'static Layout, Problem> {
+/// The interpreter's layout, and the last number of its version.
+fn identify() -> Result<(&'static Layout, u8), Problem> {
     let version = api::version().map(CStr::to_string_lossy);
     let version = version.as_deref().and_then(|text| text.split(' ').next());
     let version = version.ok_or_else(|| Problem::unsupported("this process holds no CPython"))?;
-    let minor = version.strip_prefix("3.").and_then(|rest| rest.split('.').next()?.parse().ok());
-    let layout = LAYOUTS.iter().find(|layout| Some(layout.minor) == minor);
+    let mut numbers = version.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse::<u8>().ok());
+    let [major, minor, micro] = [(); 3].map(|()| numbers.next().flatten());
+    let layout = LAYOUTS.iter().find(|layout| (major, minor) == (Some(3), Some(layout.minor)));
     let layout =
         layout.ok_or_else(|| Problem::unsupported(format_args!("this is Python {version}")))?;
     // Such a build has a longer object header, which moves every field.
     if api::exports(c"_Py_ForgetReference") {
         return Err(Problem::unsupported("this interpreter was built with Py_TRACE_REFS"));
     }
-    Ok(layout)
+    Ok((layout, micro.unwrap_or(0)))
 }

@@ -76,6 +76,23 @@ impl Object {
         }
     }
 
+    /// # Safety
+    /// This is a list, which nothing changes meanwhile.
+    pub(super) unsafe fn list_items(self) -> impl Iterator<Item = Self> {
+        let api = self.py.api();
+        // SAFETY: the list keeps its items alive.
+        unsafe {
+            (0..(api.PyList_Size)(self.raw()))
+                .filter_map(move |index| Self::borrow(self.py, (api.PyList_GetItem)(self.raw(), index)))
+        }
+    }
+
+    pub(super) fn to_owned(self) -> Owned {
+        // SAFETY: the object is alive.
+        unsafe { (self.py.api().Py_IncRef)(self.raw()) };
+        Owned(self)
+    }
+
     pub(super) fn as_bytes(&self) -> Option<&[u8]> {
         // SAFETY: a bytes object holds its size and then its data, which never changes.
         self.is_a(self.py.api().PyBytes_Type).then(|| unsafe {

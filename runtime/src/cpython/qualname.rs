@@ -108,8 +108,7 @@ fn walk_heap(py: Python) -> Option<()> {
     };
     // SAFETY: the list keeps its items alive, and a function has both fields.
     let functions = || unsafe {
-        (0..(api.PyList_Size)(list.0.raw()))
-            .filter_map(|index| Object::borrow(py, (api.PyList_GetItem)(list.0.raw(), index)))
+        list.0.list_items()
             .filter(|object| object.is_exactly(api.PyFunction_Type))
             .filter_map(|it| {
                 Some((Code::from_object(it.field(function_code)?)?, it.field(function_qualname)?))

@@ -96,7 +96,9 @@ pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
 }
 
 pub fn switch_off(py: Python) {
-    TAG.store(0, Relaxed);
+    if TAG.swap(0, Relaxed) != 0 {
+        py.hook_subscripts(false);
+    }
     GATE.close();
     ASIDE.store(false, Relaxed);
     if let Some(found) = load(&FOUND).filter(|_| is_first(py)) {
@@ -128,7 +130,7 @@ unsafe extern "C" fn through_replacer(first: usize, second: usize, third: usize)
 /// this frame returns. The hook is shared, and other threads' new calls go unnamed meanwhile.
 pub fn without_stack(py: Python) -> Option<usize> {
     let alone = is_first(py) && next() == py.default_evaluator() as usize;
-    (py.layout().inlines_calls && alone).then_some(run_aside as Evaluator as usize)
+    (py.layout().inlining.is_some() && alone).then_some(run_aside as Evaluator as usize)
 }
 
 unsafe extern "C" fn run_aside(thread: usize, frame: usize, throw: usize) -> usize {
@@ -136,6 +138,7 @@ unsafe extern "C" fn run_aside(thread: usize, frame: usize, throw: usize) -> usi
     let Some(py) = (unsafe { Python::loaded() }) else { return 0 };
     ASIDE.store(true, Relaxed);
     py.set_hook(py.default_evaluator());
+    py.hook_subscripts(false);
     // SAFETY: the arguments are the interpreter's own.
     let result = unsafe { py.default_evaluator()(thread, frame, throw) };
     come_back(py);
@@ -148,6 +151,7 @@ fn come_back(py: Python) {
         && let Some(ours) = arch::entry(py.layout())
     {
         py.set_hook(ours);
+        py.hook_subscripts(true);
     }
 }
 

@@ -10,7 +10,7 @@ use std::ffi::c_void;
 use parking_lot::Mutex;
 
 pub use self::gate::{GATE, Gate};
-use crate::cpython::{Code, Frame, Python};
+use crate::cpython::{Code, Evaluator, Frame, Python};
 use crate::memory::Address;
 use crate::problem::{self, Problem};
 use crate::registry::{self, Tag};
@@ -25,31 +25,54 @@ pub struct Dispatch {
     evaluator: usize,
 }
 
+impl Dispatch {
+    fn to(target: usize) -> Self {
+        Self { target, evaluator: chain::next() }
+    }
+}
+
 /// # Safety
 /// Only the hook calls this, with the GIL held and the frame that it was given.
 pub unsafe extern "C" fn resolve(frame: *const c_void) -> Dispatch {
     // SAFETY: by the caller's promise. `errno` is this thread's own.
-    let target = unsafe {
+    let chosen = unsafe {
         let errno = libc::__errno_location();
         let before = *errno;
-        let target = Python::loaded().and_then(|py| choose(py, Frame::borrow(py, frame)));
+        let chosen = Python::loaded().and_then(|py| choose(py, Frame::borrow(py, frame)));
         *errno = before;
-        target
+        chosen
     };
-    let evaluator = chain::next();
-    Dispatch { target: target.unwrap_or(evaluator), evaluator }
+    chosen.unwrap_or_else(|| Dispatch::to(chain::next()))
 }
 
 /// `None` to go straight to the evaluator.
-fn choose(py: Python, frame: Frame) -> Option<usize> {
+fn choose(py: Python, frame: Frame) -> Option<Dispatch> {
     notice_fork(py);
     let tag = chain::reached(py)?;
     let allowance = stack::allowance();
     GATE.open(&allowance, tag, chain::next());
     if !allowance.contains(&stack::pointer()) {
-        return chain::without_stack(py);
+        return chain::without_stack(py).map(Dispatch::to);
     }
-    trampoline_for(py, frame.code()?).map(|address| address.0)
+    let code = frame.code()?;
+    let mut dispatch = Dispatch::to(trampoline_for(py, code)?.0);
+    if code.may_define_subscript() {
+        dispatch.evaluator = run_class_body as Evaluator as usize;
+    }
+    Some(dispatch)
+}
+
+/// Only for versions whose evaluator takes the thread state first.
+unsafe extern "C" fn run_class_body(thread: usize, frame: usize, throw: usize) -> usize {
+    // SAFETY: the arguments are the interpreter's own, and an evaluator is called with the GIL held and
+    // returns with it.
+    unsafe {
+        let result = std::mem::transmute::<usize, Evaluator>(chain::next())(thread, frame, throw);
+        if let Some(py) = Python::loaded().filter(|_| chain::tag().is_some()) {
+            Frame::borrow(py, frame as *const c_void).hook_new_subscript();
+        }
+        result
+    }
 }
 
 /// Finds or makes the trampoline for `code`; `None` if we are off, or have just given up.
@@ -63,7 +86,10 @@ pub fn trampoline_for(py: Python, code: Code) -> Option<Address> {
     let tag = chain::tag()?;
     let address =
         or_give_up(py, registry::lock().and_then(|mut registry| registry.trampoline_for(&name)))?;
-    code.remember(tag, address);
+    // Such a class body must come by the slow path each time.
+    if !code.may_define_subscript() {
+        code.remember(tag, address);
+    }
     Some(address)
 }
 
@@ -96,7 +122,9 @@ fn set_reason(reason: Option<String>) {
 
 pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
     set_reason(None);
-    chain::switch_on(py, tag)
+    chain::switch_on(py, tag)?;
+    py.find_subscripts();
+    Ok(())
 }
 
 pub fn switch_off(py: Python) {
