@@ -41,7 +41,9 @@ fn switch_on(py: Python, request: Request, insist: Insist) -> Result<(), Problem
     cpython::expect_unseen_code(py);
     hook::notice_fork(py);
     if settings.flavor.lines && settings.flavor.mode == Mode::Mixed {
-        settings.flavor.lines = false;
+        let text = "line numbers need deep mode; set PERFTRAMP_MODE=deep";
+        Problem::new(Kind::Setting, text).so("Going on without them.").note();
+        settings = settings.mixed();
     }
     let tag = registry::lock()?.select(settings, insist)?;
     hook::switch_on(py, tag)

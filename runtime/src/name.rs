@@ -32,7 +32,7 @@ impl Name {
     /// `None` if there is no memory. Nothing after this allocates.
     pub fn start() -> Option<Unfinished> {
         let mut text = Vec::new();
-        text.try_reserve_exact(PREFIX.len() + 2 * PART_CAPACITY).ok()?;
+        text.try_reserve_exact(PREFIX.len() + 2 * PART_CAPACITY + 12).ok()?;
         text.extend_from_slice(PREFIX);
         Some(Unfinished(text))
     }
@@ -42,6 +42,13 @@ impl Name {
         let mut name = Self::start()?;
         name.push_escaped(what.as_bytes());
         Some(name.finish(Text::<std::iter::Empty<u32>>::Ascii(b"<perftramp>"), 1))
+    }
+
+    /// The name of one line of the function: `py::QUALNAME:FILENAME:LINE`.
+    pub fn at_line(mut self, line: u32) -> Self {
+        // Writing to a `Vec` cannot fail.
+        let _ = write!(self.text, ":{line}");
+        Self { line, ..self }
     }
 
     pub fn text(&self) -> &[u8] {

@@ -26,6 +26,7 @@ pub enum Topic {
     /// Names are off, or some cannot be written.
     Failure,
     NameLimit,
+    NodeLimit,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

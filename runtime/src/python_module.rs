@@ -89,6 +89,7 @@ fn describe(Status { why_off, summary, problems }: Status) -> Value {
         ("mode", flavor.map(|flavor| flavor.mode.word().to_owned()).into()),
         ("lines", Value::Bool(flavor.is_some_and(|flavor| flavor.lines))),
         ("names", Value::Count(summary.names)),
+        ("nodes", Value::Count(summary.nodes)),
         ("map", summary.map.into()),
         ("dump", summary.dump.into()),
         ("images", summary.images.into()),

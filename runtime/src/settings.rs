@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use crate::problem::{Kind, Problem};
 
 const DEFAULT_MAX_NAMES: u32 = 100_000;
+const DEFAULT_MAX_NODES: u32 = 500_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -17,10 +18,11 @@ pub enum Backend {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Mixed,
+    Deep,
 }
 
 const BACKENDS: [(&str, Backend); 2] = [("perf", Backend::Map), ("perf_jit", Backend::JitDump)];
-const MODES: [(&str, Mode); 1] = [("mixed", Mode::Mixed)];
+const MODES: [(&str, Mode); 2] = [("mixed", Mode::Mixed), ("deep", Mode::Deep)];
 const SWITCH: [(&str, bool); 8] = [
     ("1", true),
     ("yes", true),
@@ -69,6 +71,7 @@ pub struct Settings {
     /// Absolute, so that a later `chdir` changes nothing.
     pub directory: PathBuf,
     pub max_names: u32,
+    pub max_nodes: u32,
 }
 
 /// The arguments of `activate()`. What they leave open comes from the environment.
@@ -87,6 +90,11 @@ pub fn environment_is_trusted() -> bool {
 }
 
 impl Settings {
+    /// The same in mixed mode, which has no lines.
+    pub fn mixed(&self) -> Self {
+        Self { flavor: Flavor { mode: Mode::Mixed, lines: false, ..self.flavor }, ..self.clone() }
+    }
+
     pub fn read(request: Request) -> Result<Self, Problem> {
         Self::parse(request, |name| std::env::var_os(name).filter(|_| environment_is_trusted()))
     }
@@ -112,6 +120,7 @@ impl Settings {
         };
         let image = switch("PERFTRAMP_IMAGE")?.unwrap_or(true);
         let max_names = word("PERFTRAMP_MAX_NAMES").map_or(Ok(DEFAULT_MAX_NAMES), count)?;
+        let max_nodes = word("PERFTRAMP_MAX_NODES").map_or(Ok(DEFAULT_MAX_NODES), count)?;
         let directory =
             variable("PERFTRAMP_DIR").filter(|path| !path.is_empty()).unwrap_or("/tmp".into());
         let directory = std::path::absolute(&directory).unwrap_or(directory.into());
@@ -119,6 +128,7 @@ impl Settings {
             flavor: Flavor { backend: request.backend, mode, lines, image },
             directory,
             max_names,
+            max_nodes,
         })
     }
 }

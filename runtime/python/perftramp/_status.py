@@ -15,6 +15,7 @@ def bare_status(reason: "Optional[str]") -> "Status":
         "mode": None,
         "lines": False,
         "names": 0,
+        "nodes": 0,
         "map": None,
         "dump": None,
         "images": [],

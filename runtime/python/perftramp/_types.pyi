@@ -9,6 +9,7 @@ class Status(TypedDict):
     mode: Optional[str]
     lines: bool
     names: int
+    nodes: int
     map: Optional[str]
     dump: Optional[str]
     images: List[str]

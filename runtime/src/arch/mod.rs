@@ -7,7 +7,7 @@ compile_error!("perftramp supports only Linux on x86-64");
 mod x86_64;
 
 use elf_image::UnwindRules;
-pub use x86_64::{MACHINE, entry, plain_trampoline};
+pub use x86_64::{LINK_OFFSET, MACHINE, deep_trampoline, entry, plain_trampoline};
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.
 pub struct Trampoline {
@@ -15,6 +15,8 @@ pub struct Trampoline {
     pub slot: Vec<u8>,
     /// The length without the padding.
     pub length: usize,
-    /// Rules for any run of slots, right at every instruction.
+    /// The true rules for any run of slots, right at every instruction.
     pub rules: UnwindRules,
+    /// The rules that an image gives perf. In deep mode they lead into the tree.
+    pub image_rules: UnwindRules,
 }

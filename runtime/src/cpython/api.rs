@@ -79,6 +79,7 @@ api! {
         Py_IncRef: unsafe extern "C" fn(RawObject),
         PyArg_ParseTuple: unsafe extern "C" fn(RawObject, *const c_char, ...) -> c_int,
         PyBool_FromLong: unsafe extern "C" fn(c_longlong) -> RawObject,
+        PyCode_Addr2Line: unsafe extern "C" fn(RawObject, c_int) -> c_int,
         PyDict_GetItemString: unsafe extern "C" fn(RawObject, *const c_char) -> RawObject,
         PyDict_New: unsafe extern "C" fn() -> RawObject,
         PyDict_SetItemString: unsafe extern "C" fn(RawObject, *const c_char, RawObject) -> c_int,

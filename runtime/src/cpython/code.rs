@@ -1,39 +1,14 @@
-//! Frames and code objects.
+//! Code objects.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use super::layout::Qualname;
-use super::{Object, Python, qualname};
+use super::{Object, qualname};
 use crate::name::Name;
 
 const CO_OPTIMIZED: c_int = 1;
-
-/// A frame that is running, or about to.
-#[derive(Clone, Copy)]
-pub struct Frame {
-    pub(super) py: Python,
-    address: *const c_void,
-}
-
-impl Frame {
-    /// # Safety
-    /// `address` is a frame that outlives every use of the result.
-    pub unsafe fn borrow(py: Python, address: *const c_void) -> Self {
-        Self { py, address }
-    }
-
-    /// # Safety
-    /// The frame has a `T` at `offset`.
-    pub(super) unsafe fn read<T>(self, offset: usize) -> T {
-        // SAFETY: by the caller's promise.
-        unsafe { self.address.byte_add(offset).cast::<T>().read() }
-    }
-
-    pub fn code(self) -> Option<Code> {
-        // SAFETY: a frame keeps its code alive, at this offset.
-        unsafe { Object::borrow(self.py, self.read(self.py.layout().frame_code)).map(Code) }
-    }
-}
+/// `CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`.
+const CO_RESUMABLE: c_int = 0x20 | 0x80 | 0x200;
 
 /// A borrowed code object.
 #[derive(Clone, Copy)]
@@ -42,6 +17,10 @@ pub struct Code(pub(super) Object);
 impl Code {
     pub fn from_object(object: Object) -> Option<Self> {
         object.is_exactly(object.py.api().PyCode_Type).then_some(Self(object))
+    }
+
+    pub fn address(self) -> usize {
+        self.0.raw().addr()
     }
 
     /// The name under which perf shows this code; `None` if there is no memory for it. The caller
@@ -76,10 +55,18 @@ impl Code {
         unsafe { self.0.read::<c_int>(self.0.py.layout().code_first_line) }.max(1).unsigned_abs()
     }
 
+    fn flags(self) -> c_int {
+        // SAFETY: the layout says so.
+        unsafe { self.0.read(self.0.py.layout().code_flags) }
+    }
+
     /// Whether this is a function's code, rather than a module's or a class body's.
     pub(super) fn is_function(self) -> bool {
-        // SAFETY: the layout says so.
-        unsafe { self.0.read::<c_int>(self.0.py.layout().code_flags) & CO_OPTIMIZED != 0 }
+        self.flags() & CO_OPTIMIZED != 0
+    }
+
+    pub(super) fn is_resumable(self) -> bool {
+        self.flags() & CO_RESUMABLE != 0
     }
 
     /// The functions and class bodies that this code defines directly.

@@ -21,10 +21,23 @@ pub enum Qualname {
     Derived { code_bytecode: usize, function_code: usize, function_qualname: usize },
 }
 
+/// How a frame says which instruction it is at.
+#[derive(Clone, Copy)]
+pub enum Position {
+    /// By an `int` that counts units of so many bytes.
+    Index { bytes: u32 },
+    /// By a pointer into its code object, whose instructions start at this offset.
+    Pointer { code_instructions: usize },
+}
+
 /// For versions in which, with no hook, a call from Python to Python uses no C stack.
 #[derive(Clone, Copy)]
 pub struct Inlining {
+    pub thread_cframe: usize,
+    pub cframe_frame: usize,
     pub frame_locals: usize,
+    pub frame_is_entry: usize,
+    pub code_argument_count: usize,
     pub code_names: usize,
     pub function_version: usize,
     pub type_dict: usize,
@@ -39,6 +52,9 @@ pub struct Layout {
     /// The hook's place in the interpreter state, in versions that have no function to set it.
     pub interpreter_hook: Option<usize>,
     pub frame_code: usize,
+    pub frame_back: usize,
+    pub frame_position: usize,
+    pub position: Position,
     pub code_flags: usize,
     pub code_first_line: usize,
     pub code_constants: usize,
@@ -54,6 +70,9 @@ const PY36: Layout = Layout {
     inlining: None,
     interpreter_hook: Some(112),
     frame_code: 32,
+    frame_back: 24,
+    frame_position: 120,
+    position: Position::Index { bytes: 1 },
     code_flags: 32,
     code_first_line: 36,
     code_constants: 48,
@@ -62,7 +81,7 @@ const PY36: Layout = Layout {
     code_extra: 136,
     qualname: Qualname::Derived { code_bytecode: 40, function_code: 16, function_qualname: 104 },
 };
-const PY37: Layout = Layout { minor: 7, interpreter_hook: Some(464), ..PY36 };
+const PY37: Layout = Layout { minor: 7, interpreter_hook: Some(464), frame_position: 104, ..PY36 };
 const PY38: Layout = Layout {
     minor: 8,
     interpreter_hook: Some(568),
@@ -78,12 +97,26 @@ const PY38: Layout = Layout {
 const PY39: Layout = Layout { minor: 9, hook_takes_thread: true, interpreter_hook: None, ..PY38 };
 const PY310: Layout = Layout {
     minor: 10,
+    frame_position: 96,
+    position: Position::Index { bytes: 2 },
     qualname: Qualname::Derived { code_bytecode: 48, function_code: 48, function_qualname: 40 },
     ..PY39
 };
 const PY311: Layout = Layout {
     minor: 11,
-    inlining: Some(Inlining { frame_locals: 24, code_names: 32, function_version: 128, type_dict: 264 }),
+    frame_back: 48,
+    frame_position: 56,
+    position: Position::Pointer { code_instructions: 184 },
+    inlining: Some(Inlining {
+        thread_cframe: 56,
+        cframe_frame: 8,
+        frame_locals: 24,
+        frame_is_entry: 68,
+        code_argument_count: 56,
+        code_names: 32,
+        function_version: 128,
+        type_dict: 264,
+    }),
     code_flags: 48,
     code_first_line: 72,
     code_constants: 24,
@@ -122,11 +155,26 @@ impl Layout {
         );
         if let Some(inlining) = self.inlining {
             fields.extend([
+                ("offsetof(PyThreadState, cframe)", inlining.thread_cframe),
+                ("offsetof(_PyCFrame, current_frame)", inlining.cframe_frame),
+                ("offsetof(Frame, is_entry)", inlining.frame_is_entry),
+                ("offsetof(PyCodeObject, co_argcount)", inlining.code_argument_count),
                 ("offsetof(Frame, f_locals)", inlining.frame_locals),
                 ("offsetof(PyCodeObject, co_names)", inlining.code_names),
                 ("offsetof(PyFunctionObject, func_version)", inlining.function_version),
                 ("offsetof(PyTypeObject, tp_dict)", inlining.type_dict),
             ]);
+        }
+        match self.position {
+            Position::Index { .. } => fields.extend([
+                ("offsetof(Frame, f_back)", self.frame_back),
+                ("offsetof(Frame, f_lasti)", self.frame_position),
+            ]),
+            Position::Pointer { code_instructions } => fields.extend([
+                ("offsetof(Frame, previous)", self.frame_back),
+                ("offsetof(Frame, prev_instr)", self.frame_position),
+                ("offsetof(PyCodeObject, co_code_adaptive)", code_instructions),
+            ]),
         }
         match self.qualname {
             Qualname::Field(at) => fields.push(("offsetof(PyCodeObject, co_qualname)", at)),

@@ -3,6 +3,7 @@
 
 mod api;
 mod code;
+mod frame;
 mod interpreter;
 mod layout;
 mod module;
@@ -16,7 +17,8 @@ use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 pub use api::RawObject;
-pub use code::{Code, Frame};
+pub use code::Code;
+pub use frame::Frame;
 pub use interpreter::Evaluator;
 pub use layout::{LAYOUTS, Layout};
 pub use module::{Method, ModuleDefinition, Value};
@@ -56,7 +58,7 @@ impl Python {
                     Problem::unsupported(format_args!("this interpreter does not export {name:?}"))
                 })?;
                 let bypasses_subscripts = layout.inlining.is_some() && micro < 4;
- LOADED.get_or_init(|| Loaded { api, layout, bypasses_subscripts })
+                LOADED.get_or_init(|| Loaded { api, layout, bypasses_subscripts })
             }
         };
         Ok(Self { loaded, not_send: PhantomData })
@@ -84,7 +86,8 @@ fn identify() -> Result<(&'static Layout, u8), Problem> {
     let version = api::version().map(CStr::to_string_lossy);
     let version = version.as_deref().and_then(|text| text.split(' ').next());
     let version = version.ok_or_else(|| Problem::unsupported("this process holds no CPython"))?;
-    let mut numbers = version.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse::<u8>().ok());
+    let mut numbers =
+        version.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse::<u8>().ok());
     let [major, minor, micro] = [(); 3].map(|()| numbers.next().flatten());
     let layout = LAYOUTS.iter().find(|layout| (major, minor) == (Some(3), Some(layout.minor)));
     let layout =

@@ -10,6 +10,7 @@
 //! name at each call.
 
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::Code;
 use crate::memory::Address;
@@ -22,9 +23,12 @@ pub struct Note {
     /// On 3.6, CPython's pointer to the slots, which it will free or resize: null.
     slots: usize,
     pub trampoline: Address,
-    /// The settings that the trampoline was made for.
-    pub tag: Tag,
+    /// In the low half, the [`Tag`] of the settings that the trampoline was made for. The high half
+    /// tells this code object from every other, dead ones included, as its address does not.
+    pub identity: u64,
 }
+
+static NEXT_SERIAL: AtomicU32 = AtomicU32::new(1);
 
 impl Code {
     fn extra(self) -> *mut *mut Note {
@@ -32,18 +36,30 @@ impl Code {
         unsafe { self.0.place(self.0.py.layout().code_extra) }
     }
 
-    /// The trampoline that [`Code::remember`] stored with `tag`.
-    pub fn trampoline(self, tag: Tag) -> Option<Address> {
+    /// What [`Code::remember`] stored with `tag`.
+    fn note(self, tag: Tag) -> Option<Note> {
         // SAFETY: every block starts with its size, and one of size zero is a whole `Note`.
         unsafe {
             let note = NonNull::new(self.extra().read())?.as_ptr();
-            ((*note).size == 0 && (*note).tag == tag).then(|| (*note).trampoline)
+            ((*note).size == 0).then(|| note.read()).filter(|note| note.identity as u32 == tag.0)
         }
+    }
+
+    pub fn trampoline(self, tag: Tag) -> Option<Address> {
+        self.note(tag).map(|note| note.trampoline)
+    }
+
+    pub fn identity(self, tag: Tag) -> Option<u64> {
+        self.note(tag).map(|note| note.identity)
     }
 
     /// Stores `trampoline`, unless the block is another tool's or there is no memory.
     pub fn remember(self, tag: Tag, trampoline: Address) {
-        // SAFETY: as in `trampoline`. CPython frees the block with PyMem_Free.
+        // Only deep mode uses up serial numbers. After the last, its code is looked up by name.
+        let next = |serial: u32| serial.checked_add(tag.is_deep().into());
+        let Ok(serial) = NEXT_SERIAL.fetch_update(Relaxed, Relaxed, next) else { return };
+        let identity = u64::from(serial) << 32 | u64::from(tag.0);
+        // SAFETY: as in `note`. CPython frees the block with PyMem_Free.
         unsafe {
             let mut note = self.extra().read();
             if note.is_null() {
@@ -52,7 +68,7 @@ impl Code {
                 return;
             }
             if !note.is_null() {
-                note.write(Note { size: 0, slots: 0, trampoline, tag });
+                note.write(Note { size: 0, slots: 0, trampoline, identity });
                 self.extra().write(note);
             }
         }

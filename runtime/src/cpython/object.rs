@@ -82,8 +82,9 @@ impl Object {
         let api = self.py.api();
         // SAFETY: the list keeps its items alive.
         unsafe {
-            (0..(api.PyList_Size)(self.raw()))
-                .filter_map(move |index| Self::borrow(self.py, (api.PyList_GetItem)(self.raw(), index)))
+            (0..(api.PyList_Size)(self.raw())).filter_map(move |index| {
+                Self::borrow(self.py, (api.PyList_GetItem)(self.raw(), index))
+            })
         }
     }
 

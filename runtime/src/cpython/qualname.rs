@@ -108,11 +108,9 @@ fn walk_heap(py: Python) -> Option<()> {
     };
     // SAFETY: the list keeps its items alive, and a function has both fields.
     let functions = || unsafe {
-        list.0.list_items()
-            .filter(|object| object.is_exactly(api.PyFunction_Type))
-            .filter_map(|it| {
-                Some((Code::from_object(it.field(function_code)?)?, it.field(function_qualname)?))
-            })
+        list.0.list_items().filter(|object| object.is_exactly(api.PyFunction_Type)).filter_map(
+            |it| Some((Code::from_object(it.field(function_code)?)?, it.field(function_qualname)?)),
+        )
     };
     with_table(|table| {
         // Bytecode first: `functools.wraps` gives a function another's `__qualname__`.

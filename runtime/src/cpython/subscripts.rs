@@ -25,7 +25,8 @@ struct Methods {
     next_version: u32,
 }
 
-static METHODS: Mutex<Methods> = Mutex::new(Methods { references: Vec::new(), next_version: u32::MAX });
+static METHODS: Mutex<Methods> =
+    Mutex::new(Methods { references: Vec::new(), next_version: u32::MAX });
 
 impl Python {
     /// Finds the methods of all existing classes. This may run Python code.
@@ -49,12 +50,16 @@ impl Python {
 impl Code {
     /// Whether this is a class body whose frame should go to [`Frame::hook_new_subscript`].
     pub fn may_define_subscript(self) -> bool {
-        let Some(inlining) = self.0.py.layout().inlining.filter(|_| self.0.py.loaded.bypasses_subscripts) else {
+        let Some(inlining) =
+            self.0.py.layout().inlining.filter(|_| self.0.py.loaded.bypasses_subscripts)
+        else {
             return false;
         };
         // SAFETY: the layout says so.
-        let mut names = unsafe { self.0.field(inlining.code_names) }.into_iter().flat_map(Object::items);
-        !self.is_function() && names.any(|name| matches!(name.as_text(), Some(Text::Ascii(b"__getitem__"))))
+        let mut names =
+            unsafe { self.0.field(inlining.code_names) }.into_iter().flat_map(Object::items);
+        !self.is_function()
+            && names.any(|name| matches!(name.as_text(), Some(Text::Ascii(b"__getitem__"))))
     }
 }
 
@@ -63,7 +68,8 @@ impl Frame {
     pub fn hook_new_subscript(self) {
         let py = self.py;
         // SAFETY: the layout says so, and the frame's caller has not cleared it yet.
-        let names = py.layout().inlining.map(|it| unsafe { self.read::<RawObject>(it.frame_locals) });
+        let names =
+            py.layout().inlining.map(|it| unsafe { self.read::<RawObject>(it.frame_locals) });
         if let Some(names) = names.filter(|names| !names.is_null()) {
             py.shielded(|| watch_method_in(py, names));
         }
@@ -82,8 +88,13 @@ fn walk_classes(py: Python) -> Option<()> {
                 watch_method_in(py, names.raw());
             }
             let (type_, method) = (api.PyType_Type as RawObject, c"__subclasses__".as_ptr());
-            let list = Owned::new(py, (api.PyObject_CallMethod)(type_, method, c"O".as_ptr(), class.0.raw()))?;
-            waiting.extend(list.0.list_items().filter(|it| seen.insert(it.raw())).map(Object::to_owned));
+            let list = Owned::new(
+                py,
+                (api.PyObject_CallMethod)(type_, method, c"O".as_ptr(), class.0.raw()),
+            )?;
+            waiting.extend(
+                list.0.list_items().filter(|it| seen.insert(it.raw())).map(Object::to_owned),
+            );
         }
     }
     Some(())
@@ -95,9 +106,11 @@ fn watch_method_in(py: Python, names: RawObject) -> Option<()> {
     // SAFETY: the lookup returns a borrowed reference, or null also for what is not a dict. Making the
     // weak reference can run the collector, so we hold the function meanwhile.
     let (function, reference) = unsafe {
-        let function = Object::borrow(py, (api.PyDict_GetItemString)(names, c"__getitem__".as_ptr()))?;
+        let function =
+            Object::borrow(py, (api.PyDict_GetItemString)(names, c"__getitem__".as_ptr()))?;
         let function = function.is_exactly(api.PyFunction_Type).then(|| function.to_owned())?;
-        let reference = Owned::new(py, (api.PyWeakref_NewRef)(function.0.raw(), std::ptr::null_mut()))?;
+        let reference =
+            Owned::new(py, (api.PyWeakref_NewRef)(function.0.raw(), std::ptr::null_mut()))?;
         (function, reference)
     };
     let mut methods = METHODS.try_lock()?;
@@ -125,7 +138,8 @@ fn keep_or_release(py: Python, reference: usize) -> bool {
 
 fn referent(py: Python, reference: usize) -> Option<Object> {
     // SAFETY: we own the weak reference. It gives a borrowed function, or `None` once that is gone.
-    let object = unsafe { Object::borrow(py, (py.api().PyWeakref_GetObject)(reference as RawObject)) };
+    let object =
+        unsafe { Object::borrow(py, (py.api().PyWeakref_GetObject)(reference as RawObject)) };
     object.filter(|object| object.is_exactly(py.api().PyFunction_Type))
 }
 

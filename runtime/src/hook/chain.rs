@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
-use super::GATE;
+use super::{GATE, running};
 use crate::arch;
 use crate::cpython::{Evaluator, Python};
 use crate::problem::Problem;
@@ -90,9 +90,13 @@ pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
         }
         py.set_hook(ours);
     }
+    set_tag(tag);
+    Ok(())
+}
+
+pub fn set_tag(tag: Tag) {
     TAG.store(tag.0, Relaxed);
     GATE.close();
-    Ok(())
 }
 
 pub fn switch_off(py: Python) {
@@ -152,6 +156,7 @@ fn come_back(py: Python) {
     {
         py.set_hook(ours);
         py.hook_subscripts(true);
+        running::forget_adopted();
     }
 }
 

@@ -17,7 +17,10 @@ pub struct Gate {
     pub stack_low: AtomicUsize,
     pub stack_high: AtomicUsize,
     pub evaluator: AtomicUsize,
-    pub tag: AtomicU32,
+    /// The current tag is in one of these two, and the other is zero.
+    pub mixed_tag: AtomicU32,
+    pub deep_tag: AtomicU32,
+    pub position_mask: AtomicU32,
     /// True from first use until a fork.
     same_process: AtomicBool,
 }
@@ -27,14 +30,18 @@ pub static GATE: Gate = Gate {
     stack_low: AtomicUsize::new(0),
     stack_high: AtomicUsize::new(0),
     evaluator: AtomicUsize::new(0),
-    tag: AtomicU32::new(0),
+    mixed_tag: AtomicU32::new(0),
+    deep_tag: AtomicU32::new(0),
+    position_mask: AtomicU32::new(0),
     same_process: AtomicBool::new(false),
 };
 
 impl Gate {
     pub fn open(&self, stack: &Range<usize>, tag: Tag, evaluator: usize) {
         self.evaluator.store(evaluator, Relaxed);
-        self.tag.store(tag.0, Relaxed);
+        self.mixed_tag.store(if tag.is_deep() { 0 } else { tag.0 }, Relaxed);
+        self.deep_tag.store(if tag.is_deep() { tag.0 } else { 0 }, Relaxed);
+        self.position_mask.store(tag.position_mask(), Relaxed);
         self.stack_low.store(stack.start, Relaxed);
         self.stack_high.store(stack.end, Relaxed);
     }

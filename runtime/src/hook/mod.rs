@@ -1,39 +1,48 @@
 //! The hook's slow path: a function's first call, the first call after a change of thread or a fork,
 //! and any call when the stack runs low. It leaves `errno` and a pending exception as it found them.
 
+mod callers;
 mod chain;
-mod gate;
+pub mod gate;
+pub mod running;
+pub mod sites;
 mod stack;
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 
 use parking_lot::Mutex;
 
-pub use self::gate::{GATE, Gate};
+use self::gate::GATE;
+use self::running::Running;
 use crate::cpython::{Code, Evaluator, Frame, Python};
-use crate::memory::Address;
+use crate::memory::{Address, Node};
+use crate::name::Name;
 use crate::problem::{self, Problem};
 use crate::registry::{self, Tag};
 
 /// Why we switched ourselves off, if we did.
 static GAVE_UP: Mutex<Option<String>> = Mutex::new(None);
 
-/// Where the hook jumps, with the evaluator's arguments in place, and what a trampoline there calls.
+/// Where the hook jumps, with the evaluator's arguments in place, and what a trampoline there needs.
 #[repr(C)]
 pub struct Dispatch {
-    target: usize,
-    evaluator: usize,
+    pub target: usize,
+    pub evaluator: usize,
+    /// These two are for deep mode.
+    pub callers: Node,
+    pub running: Option<&'static Running>,
 }
 
 impl Dispatch {
     fn to(target: usize) -> Self {
-        Self { target, evaluator: chain::next() }
+        Self { target, evaluator: chain::next(), callers: Node::NO_CALLERS, running: None }
     }
 }
 
 /// # Safety
 /// Only the hook calls this, with the GIL held and the frame that it was given.
-pub unsafe extern "C" fn resolve(frame: *const c_void) -> Dispatch {
+pub unsafe extern "C" fn resolve(frame: *const c_void, out: &mut MaybeUninit<Dispatch>) {
     // SAFETY: by the caller's promise. `errno` is this thread's own.
     let chosen = unsafe {
         let errno = libc::__errno_location();
@@ -42,7 +51,7 @@ pub unsafe extern "C" fn resolve(frame: *const c_void) -> Dispatch {
         *errno = before;
         chosen
     };
-    chosen.unwrap_or_else(|| Dispatch::to(chain::next()))
+    out.write(chosen.unwrap_or_else(|| Dispatch::to(chain::next())));
 }
 
 /// `None` to go straight to the evaluator.
@@ -55,7 +64,14 @@ fn choose(py: Python, frame: Frame) -> Option<Dispatch> {
         return chain::without_stack(py).map(Dispatch::to);
     }
     let code = frame.code()?;
-    let mut dispatch = Dispatch::to(trampoline_for(py, code)?.0);
+    let address = trampoline_for(py, code)?;
+    // Naming may have changed the mode, and the trampoline is for the new one.
+    let tag = chain::tag()?;
+    let mut dispatch = Dispatch::to(address.0);
+    if tag.is_deep() {
+        dispatch.callers = callers::of_call_from(py, tag, frame.starter())?;
+        dispatch.running = Some(running::enter(frame, code.identity(tag), dispatch.callers));
+    }
     if code.may_define_subscript() {
         dispatch.evaluator = run_class_body as Evaluator as usize;
     }
@@ -75,7 +91,8 @@ unsafe extern "C" fn run_class_body(thread: usize, frame: usize, throw: usize) -
     }
 }
 
-/// Finds or makes the trampoline for `code`; `None` if we are off, or have just given up.
+/// Finds or makes the trampoline for `code`, under the settings in force when this returns. `None` if
+/// we are off, or have just given up.
 pub fn trampoline_for(py: Python, code: Code) -> Option<Address> {
     if let Some(address) = code.trampoline(chain::tag()?) {
         return Some(address);
@@ -83,14 +100,31 @@ pub fn trampoline_for(py: Python, code: Code) -> Option<Address> {
     // Python code may run here, and change anything.
     let name = code.name()?;
     notice_fork(py);
-    let tag = chain::tag()?;
-    let address =
-        or_give_up(py, registry::lock().and_then(|mut registry| registry.trampoline_for(&name)))?;
+    let (tag, line) = (chain::tag()?, name.line);
+    let Some(address) = named(py, tag, if tag.has_lines() { name.at_line(line) } else { name })
+    else {
+        // We have given up, or have dropped to mixed mode, which happens only once.
+        return trampoline_for(py, code);
+    };
     // Such a class body must come by the slow path each time.
     if !code.may_define_subscript() {
         code.remember(tag, address);
     }
     Some(address)
+}
+
+/// The trampoline for `name`. `None` if `tag` is not, or is now no longer, in force.
+fn named(py: Python, tag: Tag, name: Name) -> Option<Address> {
+    if chain::tag() != Some(tag) {
+        return None;
+    }
+    let found = registry::lock().and_then(|mut registry| match registry.trampoline_for(&name) {
+        Err(problem) if tag.is_deep() => {
+            registry.drop_to_mixed(problem).map(chain::set_tag).map(|()| None)
+        }
+        found => found.map(Some),
+    });
+    or_give_up(py, found)?
 }
 
 /// Call this before anything that uses the registry.
@@ -123,6 +157,10 @@ fn set_reason(reason: Option<String>) {
 pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
     set_reason(None);
     chain::switch_on(py, tag)?;
+    if tag.is_deep() {
+        running::forget_all();
+        sites::forget_all();
+    }
     py.find_subscripts();
     Ok(())
 }

@@ -5,11 +5,14 @@
 //! chunk is an image, whose file names it for perf, or anonymous memory, which needs a map or a dump.
 
 mod image;
+mod nodes;
 mod space;
+mod store;
 
 use std::path::{Path, PathBuf};
 
 use self::image::ImageNames;
+pub use self::nodes::{Node, NodeMemory};
 use self::space::Space;
 use crate::arch::Trampoline;
 use crate::problem::Problem;
@@ -137,7 +140,7 @@ impl CodeMemory {
                     if let Some((Backing::Image, problem)) = failure {
                         problem.so("Using the map alone, so dwarf call graphs stop at the first Python frame.").note();
                     }
-                    self.images.extend(names.as_ref().map(|names| names.path.clone()));
+                    self.images.extend(names.as_ref().map(|names| names.path().to_owned()));
                     return Ok(Chunk { start, next: start, end: start + code.len(), names });
                 }
                 Err(problem) => _ = failure.get_or_insert((backing, problem)),

@@ -4,30 +4,32 @@
 //! every file that is open, so that a sudden death loses nothing.
 
 mod debugger;
+mod tag;
 mod trampolines;
+mod tree;
 
 use std::path::PathBuf;
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::tag::Tag;
 use self::trampolines::Trampolines;
+use self::tree::Tree;
 use crate::files::Output;
-use crate::memory::{Address, Backing};
+use crate::memory::{Address, Backing, Node};
 use crate::name::Name;
 use crate::problem::{Kind, Problem, Topic};
-use crate::settings::{Backend, Settings};
+use crate::settings::{Backend, Mode, Settings};
 
-/// Stands for a [`Flavor`](crate::settings::Flavor) on code objects and in the gate. Never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Tag(pub u32);
-
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { settings: None, sets: Vec::new(), map: None, dump: None });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    settings: None,
+    sets: Vec::new(),
+    outputs: Outputs { map: None, dump: None },
+});
 
 /// The GIL already keeps threads apart, and nobody lets go of it while holding this lock. So we never
-/// wait, which a fork could make endless: the lock is taken only in the child of a process that forked,
-/// without the GIL, in the middle of a registration.
+/// wait, which a fork could make endless: the lock is found taken only in the child of a process that
+/// forked, without the GIL, in the middle of a registration.
 pub fn lock() -> Result<MutexGuard<'static, Registry>, Problem> {
     let cause =
         "the process forked while another thread was running Python; fork with the GIL held";
@@ -35,16 +37,21 @@ pub fn lock() -> Result<MutexGuard<'static, Registry>, Problem> {
 }
 
 pub struct Registry {
-    /// Those of the latest activation.
+    /// Those in force, or last in force.
     settings: Option<Settings>,
     /// One for each flavor that has been used.
     sets: Vec<Trampolines>,
-    /// Each stays open once opened, until it fails or the process forks.
+    outputs: Outputs,
+}
+
+/// Each stays open once opened, until it fails or the process forks.
+#[derive(Default)]
+struct Outputs {
     map: Option<Output>,
     dump: Option<Output>,
 }
 
-/// What to do when the map or the dump cannot be made.
+/// What to do when the map cannot be made.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Insist {
     OnEveryFile,
@@ -55,49 +62,106 @@ pub enum Insist {
 pub struct Summary {
     pub settings: Option<Settings>,
     pub names: usize,
+    pub nodes: usize,
     pub map: Option<PathBuf>,
     pub dump: Option<PathBuf>,
+    /// With the files of the tree.
     pub images: Vec<PathBuf>,
 }
 
 impl Registry {
-    /// Gets ready to name code under `settings`. On failure the earlier settings stand.
+    /// Gets ready to name code under `settings`, or in mixed mode if deep mode cannot work. On failure
+    /// the earlier settings stand.
     pub fn select(&mut self, settings: Settings, insist: Insist) -> Result<Tag, Problem> {
-        let flavor = settings.flavor;
-        let index = self.sets.iter().position(|set| set.flavor == flavor).unwrap_or_else(|| {
-            self.sets.push(Trampolines::new(flavor));
-            self.sets.len() - 1
-        });
         // The dump must be known to perf before any code is mapped.
         let unopened = match self.open_output(&settings) {
-            Err(problem) if insist == Insist::OnEveryFile || flavor.backend == Backend::JitDump => {
+            Err(problem)
+                if insist == Insist::OnEveryFile || settings.flavor.backend == Backend::JitDump =>
+            {
                 return Err(problem);
             }
             opened => opened.err(),
         };
-        let set = self.sets.get_mut(index).ok_or_else(Problem::out_of_memory)?;
-        let backing = set.memory.prepare(b"", &settings.directory)?;
-        if let Some(problem) = unopened {
-            go_on_without_output(problem, backing == Backing::Image)?;
+        let earlier = self.settings.replace(settings);
+        let prepared = self.prepare().and_then(|backing| {
+            unopened
+                .map_or(Ok(()), |problem| go_on_without_output(problem, backing == Backing::Image))
+        });
+        prepared.and_then(|()| self.tag()).inspect_err(|_| self.settings = earlier)
+    }
+
+    fn prepare(&mut self) -> Result<Backing, Problem> {
+        let (settings, set, _) = self.current()?;
+        if settings.flavor.mode == Mode::Mixed {
+            return set.memory.prepare(b"", &settings.directory);
         }
-        self.settings = Some(settings);
-        // There are only a few flavors.
-        Ok(Tag(index as u32 + 1))
+        self.prepare_deep()
+            .map(|()| Backing::Image)
+            .or_else(|problem| self.prepare_mixed_instead(problem))
+    }
+
+    fn prepare_deep(&mut self) -> Result<(), Problem> {
+        let refuse = |text| Err(Problem::new(Kind::Setting, text));
+        let flavor = self.current()?.0.flavor;
+        if flavor.backend == Backend::JitDump {
+            return refuse("deep mode cannot work with a jitdump; use PYTHONPERFSUPPORT=1 instead");
+        } else if !flavor.image {
+            return refuse("deep mode needs an image; unset PERFTRAMP_IMAGE");
+        }
+        let marker =
+            self.register(&Name::marker("<more callers>").ok_or_else(Problem::out_of_memory)?)?;
+        let (settings, set, _) = self.current()?;
+        match &mut set.tree {
+            Some(tree) => tree.try_again(),
+            none => *none = Some(Tree::new(marker, &settings.directory)?),
+        }
+        Ok(())
+    }
+
+    fn prepare_mixed_instead(&mut self, cause: Problem) -> Result<Backing, Problem> {
+        self.settings = self.settings.as_ref().map(Settings::mixed);
+        let backing = self.prepare()?;
+        cause.so("Using mixed mode.").note();
+        Ok(backing)
+    }
+
+    /// For when deep mode has failed with `cause`.
+    pub fn drop_to_mixed(&mut self, cause: Problem) -> Result<Tag, Problem> {
+        self.prepare_mixed_instead(cause).and_then(|_| self.tag())
+    }
+
+    fn tag(&mut self) -> Result<Tag, Problem> {
+        Ok(Tag::of(self.current()?.0.flavor))
+    }
+
+    fn current(&mut self) -> Result<(&Settings, &mut Trampolines, &mut Option<Output>), Problem> {
+        let inactive = || Problem::new(Kind::Setting, "not activated");
+        let settings = self.settings.as_ref().ok_or_else(inactive)?;
+        if !self.sets.iter().any(|set| set.flavor == settings.flavor) {
+            self.sets.push(Trampolines::new(settings.flavor));
+        }
+        let set =
+            self.sets.iter_mut().find(|set| set.flavor == settings.flavor).ok_or_else(inactive)?;
+        Ok((settings, set, self.outputs.of(settings.flavor.backend)))
     }
 
     /// Lets go of the parent's files in a forked child. With `active`, starts the child's own.
     pub fn after_fork(&mut self, active: bool) -> Result<(), Problem> {
-        (self.map, self.dump) = (None, None);
-        self.sets.iter_mut().for_each(|set| set.memory.start_afresh());
+        self.outputs = Outputs::default();
+        for set in &mut self.sets {
+            set.memory.start_afresh();
+            set.tree.iter_mut().for_each(Tree::start_afresh);
+        }
         let Some(settings) = self.settings.clone().filter(|_| active) else { return Ok(()) };
         let has_image = settings.flavor.backend == Backend::Map && settings.flavor.image;
         self.open_output(&settings).or_else(|problem| go_on_without_output(problem, has_image))
     }
 
-    /// Opens the back end's file, if it is not open, and writes all earlier names into it.
+    /// Opens the back end's file, unless it is open and still there, and writes all earlier names.
     fn open_output(&mut self, settings: &Settings) -> Result<(), Problem> {
         let backend = settings.flavor.backend;
-        let place = if backend == Backend::Map { &mut self.map } else { &mut self.dump };
+        let place = self.outputs.of(backend);
+        place.take_if(|output| !output.path().exists());
         if place.is_none() {
             let mut output = Output::open(backend, &settings.directory)?;
             for set in self.sets.iter().filter(|set| set.flavor.backend == backend) {
@@ -111,61 +175,71 @@ impl Registry {
     /// The trampoline for `name` under the current settings. An error means that perf could not be told
     /// of a new name, and will not be told of later ones.
     pub fn trampoline_for(&mut self, name: &Name) -> Result<Address, Problem> {
-        let settings = self.settings.as_ref().ok_or_else(Problem::out_of_memory)?;
-        let set = self
-            .sets
-            .iter_mut()
-            .find(|set| set.flavor == settings.flavor)
-            .ok_or_else(Problem::out_of_memory)?;
+        let (settings, set, _) = self.current()?;
+        if set.records().len() < settings.max_names as usize || set.find(name).is_some() {
+            return self.register(name);
+        }
+        let shared = Name::marker("<too many names>").ok_or_else(Problem::out_of_memory)?;
+        if set.find(&shared).is_none() {
+            name_limit(settings.max_names).note();
+        }
+        self.register(&shared)
+    }
+
+    fn register(&mut self, name: &Name) -> Result<Address, Problem> {
+        let (settings, set, place) = self.current()?;
         if let Some(address) = set.find(name) {
             return Ok(address);
         }
-        let shared;
-        let name = if set.records().len() < settings.max_names as usize {
-            name
-        } else {
-            shared = Name::marker("<too many names>").ok_or_else(Problem::out_of_memory)?;
-            if let Some(address) = set.find(&shared) {
-                return Ok(address);
-            }
-            name_limit(settings.max_names).note();
-            &shared
-        };
-
         let (record, in_image) = set.add(name, &settings.directory)?;
-        let is_map = settings.flavor.backend == Backend::Map;
-        let place = if is_map { &mut self.map } else { &mut self.dump };
         match place.as_mut().map(|output| output.append(&[record], &set.memory.trampoline)) {
             Some(Ok(())) => {}
             Some(Err(problem)) => {
                 *place = None;
-                go_on_without_output(problem, in_image && is_map)?;
+                go_on_without_output(problem, in_image && settings.flavor.backend == Backend::Map)?;
             }
             None if in_image => {}
             None => {
-                return Err(Problem::new(
-                    Kind::System,
-                    "neither an image nor the map can be written; see perftramp.status()",
-                ));
+                let text = "neither an image nor the map can be written; see perftramp.status()";
+                return Err(Problem::new(Kind::System, text));
             }
         }
         Ok(record.address)
     }
 
+    /// Deep mode's node for the chain of `caller` and then `rest`.
+    pub fn node(&mut self, caller: Address, rest: Node) -> Result<Node, Problem> {
+        let (settings, set, _) = self.current()?;
+        Ok(set.tree.as_mut().map_or(Node::NO_CALLERS, |tree| tree.node(caller, rest, settings)))
+    }
+
     pub fn summary(&self) -> Summary {
         let path = |output: &Option<Output>| output.as_ref().map(|output| output.path().to_owned());
         let flavor = self.settings.as_ref().map(|settings| settings.flavor);
+        let current = self.sets.iter().find(|set| Some(set.flavor) == flavor);
+        let trees = self.sets.iter().filter_map(|set| set.tree.as_ref()).flat_map(Tree::files);
         Summary {
             settings: self.settings.clone(),
-            names: self
+            names: current.map_or(0, |set| set.records().len()),
+            nodes: current.and_then(|set| set.tree.as_ref()).map_or(0, Tree::len),
+            map: path(&self.outputs.map),
+            dump: path(&self.outputs.dump),
+            images: self
                 .sets
                 .iter()
-                .filter(|set| Some(set.flavor) == flavor)
-                .map(|set| set.records().len())
-                .sum(),
-            map: path(&self.map),
-            dump: path(&self.dump),
-            images: self.sets.iter().flat_map(|set| set.memory.images.clone()).collect(),
+                .flat_map(|set| &set.memory.images)
+                .chain(trees)
+                .cloned()
+                .collect(),
+        }
+    }
+}
+
+impl Outputs {
+    fn of(&mut self, backend: Backend) -> &mut Option<Output> {
+        match backend {
+            Backend::Map => &mut self.map,
+            Backend::JitDump => &mut self.dump,
         }
     }
 }
@@ -179,10 +253,8 @@ fn go_on_without_output(problem: Problem, has_image: bool) -> Result<(), Problem
 }
 
 fn name_limit(limit: u32) -> Problem {
-    Problem::new(
-        Kind::Setting,
-        format_args!("{limit} functions have been named; raise PERFTRAMP_MAX_NAMES to name more"),
-    )
-    .so("New ones share the name py::<too many names>.")
-    .about(Topic::NameLimit)
+    let text = format!("{limit} functions have been named; raise PERFTRAMP_MAX_NAMES to name more");
+    Problem::new(Kind::Setting, text)
+        .so("New ones share the name py::<too many names>.")
+        .about(Topic::NameLimit)
 }

@@ -7,16 +7,19 @@ use std::path::Path;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::debugger::DebuggerNames;
+use super::tree::Tree;
 use crate::arch;
 use crate::files::Record;
 use crate::memory::{Address, Backing, CodeMemory};
 use crate::name::Name;
 use crate::problem::Problem;
-use crate::settings::{Backend, Flavor};
+use crate::settings::{Backend, Flavor, Mode};
 
 pub struct Trampolines {
     pub flavor: Flavor,
     pub memory: CodeMemory,
+    /// In deep mode.
+    pub tree: Option<Tree>,
     /// In order of registration.
     records: Vec<Record>,
     /// Indexes into `records`.
@@ -28,7 +31,10 @@ pub struct Trampolines {
 
 impl Trampolines {
     pub fn new(flavor: Flavor) -> Self {
+        let is_deep = flavor.mode == Mode::Deep;
+        let trampoline = if is_deep { arch::deep_trampoline() } else { arch::plain_trampoline() };
         let backings: &[_] = match (flavor.image, flavor.backend) {
+            _ if is_deep => &[Backing::Image],
             (false, _) => &[Backing::Anonymous],
             (true, Backend::Map) => &[Backing::Image, Backing::Anonymous],
             // A dump needs no image, but a process that may not make memory executable can map one.
@@ -36,7 +42,8 @@ impl Trampolines {
         };
         Self {
             flavor,
-            memory: CodeMemory::new(arch::plain_trampoline(), backings),
+            memory: CodeMemory::new(trampoline, backings),
+            tree: None,
             records: Vec::new(),
             by_name: HashTable::new(),
             hasher: DefaultHashBuilder::default(),

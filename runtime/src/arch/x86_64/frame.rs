@@ -37,12 +37,18 @@ impl Builder {
         self.depth = depth;
     }
 
+    /// The depth at each byte so far.
+    pub fn depths(&self) -> &[u8] {
+        &self.depths
+    }
+
     /// `slot_size` is a power of two, at most 32.
     pub fn finish(mut self, slot_size: usize) -> Trampoline {
         let length = self.code.len();
         self.code.resize(slot_size, TRAP);
         self.depths.resize(slot_size, 0);
-        Trampoline { slot: self.code, length, rules: rules(&self.depths) }
+        let rules = rules(&self.depths);
+        Trampoline { slot: self.code, length, image_rules: rules.clone(), rules }
     }
 }
 
@@ -76,7 +82,7 @@ fn rules(depths: &[u8]) -> UnwindRules {
 }
 
 /// Pushes the entry of `table` (each 0 to 3) for the current offset within the slot.
-fn look_up(
+pub fn look_up(
     expression: &mut Expression,
     table: impl DoubleEndedIterator<Item = u8> + ExactSizeIterator,
 ) {

@@ -1,9 +1,11 @@
 //! x86-64, with the System V calling convention.
 
+mod deep;
 mod entry;
 mod frame;
 mod trampoline;
 
+pub use deep::{LINK_OFFSET, deep_trampoline};
 pub use entry::entry;
 pub use trampoline::plain_trampoline;
 

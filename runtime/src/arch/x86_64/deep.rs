@@ -1,0 +1,86 @@
+//! Deep mode's trampoline, and the unwind rules that make perf read its callers from the tree.
+//!
+//! It is entered like the plain one, with two more values: in `r8` the tree node of its caller, which it
+//! keeps on the stack for perf to find, and in `r9` its entry among the running frames, which it clears
+//! on the way out.
+//!
+//! A node is a return address and the address of the next node. That return address lies in the padding
+//! of the caller's slot, so perf shows the caller's name and applies these same rules again, this time
+//! with the node in `rbx`. The outermost node's successor is at address 0. perf cannot read that, and
+//! ends the stack without a further frame.
+
+use dynasmrt::{DynasmApi, dynasm};
+use elf_image::UnwindRules;
+use elf_image::gimli::write::{CallFrameInstruction as Rule, Expression};
+use elf_image::gimli::{X86_64, constants as dw};
+
+use super::frame::{Builder, look_up};
+use crate::arch::Trampoline;
+
+const SLOT_SIZE: usize = 32;
+/// Where in a slot the nodes' return addresses point. perf looks up the byte before a return address,
+/// which must be padding too.
+pub const LINK_OFFSET: usize = SLOT_SIZE - 4;
+/// The node is the third word pushed.
+const NODE_DEPTH: u8 = 3;
+
+pub fn deep_trampoline() -> Trampoline {
+    let mut code = Builder::new();
+    code.step(1, |ops| dynasm!(ops; .arch x64; push rbp));
+    code.step(1, |ops| dynasm!(ops; .arch x64; mov rbp, rsp));
+    code.step(2, |ops| dynasm!(ops; .arch x64; push r9));
+    code.step(3, |ops| dynasm!(ops; .arch x64; push r8));
+    code.step(3, |ops| dynasm!(ops; .arch x64; call rcx));
+    code.step(2, |ops| dynasm!(ops; .arch x64; pop r8));
+    code.step(1, |ops| dynasm!(ops; .arch x64; pop r9));
+    code.step(1, |ops| dynasm!(ops; .arch x64; mov QWORD [r9], 0));
+    code.step(0, |ops| dynasm!(ops; .arch x64; pop rbp));
+    code.step(0, |ops| dynasm!(ops; .arch x64; ret));
+
+    let mut on_stack: Vec<_> =
+        code.depths().iter().map(|&depth| u8::from(depth == NODE_DEPTH)).collect();
+    on_stack.resize(SLOT_SIZE, 0);
+    let trampoline = code.finish(SLOT_SIZE);
+    let node = node(&on_stack, trampoline.length);
+    let mut next_node = node.clone();
+    next_node.op_plus_uconst(8);
+    next_node.op(dw::DW_OP_deref);
+    // No stack is read from here on, but unwinders insist that it grows at each step.
+    let rules = [
+        Rule::Cfa(X86_64::RSP, 8),
+        Rule::Expression(X86_64::RA, node),
+        Rule::ValExpression(X86_64::RBX, next_node),
+    ];
+    let image_rules =
+        UnwindRules { return_address: X86_64::RA, rows: rules.map(|rule| (0, rule)).into() };
+    Trampoline { image_rules, ..trampoline }
+}
+
+/// The node's address: `rbx` in the padding, else on top of the stack or in `r8`. It branches, since
+/// reading `r8` is an error in any frame but the innermost.
+fn node(on_stack: &[u8], length: usize) -> Expression {
+    let mut node = Expression::new();
+    node.op_breg(X86_64::RA, 0);
+    node.op_constu(SLOT_SIZE as u64 - 1);
+    node.op(dw::DW_OP_and);
+    node.op_constu(length as u64);
+    node.op(dw::DW_OP_ge);
+    let if_padding = node.op_bra();
+    look_up(&mut node, on_stack.iter().copied());
+    let if_on_stack = node.op_bra();
+
+    node.op_breg(X86_64::R8, 0);
+    let after_register = node.op_skip();
+    node.set_target(if_on_stack, node.next_index());
+    node.op_breg(X86_64::RSP, 0);
+    node.op(dw::DW_OP_deref);
+    let after_stack = node.op_skip();
+    node.set_target(if_padding, node.next_index());
+    node.op_breg(X86_64::RBX, 0);
+
+    node.set_target(after_register, node.next_index());
+    node.set_target(after_stack, node.next_index());
+    // libdw fails on a branch to the very end.
+    node.op(dw::DW_OP_nop);
+    node
+}

@@ -1,0 +1,95 @@
+//! Frames, and who called whom.
+
+use std::ffi::{c_int, c_void};
+
+use super::layout::Position;
+use super::{Code, Object, Python};
+
+/// A frame that is running, or about to.
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub(super) py: Python,
+    address: *const c_void,
+}
+
+impl Frame {
+    /// # Safety
+    /// `address` is a frame that outlives every use of the result.
+    pub unsafe fn borrow(py: Python, address: *const c_void) -> Self {
+        Self { py, address }
+    }
+
+    pub fn address(self) -> usize {
+        self.address.addr()
+    }
+
+    /// # Safety
+    /// The frame has a `T` at `offset`.
+    pub(super) unsafe fn read<T>(self, offset: usize) -> T {
+        // SAFETY: by the caller's promise.
+        unsafe { self.address.byte_add(offset).cast::<T>().read() }
+    }
+
+    pub fn code(self) -> Option<Code> {
+        // SAFETY: a frame keeps its code alive, at this offset.
+        unsafe { Object::borrow(self.py, self.read(self.py.layout().frame_code)).map(Code) }
+    }
+
+    fn other(self, address: *const c_void) -> Option<Self> {
+        (!address.is_null()).then_some(Self { py: self.py, address })
+    }
+
+    /// The caller of a running frame, which runs for longer still.
+    pub fn back(self) -> Option<Self> {
+        // SAFETY: the layout says so.
+        self.other(unsafe { self.read(self.py.layout().frame_back) })
+    }
+
+    /// The caller of the frame that the hook has just been given. On 3.11 that is not linked yet.
+    pub fn starter(self) -> Option<Self> {
+        let Some(inlining) = self.py.layout().inlining else { return self.back() };
+        // SAFETY: a thread that holds the GIL has a state, which always has a C frame.
+        self.other(unsafe {
+            let follow =
+                |at: *const c_void, offset| at.byte_add(offset).cast::<*const c_void>().read();
+            follow(
+                follow((self.py.api().PyThreadState_Get)(), inlining.thread_cframe),
+                inlining.cframe_frame,
+            )
+        })
+    }
+
+    /// Tells this frame's current instruction from the others of its code.
+    pub fn position(self) -> u32 {
+        // SAFETY: the layout says so. Of a pointer, this is the low half.
+        unsafe { self.read(self.py.layout().frame_position) }
+    }
+
+    /// The line that a traceback would show.
+    pub fn line(self) -> Option<u32> {
+        let code = self.code()?;
+        let offset = match self.py.layout().position {
+            Position::Index { bytes } => self.position().wrapping_mul(bytes),
+            Position::Pointer { code_instructions } => {
+                self.position().wrapping_sub((code.address() + code_instructions) as u32)
+            }
+        };
+        // SAFETY: this only reads the line table. Before the first instruction the offset is negative,
+        // which it takes for the first line.
+        let line = unsafe { (self.py.api().PyCode_Addr2Line)(code.0.raw(), offset.cast_signed()) };
+        Some(u32::try_from(line).ok().filter(|&line| line > 0).unwrap_or(code.first_line()))
+    }
+
+    /// Whether a frame like this one can become a caller without passing the hook. `throw()` puts the
+    /// generators that it passes through into the chain, and for `__getitem__` see `subscripts`.
+    pub fn may_start_unhooked(self) -> bool {
+        let Some(code) = self.code() else { return true };
+        let inlining = self.py.layout().inlining.filter(|_| self.py.loaded.bypasses_subscripts);
+        // SAFETY: the layout says so.
+        code.is_resumable()
+            || inlining.is_some_and(|it| unsafe {
+                self.read::<u8>(it.frame_is_entry) == 0
+                    && code.0.read::<c_int>(it.code_argument_count) == 2
+            })
+    }
+}

@@ -1,0 +1,39 @@
+//! A [`Flavor`] as one word, which the hook can compare in one instruction.
+
+use crate::settings::{Backend, Flavor, Mode};
+
+/// Never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Tag(pub u32);
+
+const ANY: u32 = 1;
+const DUMP: u32 = 1 << 1;
+const IMAGE: u32 = 1 << 2;
+const DEEP: u32 = 1 << 3;
+const LINES: u32 = 1 << 4;
+
+impl Tag {
+    pub fn of(Flavor { backend, mode, lines, image }: Flavor) -> Self {
+        let bits = [
+            (backend == Backend::JitDump, DUMP),
+            (image, IMAGE),
+            (mode == Mode::Deep, DEEP),
+            (lines, LINES),
+        ];
+        Self(bits.iter().filter(|(is_set, _)| *is_set).fold(ANY, |tag, (_, bit)| tag | bit))
+    }
+
+    pub fn is_deep(self) -> bool {
+        self.0 & DEEP != 0
+    }
+
+    pub fn has_lines(self) -> bool {
+        self.0 & LINES != 0
+    }
+
+    /// The bits of a frame's position that tell one call site from another.
+    pub fn position_mask(self) -> u32 {
+        if self.has_lines() { u32::MAX } else { 0 }
+    }
+}
