@@ -89,7 +89,7 @@ setup(
     python_requires=">=3.6",
     package_dir={"": "runtime/python"},
     packages=["perftramp"],
-    py_modules=["_perftramp_boot"],
+    py_modules=["_perftramp_boot", "_perftramp_old"],
     package_data={"perftramp": ["py.typed", "*.pyi"]},
     scripts=["perftramp"],
     zip_safe=False,

@@ -21,16 +21,17 @@ def main():
     install.build()
     label = "-".join(["regression", *arguments.setup, ""])
     pythons = {it: install.python_with_wheel(it, label=label) for it in arguments.python}
-    found = 0
-    for name in arguments.setup:
-        for version, python in pythons.items():
-            found += run_all(python, version, setups[name], arguments.files, arguments.jobs)
-    return 1 if found else 0
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        runs = [
+            (f"{version} {name}", submit(pool, python, version, setups[name], arguments.files))
+            for name in arguments.setup
+            for version, python in pythons.items()
+        ]
+        return 1 if sum(summarise(title, results) for title, results in runs) else 0
 
 
-def run_all(python, version, setup, files, jobs):
+def submit(pool, python, version, setup, files):
     bare = install.python_without_wheel(version)
-    files = files or regression.all_files(python)
     logs = install.WORK / "regression" / f"{version}-{setup.name}"
     logs.mkdir(parents=True, exist_ok=True)
 
@@ -44,10 +45,13 @@ def run_all(python, version, setup, files, jobs):
         ran = sum(map(int, re.findall(r"^Ran (\d+) tests? in", output, re.M)))
         return ran, len(regressed), len(expected), len(anyway)
 
-    with ThreadPoolExecutor(jobs) as pool:
-        ran, regressed, expected, anyway = map(sum, zip(*pool.map(one, files)))
+    return [pool.submit(one, file) for file in files or regression.all_files(python)]
+
+
+def summarise(title, results):
+    ran, regressed, expected, anyway = map(sum, zip(*(it.result() for it in results)))
     print(
-        f"{version} {setup.name}: {len(files)} files, {ran} cases, {regressed} regressions, "
+        f"{title}: {len(results)} files, {ran} cases, {regressed} regressions, "
         f"{expected} listed exceptions, {anyway} that fail without perftramp too",
         flush=True,
     )

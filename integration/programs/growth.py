@@ -30,7 +30,7 @@ def usage():
 def growth(step, count):
     """What `count` calls of `step` add, after some to warm up."""
     usage()
-    for number in range(300):
+    for number in range(100):
         step(-1 - number)
     before = usage()
     for number in range(int(count)):
@@ -75,10 +75,11 @@ def forks(count):
 def cycles(count):
     """On and off, changing the back end each time."""
 
-    def step(number):
-        sys.activate_stack_trampoline("perf" if number % 2 else "perf_jit")
-        new_function("in_cycle")()
-        sys.deactivate_stack_trampoline()
+    def step(_):
+        for backend in "perf_jit", "perf":
+            sys.activate_stack_trampoline(backend)
+            new_function("in_cycle")()
+            sys.deactivate_stack_trampoline()
 
     return growth(step, count)
 

@@ -9,7 +9,7 @@ shift
 # The checkout may itself lie under /tmp; it stays where it is.
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
 cd "$checkout"
-mount -t tmpfs -o "mode=1777,${TMP_OPTIONS:-rw}" none /tmp
+mount -t "${TMP_TYPE:-tmpfs}" -o "mode=1777,${TMP_OPTIONS:-rw}" none /tmp
 case $checkout in /tmp/*) mkdir -p "$checkout" && mount --no-canonicalize --rbind . "$checkout" ;; esac
 ip link set lo up
 cd /tmp

@@ -24,6 +24,11 @@ VERSIONS = ["3.6", "3.7", "3.8", "3.9", "3.10", "3.11"]
 INTERPRETERS = [*VERSIONS, "debian", "conda"]
 
 
+def mostly_long(*usual, among=VERSIONS):
+    """Versions for a slow test: all of them in the longer suite, and otherwise the `usual` ones."""
+    return [it if it in usual else pytest.param(it, marks=pytest.mark.long) for it in among]
+
+
 def need(condition, what):
     """Skip the test without `condition`, or fail it under CI=true."""
     if not condition:
@@ -76,7 +81,7 @@ def _environment(name, folder, packages=()):
         check([provisioned(f"python/{name}"), "-m", "venv", "--clear", folder])
         if packages:
             check([python, "-m", "pip", "install", "--upgrade", "pip", "wheel"])
-            check([python, "-m", "pip", "install", *packages])
+            check([python, "-m", "pip", "install", "--prefer-binary", *packages])
         stamp.touch()
     return python
 

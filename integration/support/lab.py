@@ -26,10 +26,12 @@ class Setup:
     record: tuple = ("--call-graph", "dwarf")
 
     @property
+    def switch(self):
+        return "PYTHON_PERF_JIT_SUPPORT" if self.uses_dump else "PYTHONPERFSUPPORT"
+
+    @property
     def env(self):
-        """The switch and the settings."""
-        switch = "PYTHON_PERF_JIT_SUPPORT" if self.uses_dump else "PYTHONPERFSUPPORT"
-        return {switch: "1", **self.settings}
+        return {self.switch: "1", **self.settings}
 
     @property
     def uses_dump(self):

@@ -7,13 +7,17 @@ import signal
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
 
 from .install import provisioned
-from .lab import TIMEOUT
+from .lab import TIMEOUT, wait_until
 
 #: The thread name that programs/leaf.py takes while it is busy. It picks out the samples to judge
 #: without relying on anything under test.
 BUSY = "busy-leaf"
+BUILDS = ["system", "conda", pytest.param("libdw", marks=pytest.mark.long)]
 CPU_CLOCK = ("-e", "cpu-clock", "-F", "999")
 
 
@@ -55,6 +59,16 @@ class Perf:
         done = self.lab.run(*self._record(setup, event), "-N", "--", *command, env=env, **options)
         self._inject(setup)
         return done
+
+    @contextmanager
+    def launched(self, setup, *command, **options):
+        """Record `command` from launch. The block gets its process id, and must make it end."""
+        record = self._record(setup, CPU_CLOCK)
+        perf = self.lab.start(*record, "-N", "--", *command, env=setup.env, **options)
+        children = Path(f"/proc/{perf.pid}/task/{perf.pid}/children")
+        yield int(wait_until(children.read_text, "perf's child"))
+        assert perf.finish(status=None).warnings == []
+        self._inject(setup)
 
     @contextmanager
     def attached(self, setup, pid, env=None, event=CPU_CLOCK):

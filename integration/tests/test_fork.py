@@ -2,11 +2,12 @@
 
 import pytest
 from support.files import names_in_images, names_in_output, qualnames
-from support.install import PROGRAMS, python_with_wheel
-from support.lab import NO_IMAGE
+from support.install import PROGRAMS, mostly_long, python_with_wheel
+from support.lab import NO_IMAGE, map_path
 from support.perf import assert_nearly_all
 
 FORKING = PROGRAMS / "forking.py"
+HOSTILE = PROGRAMS / "hostile.py"
 CHAIN = ["<module>", "first", "second", "third", "only_in_child", "leaf"]
 
 
@@ -42,3 +43,44 @@ def test_a_child_is_fully_named_in_files_of_its_own(lab, perf, python, setup, re
 def test_the_map_alone_names_a_child(lab, perf, record):
     record(lab, perf, python_with_wheel("frame-pointers"), NO_IMAGE, "os")
     assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+
+
+@pytest.mark.parametrize("version", mostly_long("3.11"))
+def test_300_generations(lab, python, setup):
+    done = lab.run(python, HOSTILE, "generations", env=setup.env)
+    names = qualnames(names_in_output(lab, setup, done.result["pid"]))
+    assert {f"generation_{number}" for number in range(300)} <= set(names)
+    assert (done.result["active"], done.err) == (True, "")
+
+
+@pytest.mark.parametrize("version", ["3.9"])
+@pytest.mark.long
+def test_the_300th_generation_is_fully_named(perf, python, setup):
+    perf.record(setup, python, HOSTILE, "generations")
+    chain = ["<module>", "run_named", "generations", "last", "leaf"]
+    assert_nearly_all([it.chain for it in perf.busy()], chain)
+
+
+@pytest.mark.parametrize("how", ["fork_while_registering", "bare_fork"])
+def test_children_never_write_to_their_parents_files(lab, python, setup, how):
+    done = lab.run(python, HOSTILE, how, env=setup.env)
+    parent = names_in_output(lab, setup, done.pid) + names_in_images(lab, done.pid)
+    assert "in_child" not in qualnames(parent) and done.err == ""
+    for child in done.result:
+        assert {how, "in_child"} <= set(qualnames(names_in_output(lab, setup, child)))
+
+
+def test_children_that_exec_get_no_files_and_no_descriptors(lab, python, setup):
+    done = lab.run(python, HOSTILE, "subprocesses", env=setup.env)
+    assert all(f"-{done.pid}" in path.name for path in lab.files.iterdir())
+    assert not any(map_path(child).exists() for child in done.result["children"])
+    assert f"-{done.pid}" not in done.result["descriptors"]
+
+
+def test_precompiled_code_needs_no_new_name_in_a_child(lab, python, setup):
+    done = lab.run(python, HOSTILE, "precompiled", env=setup.env)
+    names = qualnames(names_in_output(lab, setup, done.pid))
+    assert {"TextWrapper._wrap_chunks", "indent.<locals>.prefixed_lines", "call_new"} <= set(names)
+    assert "JSONDecoder.raw_decode" in names
+    assert done.result["new_in_child"] == 0 and done.result["counts"][1:] == [3, 1]
+    assert lab.run(python, HOSTILE, "precompiled").result["counts"] == [0, 0, 0]

@@ -7,8 +7,8 @@ import tempfile
 import pytest
 from support.files import read_map
 from support.install import INTERPRETERS, PROGRAMS, ROOT, check, compiled, python_with_wheel
-from support.lab import FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, SETUPS, map_path
-from support.perf import Perf, assert_nearly_all
+from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, SETUPS, map_path
+from support.perf import BUILDS, Perf, assert_nearly_all
 
 CHAIN = PROGRAMS / "chain.py"
 EXPECTED = [
@@ -18,7 +18,6 @@ EXPECTED = [
     ),
     f"py::leaf:{PROGRAMS / 'leaf.py'}",
 ]
-BUILDS = ["system", "conda", pytest.param("libdw", marks=pytest.mark.long)]
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -149,3 +148,14 @@ def test_the_pure_python_example_shows_in_perf_report(perf):
     perf.record(MAP, python_with_wheel("debian"), script, event=("-e", "cpu-clock", "-F", "199"))
     report = perf.read("report", "--stdio", "--no-inline", "-g", "none")
     assert f"py::Cart.total:{script}" in report
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("version", ["3.8"])
+@pytest.mark.parametrize("setup", [MAP, DEEP])
+def test_a_chain_that_runs_through_several_images(lab, build, python, setup):
+    perf = Perf(lab, build)
+    perf.record(setup, python, PROGRAMS / "hostile.py", "spread")
+    assert len(list(lab.files.glob("*.so"))) == 3
+    chain = ["<module>", "run_named", "spread", "middle", "last", "leaf"]
+    assert_nearly_all([it.chain for it in perf.busy()], chain)

@@ -10,6 +10,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 /// More than we ever hold at once.
 const ROOM: libc::rlim_t = 16;
+/// A process with a lower limit may still have inherited descriptors up to this one.
+const USUAL_LIMIT: libc::rlim_t = 1024;
 /// The kernel's table grows to the highest number in use, and each fork copies it.
 const HIGHEST: libc::rlim_t = 1 << 15;
 /// Where the limit cannot be passed.
@@ -25,14 +27,12 @@ fn past_the_limit(file: &File) -> Option<File> {
     // SAFETY: both calls take a valid limit, and the second puts back what the first changed.
     unsafe {
         libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        if limit.rlim_cur > HIGHEST || limit.rlim_cur + ROOM > limit.rlim_max {
+        let lowest = limit.rlim_cur.max(USUAL_LIMIT);
+        if lowest > HIGHEST || lowest + ROOM > limit.rlim_max {
             return None;
         }
-        libc::setrlimit(
-            libc::RLIMIT_NOFILE,
-            &libc::rlimit { rlim_cur: limit.rlim_cur + ROOM, ..limit },
-        );
-        let moved = duplicate(file, limit.rlim_cur.max(3));
+        libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: lowest + ROOM, ..limit });
+        let moved = duplicate(file, lowest);
         libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         moved
     }

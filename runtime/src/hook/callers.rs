@@ -41,10 +41,10 @@ fn through(py: Python, tag: Tag, frame: Frame, callers: Node) -> Option<Node> {
     if chain::tag() != Some(tag) {
         return None;
     }
-    let node =
+    let (node, nodes) =
         or_give_up(py, registry::lock().and_then(|mut registry| registry.node(address, callers)))?;
     if let Some(place) = place() {
-        sites::insert(place, callers, node);
+        sites::insert(place, callers, node, nodes);
     }
     Some(node)
 }

@@ -107,7 +107,12 @@ pub fn switch_off(py: Python) {
     ASIDE.store(false, Relaxed);
     if let Some(found) = load(&FOUND).filter(|_| is_first(py)) {
         py.set_hook(found);
-        JOINED.store(FOUND_EARLIER.load(Relaxed) != 0, Relaxed);
+        // A tool that replaced us still points to our place behind it.
+        let earlier = FOUND_EARLIER.swap(0, Relaxed);
+        JOINED.store(earlier != 0, Relaxed);
+        if earlier != 0 {
+            FOUND.store(earlier, Relaxed);
+        }
     }
 }
 

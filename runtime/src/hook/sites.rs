@@ -2,7 +2,8 @@
 //! the node that its callees get. The callee is no part of the key, so their number does not matter.
 //!
 //! It is a hash table with linear probing, at most half full, which the hook's fast path reads in
-//! place. It only saves time, so at its largest it is emptied rather than grown.
+//! place. It only saves time, so it is emptied rather than grown past what the tree
+//! calls for: code that is compiled again and again brings new sites without end, but no new nodes.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 use crate::memory::Node;
 
 const FEWEST_SITES: usize = 1 << 10;
+const SITES_PER_NODE: usize = 8;
 const MOST_SITES: usize = 1 << 19;
 /// Odd, with well-mixed bits: 2^64 divided by the golden ratio.
 pub static SITE_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -62,10 +64,12 @@ impl Table {
         }
     }
 
-    fn make_room(&mut self) {
+    fn make_room(&mut self, nodes: usize) {
         let (size, mut larger) = ((self.sites.len() * 2).max(FEWEST_SITES), Vec::new());
         self.used = 0;
-        if size > MOST_SITES || larger.try_reserve_exact(size).is_err() {
+        if size > (nodes * SITES_PER_NODE).clamp(FEWEST_SITES, MOST_SITES)
+            || larger.try_reserve_exact(size).is_err()
+        {
             return self.sites.fill(Site::default());
         }
         larger.resize(size, Site::default());
@@ -90,10 +94,11 @@ pub fn find(place: u64, callers: Node) -> Option<Node> {
         .map(|site| Node(site.node))
 }
 
-pub fn insert(place: u64, callers: Node, node: Node) {
+/// `nodes` is the size of the tree.
+pub fn insert(place: u64, callers: Node, node: Node, nodes: usize) {
     if let Some(mut table) = TABLE.try_lock() {
         if table.used >= table.sites.len() / 2 {
-            table.make_room();
+            table.make_room(nodes);
         }
         table.insert(Site { place, callers: callers.0, node: node.0 });
         table.publish();

@@ -7,7 +7,7 @@ use std::path::Path;
 use elf_image::{Capacity, Image, Symbols};
 
 use super::space::Space;
-use super::store::Store;
+use super::store::{Store, Writable};
 use crate::arch::{MACHINE, Trampoline};
 use crate::problem::Problem;
 
@@ -31,11 +31,13 @@ pub fn create(
     let capacity = Capacity { symbols: slots, name_bytes: slots * BYTES_PER_NAME };
     let image = Image::new(MACHINE, code, &trampoline.image_rules, capacity);
     let image = image.map_err(|error| problem(io::Error::other(error)))?;
-    let head = image.head();
-    let map = |file: &_| space.map_file(file, head.len(), &trampoline.rules);
-    let (store, start) =
-        Store::create(directory, ".so", (head, head.len() as u64, image.file_size()), map)
-            .map_err(problem)?;
+    let (head, size) = (image.head(), image.file_size());
+    let map = |file: &_, writable| {
+        let tail = if writable { size as usize - head.len() } else { 0 };
+        let (start, lent) = space.map_file(file, (head.len(), tail), &trampoline.rules)?;
+        Ok((start, lent.map(|lent| Writable { bytes: Box::new(lent), offset: head.len() as u64 })))
+    };
+    let (store, start) = Store::create(directory, ".so", (head, size), map).map_err(problem)?;
     Ok((start + image.code_offset() as usize, ImageNames { symbols: image.symbols(), store }))
 }
 

@@ -90,6 +90,8 @@ impl CodeMemory {
             chunk.next < chunk.end && chunk.names.as_ref().is_none_or(|it| it.has_room_for(name))
         };
         if !self.chunk.as_ref().is_some_and(has_room) {
+            // The old chunk first gives back the addresses that it was lent.
+            self.chunk = None;
             self.chunk = Some(self.new_chunk(directory)?);
             self.next_slots = (self.next_slots * 4).min(LARGEST_CHUNK_SLOTS);
         }

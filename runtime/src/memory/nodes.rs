@@ -11,7 +11,7 @@ use elf_image::Storage;
 use memmap2::MmapOptions;
 
 use super::Address;
-use super::store::Store;
+use super::store::{Store, Writable};
 use crate::arch::LINK_OFFSET;
 use crate::problem::Problem;
 
@@ -72,8 +72,14 @@ impl NodeMemory {
 
 impl OpenFile {
     fn create(size: usize, directory: &Path) -> Result<Self, Problem> {
-        let map = |file: &_| MmapOptions::new().map_raw_read_only(file);
-        let (store, mapping) = Store::create(directory, ".tree", (MAGIC, 0, size as u64), map)
+        let map = |file: &_, writable: bool| {
+            // SAFETY: the file is private to this user, and only we write it.
+            let bytes =
+                writable.then(|| unsafe { MmapOptions::new().map_mut(file) }).transpose()?;
+            let writable = bytes.map(|bytes| Writable { bytes: Box::new(bytes), offset: 0 });
+            Ok((MmapOptions::new().map_raw_read_only(file)?, writable))
+        };
+        let (store, mapping) = Store::create(directory, ".tree", (MAGIC, size as u64), map)
             .map_err(|error| {
                 Problem::file("create a tree of callers in", directory, &error, true)
             })?;

@@ -19,7 +19,7 @@ use crate::files::check_size_limit;
 use crate::problem::{Kind, Problem};
 
 /// Address space only: pages cost nothing until a chunk is mapped over them.
-const RANGE_BYTES: usize = 16 << 20;
+const RANGE_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
 pub struct Space {
@@ -27,26 +27,46 @@ pub struct Space {
 }
 
 impl Space {
-    /// Maps the first `length` bytes of `file` to run, and returns their address.
+    /// Maps the first `head` bytes of `file` to run, and returns their address. The `tail` bytes after
+    /// them are mapped for writing, at addresses that are only lent: drop that mapping before the next
+    /// call.
+    ///
+    /// The tail cannot lie just anywhere. perf takes a file's lowest mapping for its start, and would
+    /// look for the unwind rules in the wrong place.
     pub fn map_file(
         &mut self,
         file: &File,
-        length: usize,
+        (head, tail): (usize, usize),
         rules: &UnwindRules,
-    ) -> io::Result<usize> {
-        let (protection, flags) =
-            (libc::PROT_READ | libc::PROT_EXEC, libc::MAP_PRIVATE | libc::MAP_FIXED);
+    ) -> io::Result<(usize, Option<Lent>)> {
         // memmap2 cannot choose the address, and perf is not told when a mapping is moved.
-        // SAFETY: the addresses are ours and unused.
-        self.place(length, rules, |at| unsafe {
-            checked(libc::mmap(at, length, protection, flags, file.as_raw_fd(), 0))
-        })
+        // SAFETY: the addresses are ours and unused. The file is private to this user, and only we
+        // write its tail.
+        let map = |at: usize, length, protection, flags, offset: usize| unsafe {
+            let (flags, offset) = (flags | libc::MAP_FIXED, offset as libc::off_t);
+            checked(libc::mmap(
+                at as *mut c_void,
+                length,
+                protection,
+                flags,
+                file.as_raw_fd(),
+                offset,
+            ))
+        };
+        let start = self.take(head, tail, rules)?;
+        map(start, head, libc::PROT_READ | libc::PROT_EXEC, libc::MAP_PRIVATE, 0)?;
+        let lent = (tail > 0).then(|| Lent(start + head..start + head + tail));
+        if let Some(Lent(at)) = &lent {
+            map(at.start, tail, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, head)?;
+        }
+        Ok((start, lent))
     }
 
     /// Maps a copy of `code`, a whole number of pages, to run, and returns its address.
     pub fn map_anonymous(&mut self, code: &[u8], rules: &UnwindRules) -> Result<usize, Problem> {
         let length = code.len();
-        let placed = self.place(length, rules, |at| {
+        let placed = self.take(length, 0, rules).and_then(|start| {
+            let at = start as *mut c_void;
             let mut pages = MmapMut::map_anon(length)?;
             pages.copy_from_slice(code);
             // SAFETY: the target addresses are ours and unused, and once the pages have moved there
@@ -56,7 +76,7 @@ impl Space {
                 checked(libc::mremap(pages.as_mut_ptr().cast(), length, length, flags, at))?;
                 std::mem::forget(pages);
                 match libc::mprotect(at, length, libc::PROT_READ | libc::PROT_EXEC) {
-                    0 => Ok(()),
+                    0 => Ok(start),
                     _ => Err(io::Error::last_os_error()),
                 }
             }
@@ -73,22 +93,37 @@ impl Space {
         })
     }
 
-    fn place(
-        &mut self,
-        length: usize,
-        rules: &UnwindRules,
-        map: impl FnOnce(*mut c_void) -> io::Result<()>,
-    ) -> io::Result<usize> {
-        if self.free.len() < length {
-            let size = RANGE_BYTES.max(length);
+    /// The start of `length` unused bytes, with `spare` more after them. They are spent even if mapping
+    /// them fails, which may leave a hole that someone else can map.
+    fn take(&mut self, length: usize, spare: usize, rules: &UnwindRules) -> io::Result<usize> {
+        if self.free.len() < length + spare {
+            let size = RANGE_BYTES.max(length + spare);
             let start = load_placeholder(size, rules)
                 .map_or_else(|| register_with_libgcc(size, rules), Ok)?;
             self.free = start..start + size;
         }
-        let start = self.free.start;
-        // Spent even on failure, which may have left a hole that someone else can map.
         self.free.start += length;
-        map(start as *mut c_void).map(|()| start)
+        Ok(self.free.start - length)
+    }
+}
+
+/// A writable mapping at addresses that a [`Space`] has not handed out yet.
+pub struct Lent(Range<usize>);
+
+impl AsMut<[u8]> for Lent {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped for writing until this is dropped, and only this refers to it.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start as *mut u8, self.0.len()) }
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        // SAFETY: the addresses are ours. They are covered rather than unmapped, so that they stay so.
+        unsafe {
+            libc::mmap(self.0.start as *mut c_void, self.0.len(), libc::PROT_NONE, flags, -1, 0)
+        };
     }
 }
 

@@ -207,10 +207,13 @@ impl Registry {
         Ok(record.address)
     }
 
-    /// Deep mode's node for the chain of `caller` and then `rest`.
-    pub fn node(&mut self, caller: Address, rest: Node) -> Result<Node, Problem> {
+    /// Deep mode's node for the chain of `caller` and then `rest`, and the size of the tree.
+    pub fn node(&mut self, caller: Address, rest: Node) -> Result<(Node, usize), Problem> {
         let (settings, set, _) = self.current()?;
-        Ok(set.tree.as_mut().map_or(Node::NO_CALLERS, |tree| tree.node(caller, rest, settings)))
+        Ok(set
+            .tree
+            .as_mut()
+            .map_or((Node::NO_CALLERS, 0), |tree| (tree.node(caller, rest, settings), tree.len())))
     }
 
     pub fn summary(&self) -> Summary {

@@ -1,0 +1,265 @@
+"""A host, and a machine, that do not leave our files alone."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+
+import perftramp
+from checks import new_function, run_named
+
+
+def call_new(count, stem="new"):
+    for number in range(count):
+        new_function(f"{stem}_{number}")()
+
+
+def report():
+    return {"pid": os.getpid(), **perftramp.status()}
+
+
+def output():
+    return perftramp.status()["map"] or perftramp.status()["dump"]
+
+
+def then_exec(switch, *arguments):
+    """Become a Python that runs one of these functions with `switch` on."""
+    os.execve(sys.executable, [sys.executable, __file__, *arguments], {**os.environ, switch: "1"})
+
+
+def many(count="3000"):
+    call_new(int(count))
+    return report()
+
+
+def spread():
+    from leaf import leaf
+
+    call_new(1100)
+    last = new_function("last", body="leaf()", leaf=leaf)
+    new_function("middle", body="more(4200, 'more'); last()", more=call_new, last=last)()
+
+
+def subprocesses():
+    for _ in range(1000):
+        subprocess.run(["true"])
+    listed = subprocess.check_output(["ls", "-l", "/proc/self/fd"], close_fds=False).decode()
+    children = [subprocess.Popen(["true"]) for _ in range(20)]
+    assert [child.wait() for child in children] == [0] * 20
+    return {"descriptors": listed, "children": [child.pid for child in children]}
+
+
+def exec_again(switch):
+    call_new(200, "before_exec")
+    then_exec(switch, "many", "5")
+
+
+def plant(kind, path, switch):
+    path, victim = path.replace("PID", str(os.getpid())), os.path.abspath("victim")
+    if kind == "stale":
+        with open(path, "w") as old:
+            old.write("1000 10 stale_jit\n2000 10 py::stale:old.py\ntorn")
+    elif kind == "foreign":
+        os.rename(victim, path)
+        os.chown(path, 12345, 12345)
+    else:
+        {
+            "symlink": lambda: os.symlink(victim, path),
+            "hardlink": lambda: os.link(victim, path),
+            "fifo": lambda: os.mkfifo(path),
+            "directory": lambda: os.mkdir(path),
+        }[kind]()
+    then_exec(switch, "many", "5")
+
+
+def beside_another_jit(keeps_it_open):
+    """It writes before we start, among stale lines, and then while we do."""
+    code = ctypes.create_string_buffer(16 * 500)
+    path = f"/tmp/perf-{os.getpid()}.map"
+
+    def write(numbers):
+        for number in numbers:
+            with open(path, "a") as map_:
+                map_.write(f"{ctypes.addressof(code) + 16 * number:x} 10 other_{number}\n")
+
+    with open(path, "w") as map_, contextlib.ExitStack() as stack:
+        map_.write("2000 10 py::stale:old.py\n")
+        map_.flush()
+        write(range(100))
+        if keeps_it_open != "open":
+            map_.close()
+        perftramp.activate()
+        thread = threading.Thread(target=write, args=[range(100, 500)])
+        thread.start()
+        stack.callback(thread.join)
+        call_new(500)
+
+
+def beside_another_dump():
+    with open(f"{os.environ['PERFTRAMP_DIR']}/jit-{os.getpid()}.dump", "w") as dump:
+        dump.write("theirs")
+        dump.flush()
+        try:
+            perftramp.activate("perf_jit")
+        except OSError as error:
+            return str(error)
+
+
+def closed_descriptors():
+    """Every number that we might have held becomes the user's file."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    held = [int(number) for number in os.listdir("/proc/self/fd") if int(number) > 2]
+    os.closerange(3, max(1024, *held) + 1)
+    mine = os.open("mine", os.O_RDWR | os.O_CREAT)
+    for number in held:
+        os.dup2(mine, number)
+    call_new(1500)
+    if os.fork() == 0:
+        call_new(1, "child")
+        os._exit(0 if all(os.path.sameopenfile(mine, number) for number in held) else 1)
+    assert os.wait()[1] == 0
+    return report()
+
+
+def size_limit(limit):
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    call_new(5, "before")
+    limit = os.path.getsize(output()) + 1000 if limit == "near" else 0
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    return many()
+
+
+def size_limit_at_start(backend):
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    with contextlib.suppress(OSError):
+        perftramp.activate(backend)
+    return many()
+
+
+def warning_into_closed_pipe():
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    read, write = os.pipe()
+    os.dup2(write, 2)
+    os.close(read)
+    return size_limit("zero")
+
+
+def full_disk():
+    call_new(5, "before")
+    with contextlib.suppress(OSError), open("/tmp/filler", "wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(4096))
+    result = many()
+    os.unlink("/tmp/filler")
+    return result
+
+
+def deleted(backend):
+    for path in [output(), *perftramp.status()["images"]]:
+        os.unlink(path)
+    result = many("50")
+    perftramp.activate(backend)
+    call_new(5, "again")
+    return result
+
+
+def deny_write_execute():
+    assert ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0, "the kernel lacks PR_SET_MDWE"
+
+
+def no_executable_memory(when, switch):
+    from leaf import leaf
+
+    if when != "now":
+        deny_write_execute()
+    if when == "before":
+        then_exec(switch, "no_executable_memory", "now", switch)
+    call_new(1100)
+    new_function("last", body="leaf()", leaf=leaf)()
+    return report()
+
+
+def die(how):
+    call_new(1500)
+    kill = {"kill": lambda: os.kill(os.getpid(), signal.SIGKILL), "exit": lambda: os._exit(0)}
+    new_function("last", body="kill()", kill=kill[how])()
+
+
+def drop_root(when):
+    if when != "in_place":
+        child = os.fork()
+        if child:
+            assert os.waitpid(child, 0)[1] == 0
+            os._exit(0)
+    if when == "after_a_call":
+        call_new(1, "as_root")
+    os.setgid(65534)
+    os.setuid(65534)
+    return many()
+
+
+def generations():
+    """Each generation's frames stay on the stack of all later ones."""
+    from leaf import leaf
+
+    for number in range(300):
+        child = os.fork()
+        if child:
+            os._exit(os.waitpid(child, 0)[1] >> 8)
+        new_function(f"generation_{number}")()
+    new_function("last", body="leaf()", leaf=leaf)()
+    return report()
+
+
+def fork_while_registering():
+    def register():
+        number = 0
+        while not done:
+            number += 1
+            new_function(f"in_thread_{min(number, 3000)}")()
+
+    done, children = False, []
+    sys.setswitchinterval(1e-5)
+    thread = threading.Thread(target=register)
+    thread.start()
+    for _ in range(10):
+        children.append(os.fork())
+        if children[-1] == 0:
+            new_function("in_child")()
+            os._exit(0)
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 10
+    done = True
+    thread.join()
+    return children
+
+
+def bare_fork():
+    """The system call itself, which runs no fork handler."""
+    child = ctypes.PyDLL(None).syscall(57)
+    if child == 0:
+        new_function("in_child")()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    return [child]
+
+
+def precompiled():
+    import json.decoder
+    import textwrap
+
+    counts = [perftramp.precompile(it) for it in [textwrap, json.JSONDecoder, call_new]]
+    before = perftramp.status()["names"]
+    child = os.fork()
+    if child == 0:
+        in_child = perftramp.status()["names"]
+        textwrap.indent("a", " "), textwrap.TextWrapper().wrap("a b")
+        os._exit(perftramp.status()["names"] - in_child)
+    return {"counts": counts, "names": before, "new_in_child": os.waitpid(child, 0)[1] >> 8}
+
+
+run_named(globals())

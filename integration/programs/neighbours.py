@@ -1,0 +1,226 @@
+"""Other tools in the process. Each check starts with names off, and gets the back end."""
+
+import gc
+import os
+import sys
+
+import perftramp
+from checks import new_function, run_named
+
+
+def both_see(name):
+    import hooks
+
+    function, before = new_function(name), hooks.count()
+    function()
+    assert hooks.count() == before + 1 and perftramp.is_active()
+
+
+def earlier_hook(backend):
+    import hooks
+
+    hooks.install()
+    perftramp.activate(backend)
+    both_see("named")
+    perftramp.deactivate()
+    assert hooks.first() == "other"
+    new_function("unnamed")()
+    hooks.uninstall()
+    assert hooks.first() == "default"
+
+
+def earlier_hook_leaves_first(backend):
+    import hooks
+
+    hooks.install()
+    perftramp.activate(backend)
+    hooks.uninstall()
+    new_function("unnamed")()
+    assert "another tool" in perftramp.status()["reason"]
+    perftramp.activate(backend)
+    before = hooks.count()
+    new_function("named")()
+    perftramp.deactivate()
+    assert (hooks.first(), hooks.count()) == ("default", before)
+
+
+def later_hook(backend):
+    import hooks
+
+    perftramp.activate(backend)
+    hooks.install()
+    perftramp.activate(backend)
+    both_see("named")
+    hooks.uninstall()
+    assert hooks.first() == "perftramp" and perftramp.is_active()
+    perftramp.deactivate()
+    new_function("unnamed")()
+    assert hooks.first() == "default"
+
+
+def later_hook_leaves_last(backend):
+    import hooks
+
+    perftramp.activate(backend)
+    hooks.install()
+    perftramp.deactivate()
+    assert hooks.first() == "other"
+    new_function("unnamed")()
+    perftramp.activate(backend)
+    both_see("named")
+    perftramp.deactivate()
+    hooks.uninstall()
+    new_function("unnamed")()
+    assert hooks.first() == "default"
+
+
+def later_hook_passes_only_some_frames_on(backend):
+    import hooks
+
+    perftramp.activate(backend)
+    hooks.install()
+    hooks.pass_on(False)
+    new_function("unnamed")()
+    assert not perftramp.is_active()
+    perftramp.activate(backend)
+    hooks.pass_on(True)
+    both_see("named")
+    perftramp.deactivate()
+    assert hooks.first() == "other"
+    new_function("unnamed")()
+    hooks.uninstall()
+    new_function("unnamed")()
+    assert hooks.first() == "default"
+
+
+def co_extra(backend):
+    import hooks
+
+    index = hooks.request_index()
+    perftramp.activate(backend)
+    names = {}
+    exec("class Class:\n def before(): pass\n def after(): pass\n def never(): pass", names)
+    before, after, never = (getattr(names["Class"], it) for it in ["before", "after", "never"])
+    hooks.set_extra(before.__code__, index, "theirs")
+    for _ in range(2):
+        before(), after(), never()
+    assert hooks.get_extra(after.__code__, index) is None
+    hooks.set_extra(after.__code__, index, "theirs")
+    after()
+    assert [hooks.get_extra(it.__code__, index) for it in (before, after)] == ["theirs"] * 2
+    del names, before, after, never
+    gc.collect()
+
+
+def no_index_left(backend):
+    import hooks
+
+    while hooks.request_index() >= 0:
+        pass
+    perftramp.activate(backend)
+    new_function("named")()
+
+
+IN_SUB_INTERPRETER = """
+import os, sys, hooks, perftramp
+assert not perftramp.is_active()
+try:
+    perftramp.activate()
+    raise AssertionError
+except RuntimeError as error:
+    assert "main interpreter" in str(error)
+perftramp.deactivate()
+def unnamed(): pass
+unnamed()
+# On 3.11 this code object is the main interpreter's too.
+code, index = os.path.join.__code__, hooks.request_index()
+assert hooks.get_extra(code, index) is None
+hooks.set_extra(code, index, None)
+"""
+
+
+def sub_interpreter(backend):
+    import hooks
+
+    perftramp.activate(backend)
+    os.path.join("a", "b")
+    assert hooks.in_sub_interpreter(IN_SUB_INTERPRETER)
+    assert os.path.join("a", "b") == "a/b" and perftramp.is_active()
+    new_function("named")()
+
+
+def profilers(backend):
+    import cProfile
+
+    perftramp.activate(backend)
+    profile = cProfile.Profile()
+    profile.runcall(new_function("named"))
+    assert [it.callcount for it in profile.getstats() if "named" in str(it.code)] == [1]
+
+
+def off_from_far_down(backend):
+    def descend(depth):
+        if depth:
+            return descend(depth - 1) + 1
+        new_function("named")()
+        perftramp.deactivate()
+        gc.collect()
+        return 0
+
+    perftramp.activate(backend)
+    assert descend(50) == 50
+    new_function("unnamed")()
+
+
+def toggled_under_threads(backend):
+    import threading
+
+    def fibonacci(number):
+        return number if number < 2 else fibonacci(number - 1) + fibonacci(number - 2)
+
+    def work():
+        while not done:
+            results.add(new_function("work", body="return f(8)", f=fibonacci)())
+
+    done, results = False, set()
+    sys.setswitchinterval(1e-5)
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for number in range(150):
+        perftramp.activate(backend, mode="mixed" if number % 3 == 0 else None)
+        if number % 2:
+            perftramp.deactivate()
+    done = True
+    for thread in threads:
+        thread.join()
+    assert results == {21}
+    new_function("unnamed")()
+    perftramp.activate(backend)
+    new_function("named")()
+
+
+def pending_exception(backend):
+    def named():
+        try:
+            yield
+        except KeyError as error:
+            yield error
+
+    generator, error = named(), KeyError("mine")
+    next(generator)
+    perftramp.activate(backend)
+    assert generator.throw(error) is error and error.__context__ is None
+
+
+def errno_kept(backend):
+    import hooks
+
+    perftramp.activate(backend)
+    named = new_function("named")
+    # Finding that its descriptor is gone sets errno in the library.
+    os.closerange(3, 1 << 15)
+    assert hooks.errno_after(named) == 77
+
+
+run_named(globals())

@@ -1,0 +1,50 @@
+"""A process with its own PID and mount namespaces, recorded from outside."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support.install import PROGRAMS, check, need, python_with_wheel
+from support.lab import DEEP, MAP, NO_IMAGE, map_path
+from support.perf import assert_nearly_all
+
+CHAIN = ["<module>", "serve", "inside", "leaf"]
+
+
+def record(lab, perf, python, setup, volume=False):
+    """Returns the container, still running, and its process's id as seen from outside."""
+    need(os.geteuid() == 0, "root")
+    # Its files are in a folder of its own, unless that is a volume shared with the outside.
+    script = 'exec "$@"' if volume else 'mount -t tmpfs none "$PERFTRAMP_DIR" && exec "$@"'
+    command = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", script, "sh"]
+    if setup == NO_IMAGE:
+        command.append(PROGRAMS / "isolated.sh")
+    container = lab.start(*command, python, PROGRAMS / "server.py", env=setup.env)
+    assert container.read_line() == "1"
+    pid = int(check(["pgrep", "-P", str(container.pid)]))
+    lab.pids.update([pid, 1])
+    with perf.attached(setup, pid):
+        container.write_line("inside")
+        container.read_line()
+    return container, pid
+
+
+def test_names_show_while_it_lives(lab, perf, python, setup):
+    record(lab, perf, python, setup)
+    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+
+
+@pytest.mark.parametrize("setup", [MAP, DEEP])
+def test_images_on_a_volume_name_it_after_exit(lab, perf, python, setup):
+    container, _ = record(lab, perf, python, setup, volume=True)
+    container.finish()
+    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+
+
+def test_a_map_that_is_copied_out_names_it_after_exit(lab, perf):
+    container, pid = record(lab, perf, python_with_wheel("frame-pointers"), NO_IMAGE, volume=True)
+    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    shutil.copy(Path(f"/proc/{pid}/root/tmp/perf-1.map"), map_path(pid))
+    container.finish()
+    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)

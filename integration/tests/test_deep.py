@@ -1,0 +1,123 @@
+"""Deep mode: every Python caller, at any depth, with lines."""
+
+import json
+import re
+
+import pytest
+from support.callgrind import per_call
+from support.install import INTERPRETERS, PROGRAMS, VERSIONS, python_with_wheel
+from support.lab import DEEP, FRAME_POINTERS, JITDUMP, LINES, Setup
+from support.perf import BUILDS, Perf, assert_nearly_all
+
+DESCENT = PROGRAMS / "descent.py"
+LEAF = ["leaf", str(PROGRAMS / "leaf.py"), 7]
+MARKER = "py::<more callers>:<perftramp>"
+
+
+def places(sample):
+    """[bare name, file, line] from the outermost frame to the innermost Python one. Any other frame
+    among them, such as [unknown], is kept as it is."""
+    count = max((at + 1 for at, it in enumerate(sample.frames) if it.startswith("py::")), default=0)
+    frames = sample.frames[:count]
+    matches = [
+        (frame, re.fullmatch(r"py::(?:.*\.)?([^:.]+):(.*):(\d+)", frame)) for frame in frames
+    ]
+    return [[it[1], it[2], int(it[3])] if it else frame for frame, it in matches]
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("version", INTERPRETERS)
+@pytest.mark.parametrize("depth", [10, 100, 900])
+def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, record_property):
+    perf = Perf(lab, build)
+    event = ("-e", "cpu-clock", "-F", "499")
+    expected = [*perf.record(LINES, python, DESCENT, depth, event=event).result, LEAF]
+    assert depth <= len(expected) <= depth + 1
+    samples = perf.busy(*(["--max-stack", "1000"] if depth == 900 else []))
+    record_property("share", assert_nearly_all([places(it) for it in samples], expected))
+    assert samples[len(samples) // 2].frames[len(expected)].startswith("_PyEval_EvalFrameDefault")
+
+
+@pytest.mark.parametrize("how", ["late", "fork"])
+def test_frames_from_before_activation_or_a_fork_are_callers_too(perf, python, how):
+    env = {LINES.switch: None} if how == "late" else {}
+    expected = [*perf.record(LINES, python, DESCENT, 60, how, env=env).result, LEAF]
+    assert_nearly_all([places(it) for it in perf.busy()], expected)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("version", [*VERSIONS, "debian"])
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 6))]
+)
+def test_random_call_graphs_give_exactly_the_interpreters_stacks(lab, build, version, seed):
+    python = python_with_wheel(version, "coverage", "debugpy", "gevent")
+    program, perf = (
+        lab.start(python, PROGRAMS / "call_graphs.py", seed, env=LINES.env),
+        Perf(lab, build),
+    )
+    probe = ("-e", f"mem:{int(program.read_line()):#x}:x", "-c", "1", "-m", "1024")
+    with perf.attached(LINES, program.pid, event=probe):
+        program.write_line()
+        program.read_line()
+    expected = json.loads(program.finish().out)
+    assert len({str(it) for it in expected}) > 100
+    assert [places(it) for it in perf.samples("--max-stack", "1000")] == expected
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("version", ["3.6", "3.11"])
+@pytest.mark.parametrize("setup", [DEEP, pytest.param(LINES, marks=pytest.mark.long)])
+def test_django_stacks_reach_the_module(lab, build, version, setup, record_property):
+    script = PROGRAMS / "django_loop.py"
+    program = lab.start(python_with_wheel(version, "django"), script, 1.1, env=setup.env)
+    perf = Perf(lab, build)
+    with perf.attached(setup, program.read_line()):
+        program.write_line()
+        program.read_line()
+    samples = perf.samples()
+    roots = [it.frames[0].startswith(f"py::<module>:{script}") for it in samples if it.python]
+    size = perf.data.stat().st_size / len(samples) * 1000
+    record_property("share", assert_nearly_all(roots, True, at_least=500))
+    record_property("with Python", len(roots) / len(samples))
+    record_property("bytes", size)
+    assert size < 3e6 and max(len(it.python) for it in samples) > 48
+
+
+def test_past_the_limit_stacks_end_in_one_marker(perf, python):
+    done = perf.record(DEEP, python, DESCENT, 900, env={"PERFTRAMP_MAX_NODES": "850"})
+    (warning,) = done.warnings
+    assert "PERFTRAMP_MAX_NODES" in warning
+    assert_nearly_all([it.frames[:2] for it in perf.busy()], [MARKER, f"py::leaf:{LEAF[1]}"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("version", ["3.7"])
+def test_many_callees_cost_no_more_than_a_few(lab, python, record_property):
+    few, many = (per_call(lab, python, LINES.env, callees) for callees in (10, 10000))
+    record_property("instructions", [few, many])
+    assert many <= few * 1.01
+
+
+def test_frame_pointers_still_give_the_true_stack(perf):
+    setup = Setup("deep-fp", settings=DEEP.settings, record=FRAME_POINTERS.record)
+    perf.record(setup, python_with_wheel("frame-pointers"), PROGRAMS / "chain.py")
+    found = [
+        (it.chain[:3], "builtin_sum" in it.frames, "Py_RunMain" in it.frames) for it in perf.busy()
+    ]
+    assert_nearly_all(found, (["<module>", "Cart.total", "Cart.prices"], True, True))
+
+
+@pytest.mark.parametrize(
+    "env, cause",
+    [
+        (JITDUMP.env, "jitdump"),
+        ({"PERFTRAMP_IMAGE": "0"}, "PERFTRAMP_IMAGE"),
+        ({"PERFTRAMP_DIR": "/no/such/folder"}, "/no/such/folder"),
+    ],
+)
+def test_where_it_cannot_work_one_line_says_so_and_mixed_is_used(lab, python, env, cause):
+    done = lab.run(python, PROGRAMS / "status.py", env={**LINES.env, **env})
+    (warning,) = done.err.splitlines()
+    assert cause in warning and "mixed" in warning
+    assert done.result.items() >= {"active": True, "mode": "mixed", "lines": False}.items()

@@ -1,0 +1,195 @@
+"""Whatever happens to our files, the program finishes, and what was written stays valid."""
+
+import os
+import shutil
+import signal
+import stat
+
+import pytest
+from support.files import (
+    names_in_images,
+    names_in_output,
+    output_path,
+    qualnames,
+    read_dump,
+    read_image,
+    read_map,
+)
+from support.install import PROGRAMS, need
+from support.lab import DEEP, JITDUMP, MAP, map_path
+from support.perf import assert_nearly_all
+
+HOSTILE = PROGRAMS / "hostile.py"
+
+
+def new(count):
+    return {f"new_{number}" for number in range(count)}
+
+
+def need_root():
+    need(os.geteuid() == 0, "root")
+
+
+def run_in_own_tmp(lab, python, setup, *arguments, options, kind="tmpfs"):
+    """Run with a /tmp mounted with `options`. Check its files, and return all the names in them."""
+    kept = os.open(lab.files, os.O_RDONLY)
+    script = f'"$@" && for it in /tmp/*; do [ ! -f "$it" ] || cp "$it" /proc/self/fd/{kept}; done'
+    env = {**setup.env, "TMP_OPTIONS": options, "TMP_TYPE": kind, "PERFTRAMP_DIR": None}
+    command = [PROGRAMS / "isolated.sh", "sh", "-c", script, "sh", python, HOSTILE, *arguments]
+    done = lab.run(*command, env=env, pass_fds=[kept])
+    os.close(kept)
+    names = [name for path in lab.files.glob("*.so") for name in read_image(path)]
+    names += [name for path in lab.files.glob("*.map") for _, _, name in read_map(path)]
+    names += [
+        it["name"] for path in lab.files.glob("*.dump") for it in read_dump(path)["functions"]
+    ]
+    return done, set(qualnames(names))
+
+
+def test_lines_from_before_an_exec_go(lab, python, setup):
+    done = lab.run(python, HOSTILE, "exec_again", setup.switch, env=setup.env)
+    names = qualnames(names_in_output(lab, setup, done.pid))
+    assert new(5) <= set(names) and "before_exec_0" not in names and done.err == ""
+
+
+def plant(lab, python, setup, kind):
+    path = output_path(lab, setup, "PID")
+    done = lab.run(python, HOSTILE, "plant", kind, path, setup.switch, env=setup.settings)
+    return done, output_path(lab, setup, done.pid)
+
+
+def test_an_old_file_at_our_path_is_emptied(lab, python, setup):
+    done, path = plant(lab, python, setup, "stale")
+    assert b"stale" not in path.read_bytes() and done.err == ""
+    assert new(5) <= set(qualnames(names_in_output(lab, setup, done.pid)))
+
+
+@pytest.mark.parametrize("setup", [MAP, DEEP])
+@pytest.mark.parametrize("how", ["open", "closed"])
+def test_another_jits_lines_stay(lab, python, setup, how):
+    done = lab.run(python, HOSTILE, "beside_another_jit", how, env=setup.settings)
+    names = [name for _, _, name in read_map(map_path(done.pid))]
+    assert [it for it in names if it.startswith("other")] == [f"other_{it}" for it in range(500)]
+    assert new(500) <= set(qualnames(names)) and "stale" not in qualnames(names)
+
+
+def test_another_jits_dump_stays(lab, python):
+    done = lab.run(python, HOSTILE, "beside_another_dump")
+    assert "PERFTRAMP_DIR" in done.result
+    assert output_path(lab, JITDUMP, done.pid).read_text() == "theirs"
+
+
+@pytest.mark.parametrize("kind", ["symlink", "hardlink", "fifo", "directory", "foreign"])
+def test_nothing_at_our_path_is_followed_overwritten_or_waited_on(lab, python, setup, kind):
+    if kind == "foreign":
+        need_root()
+    (lab.folder / "victim").write_text("precious")
+    done, path = plant(lab, python, setup, kind)
+    if kind == "directory":
+        path.rmdir()
+    else:
+        assert stat.S_ISFIFO(path.stat().st_mode) or path.read_text() == "precious"
+    (warning,) = done.err.splitlines()
+    assert str(path) in warning and "remove it" in warning
+    # An image needs no map.
+    assert setup.uses_dump or new(5) <= set(qualnames(names_in_images(lab, done.pid)))
+
+
+def test_a_closed_descriptor_is_opened_again_and_its_number_left_alone(lab, python, setup):
+    done = lab.run(python, HOSTILE, "closed_descriptors", env=setup.env)
+    assert (lab.folder / "mine").read_bytes() == b"" and done.err == ""
+    assert new(1500) <= set(qualnames(names_in_output(lab, setup, done.pid)))
+
+
+@pytest.mark.parametrize("limit", ["near", "zero"])
+def test_a_file_size_limit_raises_no_signal(lab, python, setup, limit):
+    done = lab.run(python, HOSTILE, "size_limit", limit, env=setup.env)
+    (warning,) = done.err.splitlines()
+    assert "ulimit -f" in warning and "ulimit -f" in str(done.result["problems"])
+    assert "before_4" in qualnames(names_in_output(lab, setup, done.pid))
+    assert setup.uses_dump or "before_4" in qualnames(names_in_images(lab, done.pid))
+
+
+def test_a_file_size_limit_of_zero_from_the_start(lab, python, setup):
+    done = lab.run(python, HOSTILE, "size_limit_at_start", setup.backend, env=setup.settings)
+    assert not done.result["active"] and list(lab.files.iterdir()) == []
+
+
+def test_a_warning_into_a_closed_pipe_raises_no_signal(lab, python, setup):
+    assert lab.run(python, HOSTILE, "warning_into_closed_pipe", env=setup.env).result["problems"]
+
+
+def test_a_full_disk(lab, python, setup):
+    done, names = run_in_own_tmp(lab, python, setup, "full_disk", options="size=2m")
+    (warning,) = done.err.splitlines()
+    assert "free some space" in warning and "before_4" in names
+
+
+@pytest.mark.parametrize("options", ["ro", "noexec"])
+def test_a_read_only_or_noexec_folder(lab, python, setup, options):
+    done, names = run_in_own_tmp(lab, python, setup, "many", options=options)
+    (warning,) = done.err.splitlines()
+    assert "/tmp" in warning
+    works = options == "noexec" and not setup.uses_dump
+    assert (done.result["active"], new(3000) <= names) == (works, works)
+    assert not list(lab.files.glob("*.so"))
+
+
+@pytest.mark.parametrize("setup", [MAP, DEEP])
+def test_a_file_system_that_cannot_reserve_blocks_is_written_with_calls(lab, python, setup):
+    done, _ = run_in_own_tmp(lab, python, setup, "many", options="rw", kind="ramfs")
+    assert new(3000) <= set(qualnames(names_in_images(lab, done.result["pid"]))) and done.err == ""
+
+
+def test_deleted_files_are_reported_and_written_again_on_request(lab, python, setup):
+    done = lab.run(python, HOSTILE, "deleted", setup.backend, env=setup.env)
+    (warning,) = done.err.splitlines()
+    assert "deleted" in warning
+    assert {"<module>", "again_4"} <= set(qualnames(names_in_output(lab, setup, done.pid)))
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, python, setup, when):
+    env = {setup.switch: None} if when == "before" else {}
+    done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, setup.switch, env=env)
+    chain = ["<module>", "run_named", "no_executable_memory", "last", "leaf"]
+    assert_nearly_all([it.chain for it in perf.busy()], chain)
+    assert done.warnings == []
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_with_no_route_to_executable_memory_the_program_runs_unprofiled(lab, python, setup, when):
+    env = {**(setup.env if when == "after" else {}), "PERFTRAMP_IMAGE": "0"}
+    done = lab.run(python, HOSTILE, "no_executable_memory", when, setup.switch, env=env)
+    assert len(done.err.splitlines()) == 1 and "executable" in done.result["reason"]
+
+
+@pytest.mark.parametrize("how, status", [("kill", -signal.SIGKILL), ("exit", 0)])
+def test_sudden_death_loses_nothing(lab, python, setup, how, status):
+    done = lab.run(python, HOSTILE, "die", how, env=setup.env, status=status)
+    names = names_in_output(lab, setup, done.pid)
+    assert {*new(1500), "last", "die.<locals>.<lambda>"} <= set(qualnames(names))
+    assert setup.uses_dump or sorted(names_in_images(lab, done.pid)) == sorted(names)
+
+
+@pytest.mark.parametrize("when", ["at_once", "after_a_call", "in_place"])
+def test_a_worker_that_drops_root_still_writes_names(lab, python, setup, when):
+    need_root()
+    done, names = run_in_own_tmp(lab, python, setup, "drop_root", when, options="rw")
+    assert new(3000) <= names and done.result["problems"] == []
+
+
+def test_a_privileged_host_ignores_the_environment(lab, python, setup):
+    need_root()
+    # A venv's interpreter is known by its folder.
+    privileged = python.with_name(f"setgid-{os.getpid()}")
+    shutil.copy(python.resolve(), privileged)
+    try:
+        os.chown(privileged, 0, 65534)
+        privileged.chmod(0o2755)
+        by_variable = lab.run(privileged, PROGRAMS / "status.py", env=setup.env)
+        by_option = lab.run(privileged, "-X", setup.backend, PROGRAMS / "status.py", env=setup.env)
+    finally:
+        privileged.unlink()
+    assert not by_variable.result["active"] and not map_path(by_variable.pid).exists()
+    assert by_option.result["mode"] == "mixed" and list(lab.files.iterdir()) == []

@@ -1,0 +1,31 @@
+"""A few minutes of CPython's own tests. scripts/regression runs them all."""
+
+import pytest
+from support import regression
+from support.install import VERSIONS, python_without_wheel
+from support.lab import MAP, SETUPS
+
+FILES = ["test_generators", "test_coroutines", "test_exceptions", "test_sys_settrace"]
+#: These mostly wait, so each version runs them in one mode.
+SLOW_FILES = ["test_threading", "test_fork1", "test_gc"]
+CASES = [(file, version, setup) for file in FILES for version in VERSIONS for setup in SETUPS]
+CASES += [
+    (file, version, SETUPS[(row + column) % len(SETUPS)])
+    for row, file in enumerate(SLOW_FILES)
+    for column, version in enumerate(VERSIONS)
+]
+
+
+@pytest.mark.parametrize("file, version, setup", CASES)
+def test_nothing_fails_only_with_names_on(python, file, version, setup):
+    bare = python_without_wheel(version)
+    regressed, _, _, output = regression.compare(python, bare, version, file, setup.env)
+    assert regressed == set(), output[-5000:]
+    assert "\nRan " in output
+
+
+@pytest.mark.parametrize("version", ["3.11"])
+def test_a_failure_that_needs_names_on_is_noticed(python, version):
+    bare = python_without_wheel(version)
+    _, expected, _, _ = regression.compare(python, bare, version, "test_dis", MAP.env)
+    assert "test.test_dis.DisTests.test_loop_quicken" in expected
