@@ -5,7 +5,11 @@ A test that takes `version` runs on 3.6-3.11, and one that takes `setup` with ea
 with the wheel installed.
 """
 
+import os
+import tempfile
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -59,10 +63,17 @@ def python(version):
 
 
 @pytest.fixture
-def lab(tmp_path):
-    lab = Lab(tmp_path)
-    yield lab
-    lab.close()
+def lab(request, tmp_path):
+    # perf inject makes thousands of files, which a disk can take minutes to remove.
+    setup = getattr(request.node, "callspec", None) and request.node.callspec.params.get("setup")
+    memory = os.statvfs("/dev/shm")
+    roomy = memory.f_bavail * memory.f_bsize > 2 << 30 and not memory.f_flag & os.ST_NOEXEC
+    with ExitStack() as stack:
+        if setup and setup.uses_dump and roomy:
+            tmp_path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        lab = Lab(tmp_path)
+        yield lab
+        lab.close()
 
 
 @pytest.fixture

@@ -47,12 +47,14 @@ impl Image {
         ];
 
         let mut head = headers::encode(machine, &segments, &sections);
+        // `encode` has checked that these offsets are under 4 GiB.
+        let head_size = code_end.next_multiple_of(page) as usize;
+        head.try_reserve_exact(head_size - head.len()).map_err(std::io::Error::from)?;
         head.extend_from_slice(&tables.eh_frame);
         head.extend_from_slice(&tables.eh_frame_hdr);
-        // `encode` has checked that these offsets are under 4 GiB.
         head.resize(code_offset as usize, 0);
         head.extend_from_slice(code);
-        head.resize(code_end.next_multiple_of(page) as usize, 0);
+        head.resize(head_size, 0);
         Ok(Self { head, code_offset, symbols })
     }
 

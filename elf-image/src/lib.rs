@@ -77,7 +77,7 @@ pub enum Error {
     /// The rules cannot be expressed in `.eh_frame`.
     #[error("the unwind rules cannot be encoded: {0}")]
     Unwind(gimli::write::Error),
-    /// The storage refused a write.
+    /// The storage refused a write, or there is no memory.
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

@@ -66,6 +66,32 @@ def nested_backends():
     return perftramp.status()
 
 
+def overlapping_blocks():
+    """As those of two threads or tasks may."""
+    import perftramp
+
+    first, second = perftramp.active(), perftramp.active()
+    first.__enter__(), second.__enter__(), first.__exit__()
+    new_function("while_on")()
+    second.__exit__()
+    new_function("while_off")()
+
+
+def classes_made_while_off():
+    """Their code is likely to reuse the addresses of earlier ones."""
+    import gc
+
+    import perftramp
+
+    for number in range(20):
+        names = {}
+        exec(f"class Job{number}:\n def run(self): pass", names)
+        with perftramp.active():
+            names[f"Job{number}"]().run()
+        del names
+        gc.collect()
+
+
 def explicit_failure():
     import perftramp
 

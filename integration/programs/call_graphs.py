@@ -4,6 +4,7 @@ It prints getppid's address, waits for a line, and at the end prints the stack a
 calls, in order, as the interpreter has it.
 """
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -11,13 +12,21 @@ import os
 import random
 import sys
 import threading
+import types
 
+import hooks
+import perftramp
 from greenlet import greenlet
 
 chance = random.Random(int(sys.argv[1]))
 stacks = []
 lock = threading.Lock()
 
+CHANGES = [
+    perftramp.deactivate,
+    functools.partial(perftramp.activate, lines=False),
+    functools.partial(perftramp.activate, mode="mixed", lines=False),
+]
 STATEMENTS = [
     "mark()",
     "pick(fuel)",
@@ -29,6 +38,11 @@ STATEMENTS = [
     "Table()[fuel]",
     "Table().call(fuel=fuel)",
     "thrown_into(fuel)",
+    "drive(fuel)",
+    "closed(fuel)",
+    "unhooked(fuel)",
+    "restart(fuel)",
+    "marked(fuel)",
     "in_thread(fuel)",
     "switch(fuel)",
     "eval(compile('\\n' * fuel + 'pick(fuel)', '<again>', 'eval'))",
@@ -115,8 +129,71 @@ def elsewhere(generator, fuel):
     generator.throw(ValueError(fuel))
 
 
+@types.coroutine
+def pause():
+    yield
+
+
+async def coroutine(fuel, levels):
+    await (coroutine(fuel, levels - 1) if levels else pause())
+    caught(fuel)
+
+
+def drive(fuel):
+    running = coroutine(fuel, 1)
+    running.send(None)
+    with contextlib.suppress(StopIteration):
+        running.send(None)
+
+
+def cleaning_up(fuel):
+    try:
+        yield
+    finally:
+        caught(fuel)
+
+
+def closed(fuel):
+    generator = cleaning_up(fuel)
+    next(generator)
+    generator.close()
+
+
+def unhooked(fuel):
+    """Runs a frame that our hook never sees, as another tool's hook may."""
+    if threading.active_count() == 1:
+        hooks.pass_on(False)
+        hidden(fuel)
+
+
+def hidden(fuel):
+    hooks.pass_on(True)
+    caught(fuel)
+
+
+def restart(fuel):
+    """Names go off, or change their kind, and come back in frames that started meanwhile."""
+    if threading.active_count() == 1 and chance.random() < 0.3:
+        chance.choice(CHANGES)()
+        back_on(fuel)
+
+
+def back_on(fuel):
+    perftramp.activate()
+    caught(fuel)
+
+
+def marked(fuel):
+    """Another tool has taken this code's co_extra."""
+    pick(fuel)
+
+
 def in_thread(fuel):
-    if len(threads) < 6 and threading.current_thread() is threading.main_thread():
+    if (
+        len(stacks) > 250
+        and len(threads) < 6
+        and threading.current_thread() is threading.main_thread()
+    ):
         threads.append(threading.Thread(target=caught, args=[fuel]))
         threads[-1].start()
 
@@ -136,11 +213,13 @@ def switch(fuel):
 
 def main():
     source = ""
-    for number in range(25):
+    for number in range(60):
         body = "".join(f"    {chance.choice(STATEMENTS)}\n" for _ in range(chance.randint(1, 3)))
         source += f"def f{number}(fuel):\n{body}"
     exec(compile(source, "<random>", "exec"), globals())
-    functions.extend(globals()[f"f{number}"] for number in range(25))
+    functions.extend(globals()[f"f{number}"] for number in range(60))
+    hooks.set_extra(marked.__code__, hooks.request_index(), None)
+    hooks.install()
     sys.setswitchinterval(1e-5)
     print(ctypes.cast(ctypes.CDLL(None).getppid, ctypes.c_void_p).value, flush=True)
     sys.stdin.readline()

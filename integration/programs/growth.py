@@ -58,15 +58,20 @@ def threads(count):
 
 
 def forks(count):
+    """Each child names one new function. It checks the size of its own files, and removes them."""
+
     def step(_):
+        inherited = os.path.getsize(perftramp.status()["map"] or perftramp.status()["dump"])
         child = os.fork()
         if child == 0:
             new_function("in_child")()
             status = perftramp.status()
-            for path in [*status["images"], status["map"], status["dump"]]:
-                if path and f"-{os.getpid()}" in os.path.basename(path):
-                    os.unlink(path)
-            os._exit(0 if status["active"] and not status["problems"] else 1)
+            paths = filter(None, [*status["images"], status["map"], status["dump"]])
+            own = [path for path in paths if f"-{os.getpid()}" in os.path.basename(path)]
+            small = sum(map(os.path.getsize, own)) < inherited + (130 << 10)
+            for path in own:
+                os.unlink(path)
+            os._exit(0 if own and small and status["active"] and not status["problems"] else 1)
         assert os.waitpid(child, 0)[1] == 0
 
     return growth(step, count)

@@ -1,7 +1,9 @@
 """A host, and a machine, that do not leave our files alone."""
 
+import _thread
 import contextlib
 import ctypes
+import functools
 import os
 import resource
 import signal
@@ -160,12 +162,65 @@ def full_disk():
 
 
 def deleted(backend):
+    from leaf import leaf
+
+    leaf(0)
     for path in [output(), *perftramp.status()["images"]]:
         os.unlink(path)
     result = many("50")
     perftramp.activate(backend)
-    call_new(5, "again")
+    new_function("again", body="leaf()", leaf=leaf)()
     return result
+
+
+def stderr_reused(how):
+    """Descriptor 2 becomes the user's file, as Python or as C would open it."""
+    os.close(2)
+    assert os.open("mine", os.O_WRONLY | os.O_CREAT) == 2
+    os.set_inheritable(2, how == "inheritable")
+    return many()
+
+
+def out_of_memory(spare):
+    """With no memory left, calls new functions, here and in a thread that has made no call."""
+    malloc, free = ctypes.CDLL(None).malloc, ctypes.CDLL(None).free
+    malloc.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    functions = [eval(compile("lambda: 0", f"file {number}", "eval")) for number in range(1200)]
+    go, done = threading.Lock(), threading.Lock()
+    go.acquire(), done.acquire(), functions[0]()
+    steps = [functools.partial(it) for it in [done.release, go.acquire, functions[0], done.release]]
+    _thread.start_new_thread(list, (map(functools.partial.__call__, steps),))
+    done.acquire()
+
+    kept, sizes = malloc(int(spare)), [65536, 4096, *range(1032, 0, -16)]
+    malloc(64)
+    with open("/proc/self/statm") as statm:
+        size = int(statm.read().split()[0]) * 4096
+    resource.setrlimit(resource.RLIMIT_AS, (size + (1 << 20), -1))
+    for size in sizes:
+        while malloc(size):
+            pass
+    go.release(), done.acquire(timeout=1)
+    free(kept)
+    for function in functions:
+        try:
+            function()
+        except MemoryError:
+            pass
+    os._exit(0)
+
+
+def fork_then_exec():
+    def known():
+        pass
+
+    known()
+    child = ctypes.PyDLL(None).fork()
+    if child == 0:
+        known()
+        os.execv("/bin/true", ["true"])
+    assert os.waitpid(child, 0)[1] == 0
+    return child
 
 
 def deny_write_execute():
@@ -252,7 +307,7 @@ def precompiled():
     import json.decoder
     import textwrap
 
-    counts = [perftramp.precompile(it) for it in [textwrap, json.JSONDecoder, call_new]]
+    counts = [perftramp.precompile(it) for it in [textwrap, json.JSONDecoder, call_new, json]]
     before = perftramp.status()["names"]
     child = os.fork()
     if child == 0:

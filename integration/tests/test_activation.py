@@ -63,7 +63,7 @@ def test_newer_interpreters_are_left_alone(lab, python):
 
 
 @pytest.mark.parametrize("version", WITH_OWN_SUPPORT)
-@pytest.mark.parametrize("check", ["sys_functions", "package"])
+@pytest.mark.parametrize("check", ["sys_functions", "package", "overlapping_blocks"])
 def test_the_api_switches_names_on_and_off(lab, python, check):
     done = lab.run(python, API, check)
     names = qualnames(names_in_output(lab, MAP, done.pid))

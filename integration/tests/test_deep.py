@@ -5,7 +5,7 @@ import re
 
 import pytest
 from support.callgrind import per_call
-from support.install import INTERPRETERS, PROGRAMS, VERSIONS, python_with_wheel
+from support.install import INTERPRETERS, PROGRAMS, VERSIONS, compiled, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, LINES, Setup
 from support.perf import BUILDS, Perf, assert_nearly_all
 
@@ -52,10 +52,8 @@ def test_frames_from_before_activation_or_a_fork_are_callers_too(perf, python, h
 )
 def test_random_call_graphs_give_exactly_the_interpreters_stacks(lab, build, version, seed):
     python = python_with_wheel(version, "coverage", "debugpy", "gevent")
-    program, perf = (
-        lab.start(python, PROGRAMS / "call_graphs.py", seed, env=LINES.env),
-        Perf(lab, build),
-    )
+    env = {**LINES.env, "PYTHONPATH": compiled(PROGRAMS / "hooks.c", version).parent}
+    program, perf = lab.start(python, PROGRAMS / "call_graphs.py", seed, env=env), Perf(lab, build)
     probe = ("-e", f"mem:{int(program.read_line()):#x}:x", "-c", "1", "-m", "1024")
     with perf.attached(LINES, program.pid, event=probe):
         program.write_line()
@@ -81,14 +79,20 @@ def test_django_stacks_reach_the_module(lab, build, version, setup, record_prope
     record_property("share", assert_nearly_all(roots, True, at_least=500))
     record_property("with Python", len(roots) / len(samples))
     record_property("bytes", size)
+    assert len(roots) > 0.85 * len(samples), "too many stacks have no Python frame at all"
     assert size < 3e6 and max(len(it.python) for it in samples) > 48
 
 
-def test_past_the_limit_stacks_end_in_one_marker(perf, python):
-    done = perf.record(DEEP, python, DESCENT, 900, env={"PERFTRAMP_MAX_NODES": "850"})
+def test_past_the_limit_new_paths_end_in_one_marker_and_known_ones_stay_whole(perf, python):
+    done = perf.record(
+        DEEP, python, PROGRAMS / "many_paths.py", env={"PERFTRAMP_MAX_NODES": "3000"}
+    )
     (warning,) = done.warnings
     assert "PERFTRAMP_MAX_NODES" in warning
-    assert_nearly_all([it.frames[:2] for it in perf.busy()], [MARKER, f"py::leaf:{LEAF[1]}"])
+    samples = perf.busy()
+    part = len(samples) * 2 // 5
+    assert_nearly_all([it.frames[:2] for it in samples[:part]], [MARKER, f"py::leaf:{LEAF[1]}"])
+    assert_nearly_all([it.chain for it in samples[-part:]], ["<module>", "known", "leaf"])
 
 
 @pytest.mark.long

@@ -3,7 +3,7 @@
 import pytest
 from support.files import names_in_images, names_in_output, qualnames
 from support.install import PROGRAMS, mostly_long, python_with_wheel
-from support.lab import NO_IMAGE, map_path
+from support.lab import NO_IMAGE, SETUPS, map_path
 from support.perf import assert_nearly_all
 
 FORKING = PROGRAMS / "forking.py"
@@ -77,10 +77,17 @@ def test_children_that_exec_get_no_files_and_no_descriptors(lab, python, setup):
     assert f"-{done.pid}" not in done.result["descriptors"]
 
 
+@pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_dump])
+def test_with_images_a_child_that_runs_nothing_new_makes_no_files(lab, python, setup):
+    child = lab.run(python, HOSTILE, "fork_then_exec", env=setup.env).result
+    assert not map_path(child).exists() and not list(lab.files.glob(f"*-{child}-*"))
+
+
 def test_precompiled_code_needs_no_new_name_in_a_child(lab, python, setup):
     done = lab.run(python, HOSTILE, "precompiled", env=setup.env)
     names = qualnames(names_in_output(lab, setup, done.pid))
     assert {"TextWrapper._wrap_chunks", "indent.<locals>.prefixed_lines", "call_new"} <= set(names)
     assert "JSONDecoder.raw_decode" in names
-    assert done.result["new_in_child"] == 0 and done.result["counts"][1:] == [3, 1]
-    assert lab.run(python, HOSTILE, "precompiled").result["counts"] == [0, 0, 0]
+    assert done.result["new_in_child"] == 0 and done.result["counts"][1:3] == [3, 1]
+    assert "JSONEncoder.iterencode" in names, "from a submodule"
+    assert lab.run(python, HOSTILE, "precompiled").result["counts"] == [0] * 4

@@ -60,7 +60,7 @@ def test_nothing_grows_without_new_names(lab, python, setup, kind, usual, times)
 
 
 @sized(40)
-def test_nothing_grows_with_forks(lab, python, setup, count):
+def test_a_parent_does_not_grow_with_forks_and_a_childs_files_are_small(lab, python, setup, count):
     assert_flat(lab.run(python, GROWTH, "forks", count, env=setup.env).result)
 
 

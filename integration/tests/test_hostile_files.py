@@ -141,11 +141,27 @@ def test_a_file_system_that_cannot_reserve_blocks_is_written_with_calls(lab, pyt
     assert new(3000) <= set(qualnames(names_in_images(lab, done.result["pid"]))) and done.err == ""
 
 
-def test_deleted_files_are_reported_and_written_again_on_request(lab, python, setup):
-    done = lab.run(python, HOSTILE, "deleted", setup.backend, env=setup.env)
-    (warning,) = done.err.splitlines()
-    assert "deleted" in warning
-    assert {"<module>", "again_4"} <= set(qualnames(names_in_output(lab, setup, done.pid)))
+def test_deleted_files_are_reported_and_written_again_on_request(perf, python, setup):
+    done = perf.record(setup, python, HOSTILE, "deleted", setup.backend)
+    (warning,) = done.warnings
+    assert "deleted" in warning and "deleted" in str(done.result["problems"])
+    assert_nearly_all([it.chain[-2:] for it in perf.busy()], ["again", "leaf"])
+
+
+@pytest.mark.parametrize("how", ["plain", "inheritable"])
+def test_a_warning_does_not_go_into_a_file_that_took_stderrs_number(lab, python, setup, how):
+    env = {**setup.env, "PERFTRAMP_MAX_NAMES": 2000}
+    assert lab.run(python, HOSTILE, "stderr_reused", how, env=env).result["problems"]
+    assert (lab.folder / "mine").read_bytes() == b""
+
+
+@pytest.mark.parametrize("spare", [16, 2100, 9000])
+def test_running_out_of_memory_does_not_end_the_program(lab, python, setup, spare):
+    done = lab.run(
+        python, HOSTILE, "out_of_memory", spare, env={**setup.env, "MALLOC_ARENA_MAX": 1}
+    )
+    (warning,) = done.warnings
+    assert "out of memory" in warning
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

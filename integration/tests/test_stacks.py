@@ -24,8 +24,9 @@ EXPECTED = [
 @pytest.mark.parametrize("version", INTERPRETERS)
 def test_a_busy_leaf_carries_its_chain(lab, build, python, setup, record_property):
     perf = Perf(lab, build)
-    # The default folder, which is also the only one where libdw finds jitted code.
-    done = perf.record(setup, python, CHAIN, env={"PERFTRAMP_DIR": None})
+    # The default folder is the only one where libdw finds jitted code.
+    env = {"PERFTRAMP_DIR": None} if build == "libdw" or not setup.uses_dump else {}
+    done = perf.record(setup, python, CHAIN, env=env)
     samples = perf.busy()
     lab.pids.update(it.pid for it in samples)
     record_property("share", assert_nearly_all([it.python for it in samples], EXPECTED))
@@ -54,7 +55,8 @@ def test_a_second_recording_of_a_running_process_names_newer_functions(lab, perf
     server = lab.start(python, PROGRAMS / "server.py", env=setup.env)
     server.read_line()
     # perf copies files into its cache under HOME when it cannot link them.
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as home:
+    other = "/tmp" if lab.files.is_relative_to("/dev/shm") else "/dev/shm"
+    with tempfile.TemporaryDirectory(dir=other) as home:
         assert os.stat(home).st_dev != lab.files.stat().st_dev
         for name, env in [("first", {"HOME": home}), ("second", {"HOME": home}), ("third", {})]:
             with perf.attached(setup, server.pid, env):

@@ -67,7 +67,7 @@ def assert_gdb_shows(text, innermost):
 
 def gdb():
     need(shutil.which("gdb"), "gdb")
-    return ["gdb", "-nx", "-batch", "--readnever", "-iex", "set auto-load off"]
+    return ["gdb", "-nx", "-batch", "-iex", "set auto-load off"]
 
 
 def test_gdb_attaches_and_shows_names(lab, python, setup):

@@ -25,7 +25,7 @@ pub struct PerfMap<W = File> {
 
 impl PerfMap {
     /// Opens this process's map for appending, and creates it for its owner alone if it is missing.
-    /// Links and special files at the path are refused. Lines already there are kept.
+    /// Links, special files and other users' files are refused. Lines already there are kept.
     pub fn open() -> io::Result<Self> {
         let file = OpenOptions::new()
             .append(true)
@@ -34,9 +34,10 @@ impl PerfMap {
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
             .open(path(std::process::id()))?;
         let found = file.metadata()?;
-        if !found.is_file() || found.nlink() != 1 {
+        // SAFETY: geteuid has no preconditions.
+        if !found.is_file() || found.nlink() != 1 || found.uid() != unsafe { libc::geteuid() } {
             return Err(io::Error::other(
-                "the perf map's path holds a hard link or a special file",
+                "a link, a special file or another user's file is in the way",
             ));
         }
         Ok(Self::new(file))

@@ -14,8 +14,6 @@
 //! arbitrarily: never give an address a second name. The format is described in the kernel's
 //! `tools/perf/Documentation/jit-interface.txt`.
 
-#![forbid(unsafe_code)]
-
 mod entry;
 mod file;
 

@@ -1,10 +1,10 @@
 //! Switching names on and off, and saying how things stand. Every entry point comes through here.
 
 use crate::cpython::{self, Code, Python};
-use crate::hook;
 use crate::problem::{self, Kind, Problem};
 use crate::registry::{self, Insist, Summary};
 use crate::settings::{Mode, Request, Settings};
+use crate::{allocator, hook, stderr};
 
 const IN_SUB_INTERPRETER: &str = "only the main interpreter can be named; activate it there";
 
@@ -17,10 +17,7 @@ pub struct Status {
 
 /// An explicit activation. On failure nothing has changed, and nothing is printed.
 pub fn activate(py: Python, request: Request) -> Result<(), Problem> {
-    let result = switch_on(py, request, Insist::OnEveryFile);
-    if result.is_err() {
-        problem::clear();
-    }
+    let result = problem::unless_failed(|| switch_on(py, request, Insist::OnEveryFile));
     problem::announce();
     result
 }
@@ -37,6 +34,8 @@ fn switch_on(py: Python, request: Request, insist: Insist) -> Result<(), Problem
         return Err(Problem::new(Kind::Interpreter, IN_SUB_INTERPRETER));
     }
     py.check_hook_place()?;
+    stderr::remember();
+    allocator::forget_shortage();
     let mut settings = Settings::read(request)?;
     cpython::expect_unseen_code(py);
     hook::notice_fork(py);
@@ -62,7 +61,9 @@ pub fn why_off(py: Python) -> Option<String> {
 
 pub fn status(py: Python) -> Result<Status, Problem> {
     let why_off = why_off(py);
-    Ok(Status { why_off, summary: registry::lock()?.summary(), problems: problem::noted() })
+    let (summary, mut problems) = (registry::lock()?.summary(), problem::noted());
+    problems.extend(summary.missing.as_ref().map(Problem::to_string));
+    Ok(Status { why_off, summary, problems })
 }
 
 /// Names `code` ahead of its first call, and says whether it has a name now.

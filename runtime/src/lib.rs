@@ -26,6 +26,7 @@
 )]
 
 mod activation;
+mod allocator;
 mod arch;
 mod cpython;
 mod files;
@@ -36,3 +37,4 @@ mod problem;
 mod python_module;
 mod registry;
 mod settings;
+mod stderr;

@@ -27,6 +27,8 @@ pub enum Topic {
     Failure,
     NameLimit,
     NodeLimit,
+    /// For `status()` alone: the program does nothing wrong, and its output must stay as it is.
+    Unannounced,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,49 +111,23 @@ pub fn noted() -> Vec<String> {
     LOG.try_lock().map(|log| log.noted.iter().map(Problem::to_string).collect()).unwrap_or_default()
 }
 
-/// Forgets what has been noted, when a new attempt starts or an exception has told the user.
-pub fn clear() {
-    if let Some(mut log) = LOG.try_lock() {
-        log.noted.clear();
-    }
+/// Runs `attempt`, and forgets what it has noted if it fails: its error tells the user.
+pub fn unless_failed<T>(attempt: impl FnOnce() -> Result<T, Problem>) -> Result<T, Problem> {
+    let before = LOG.try_lock().map(|log| log.noted.clone());
+    attempt().inspect_err(|_| {
+        if let (Some(mut log), Some(before)) = (LOG.try_lock(), before) {
+            log.noted = before;
+        }
+    })
 }
 
 pub fn announce() {
     let Some(mut log) = LOG.try_lock() else { return };
     let Log { noted, announced } = &mut *log;
     for problem in noted.iter().rev() {
-        if !announced.contains(&problem.topic) {
+        if problem.topic != Topic::Unannounced && !announced.contains(&problem.topic) {
             announced.push(problem.topic);
-            write_to_stderr(format!("perftramp: {problem}\n").as_bytes());
+            crate::stderr::write(format!("perftramp: {problem}\n").as_bytes());
         }
-    }
-}
-
-/// Writes without letting a closed pipe or a file size limit kill the host with a signal.
-fn write_to_stderr(line: &[u8]) {
-    // SAFETY: the sets are initialised before use, the mask is restored, and a signal is taken only
-    // if our own write has just raised it.
-    unsafe {
-        let set_of = |signals: &[libc::c_int]| {
-            let mut set = std::mem::zeroed();
-            libc::sigemptyset(&mut set);
-            signals.iter().for_each(|&signal| _ = libc::sigaddset(&mut set, signal));
-            set
-        };
-        let mut before = set_of(&[]);
-        libc::pthread_sigmask(
-            libc::SIG_BLOCK,
-            &set_of(&[libc::SIGPIPE, libc::SIGXFSZ]),
-            &mut before,
-        );
-        if libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) < 0 {
-            let raised: &[_] = match io::Error::last_os_error().raw_os_error() {
-                Some(libc::EPIPE) => &[libc::SIGPIPE],
-                Some(libc::EFBIG) => &[libc::SIGXFSZ],
-                _ => &[],
-            };
-            libc::sigtimedwait(&set_of(raised), std::ptr::null_mut(), &std::mem::zeroed());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
     }
 }

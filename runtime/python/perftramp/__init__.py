@@ -9,6 +9,8 @@ On Python 3.12 and later these functions forward to the interpreter's own suppor
 """
 
 # This is imported at start-up when a switch is on, so it must not import `typing`.
+import _thread
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -61,8 +63,9 @@ def status() -> "Status":
 def precompile(code_or_module: object) -> int:
     """Name code ahead of its first call, so that forked workers inherit the name.
 
-    Takes a code object, a function, a class or a module, with all that is defined inside it.
-    Returns the number of code objects named, which is 0 while names are off.
+    Takes a code object, a function, a class or a module, with all that is defined inside it,
+    or inside a package's imported submodules. Returns the number of code objects named, which is
+    0 while names are off.
     """
     from ._collect import code_in
 
@@ -72,23 +75,49 @@ def precompile(code_or_module: object) -> int:
 class active:
     """Name the calls made inside a `with` block, then go back to how things were.
 
-    The arguments are those of `activate()`.
+    The arguments are those of `activate()`. Names are on or off for the whole process, so where the
+    blocks of several threads or tasks overlap, they stay on until the last one ends.
     """
+
+    #: The open blocks, oldest first.
+    _open: "List[active]" = []
+    #: How things were before the first of them, if names were on.
+    _before: "Optional[active]" = None
 
     def __init__(
         self, backend: str = "perf", *, mode: "Optional[str]" = None, lines: "Optional[bool]" = None
     ) -> None:
         self._backend, self._mode, self._lines = backend, mode, lines
-        self._before: List[Status] = []
+
+    def _activate(self) -> None:
+        activate(self._backend, mode=self._mode, lines=self._lines)
 
     def __enter__(self) -> None:
-        before = status()
-        activate(self._backend, mode=self._mode, lines=self._lines)
-        self._before.append(before)
+        with _blocks_lock:
+            if not active._open:
+                now = status()
+                backend = now["backend"]
+                before = active(backend, mode=now["mode"], lines=now["lines"]) if backend else None
+                active._before = before
+            self._activate()
+            active._open.append(self)
 
     def __exit__(self, *exception: object) -> None:
-        before = self._before.pop()
-        if before["active"]:
-            activate(before["backend"] or self._backend, mode=before["mode"], lines=before["lines"])
-        else:
-            deactivate()
+        with _blocks_lock:
+            active._open.remove(self)
+            remaining = active._open[-1] if active._open else active._before
+            if remaining is None:
+                deactivate()
+            else:
+                remaining._activate()
+
+
+def _new_lock() -> None:
+    global _blocks_lock
+    _blocks_lock = _thread.RLock()
+
+
+_blocks_lock = _thread.RLock()
+if sys.version_info >= (3, 7):
+    # The thread that holds the lock may not exist in a child.
+    os.register_at_fork(after_in_child=_new_lock)

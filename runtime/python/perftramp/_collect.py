@@ -1,16 +1,23 @@
 """Finding the code that a module, a class or a function defines, without running any of it."""
 
 import gc
+import sys
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Dict, Iterable, Iterator, List
 
 
 def code_in(root: object) -> List[CodeType]:
-    """Return the code objects in `root`, each before those that it defines."""
+    """Return the code objects in `root`."""
     if isinstance(root, CodeType):
         outermost: Iterable[CodeType] = [root]
     elif isinstance(root, ModuleType):
-        outermost = _functions_under(vars(root).values(), root.__name__)
+        inside = [
+            it for name, it in list(sys.modules.items()) if name.startswith(f"{root.__name__}.")
+        ]
+        modules = [root, *(it for it in inside if type(it) is ModuleType)]
+        outermost = [
+            code for it in modules for code in _functions_under(vars(it).values(), it.__name__)
+        ]
     elif isinstance(root, type) or _wraps_functions(root):
         outermost = _functions_under([root], getattr(root, "__module__", None))
     else:

@@ -31,7 +31,7 @@ def load() -> None:
         ) from error
     _loaded = True
     if sys.version_info >= (3, 7):
-        # A child makes its files at its first Python call. This gives it one, even if it only goes
+        # A child notices the fork at its first Python call. This gives it one, even if it only goes
         # on with the frames that it has inherited.
         os.register_at_fork(after_in_child=lambda: None)
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::layout::Position;
+use super::layout::{Position, THREAD_FRAME};
 use super::{Code, Object, Python};
 
 /// A frame that is running, or about to.
@@ -10,6 +10,39 @@ use super::{Code, Object, Python};
 pub struct Frame {
     pub(super) py: Python,
     address: *const c_void,
+}
+
+impl Python {
+    fn frame(self, address: *const c_void) -> Option<Frame> {
+        (!address.is_null()).then_some(Frame { py: self, address })
+    }
+
+    /// # Safety
+    /// `thread` is a thread state.
+    unsafe fn innermost_frame(self, thread: *const c_void) -> Option<Frame> {
+        let follow = |at: *const c_void, offset| {
+            // SAFETY: the layout says so. A state that is still being set up holds null.
+            (!at.is_null()).then(|| unsafe { at.byte_add(offset).cast::<*const c_void>().read() })
+        };
+        self.frame(match self.layout().inlining {
+            Some(it) => follow(follow(thread, it.thread_cframe)?, it.cframe_frame)?,
+            None => follow(thread, THREAD_FRAME)?,
+        })
+    }
+
+    /// The frames of all the main interpreter's threads. No Python code may run while they are in use.
+    pub fn running_frames(self) -> impl Iterator<Item = Frame> {
+        let (api, some) =
+            (self.api(), |thread: *mut c_void| Some(thread).filter(|it| !it.is_null()));
+        // SAFETY: threads leave the list, and frames end, only under the GIL.
+        unsafe {
+            let first = some((api.PyInterpreterState_ThreadHead)(self.main_interpreter()));
+            std::iter::successors(first, move |&thread| some((api.PyThreadState_Next)(thread)))
+                .flat_map(move |thread| {
+                    std::iter::successors(self.innermost_frame(thread), |it| it.back())
+                })
+        }
+    }
 }
 
 impl Frame {
@@ -35,28 +68,19 @@ impl Frame {
         unsafe { Object::borrow(self.py, self.read(self.py.layout().frame_code)).map(Code) }
     }
 
-    fn other(self, address: *const c_void) -> Option<Self> {
-        (!address.is_null()).then_some(Self { py: self.py, address })
-    }
-
     /// The caller of a running frame, which runs for longer still.
     pub fn back(self) -> Option<Self> {
         // SAFETY: the layout says so.
-        self.other(unsafe { self.read(self.py.layout().frame_back) })
+        self.py.frame(unsafe { self.read(self.py.layout().frame_back) })
     }
 
     /// The caller of the frame that the hook has just been given. On 3.11 that is not linked yet.
     pub fn starter(self) -> Option<Self> {
-        let Some(inlining) = self.py.layout().inlining else { return self.back() };
-        // SAFETY: a thread that holds the GIL has a state, which always has a C frame.
-        self.other(unsafe {
-            let follow =
-                |at: *const c_void, offset| at.byte_add(offset).cast::<*const c_void>().read();
-            follow(
-                follow((self.py.api().PyThreadState_Get)(), inlining.thread_cframe),
-                inlining.cframe_frame,
-            )
-        })
+        match self.py.layout().inlining {
+            // SAFETY: a thread that holds the GIL has a state.
+            Some(_) => unsafe { self.py.innermost_frame((self.py.api().PyThreadState_Get)()) },
+            None => self.back(),
+        }
     }
 
     /// Tells this frame's current instruction from the others of its code.

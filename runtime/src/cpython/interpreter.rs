@@ -14,7 +14,7 @@ const PY_EVAL_INPUT: c_int = 258;
 
 impl Python {
     /// The interpreter that was made first, and so is last in the list.
-    fn main_interpreter(self) -> *mut c_void {
+    pub(super) fn main_interpreter(self) -> *mut c_void {
         let api = self.api();
         // SAFETY: the list changes only under the GIL.
         let interpreters = unsafe {

@@ -1,6 +1,7 @@
 //! Where each version keeps the fields that we read, in bytes. Offsets do not change within a minor
 //! version. The tests compile [`Layout::fields`] against each interpreter's own headers.
 
+pub const OBJECT_REFERENCES: usize = 0;
 pub const OBJECT_TYPE: usize = 8;
 pub const OBJECT_SIZE: usize = 16;
 pub const TUPLE_ITEMS: usize = 24;
@@ -11,6 +12,8 @@ pub const STR_STATE: usize = 32;
 pub const STR_COMPACT_ASCII: u8 = 0x60;
 pub const STR_ASCII_DATA: usize = 48;
 pub const THREAD_INTERPRETER: usize = 16;
+/// In versions without [`Inlining`].
+pub const THREAD_FRAME: usize = 24;
 
 /// Where a function's qualified name is to be found.
 #[derive(Clone, Copy)]
@@ -133,6 +136,7 @@ impl Layout {
     /// Every number that we rely on, beside the C expression that it stands for.
     pub fn fields(&self) -> Vec<(&'static str, usize)> {
         let mut fields = vec![
+            ("offsetof(PyObject, ob_refcnt)", OBJECT_REFERENCES),
             ("offsetof(PyObject, ob_type)", OBJECT_TYPE),
             ("offsetof(PyVarObject, ob_size)", OBJECT_SIZE),
             ("offsetof(PyTupleObject, ob_item)", TUPLE_ITEMS),
@@ -164,6 +168,8 @@ impl Layout {
                 ("offsetof(PyFunctionObject, func_version)", inlining.function_version),
                 ("offsetof(PyTypeObject, tp_dict)", inlining.type_dict),
             ]);
+        } else {
+            fields.push(("offsetof(PyThreadState, frame)", THREAD_FRAME));
         }
         match self.position {
             Position::Index { .. } => fields.extend([

@@ -137,6 +137,12 @@ impl Owned {
         unsafe { Object::borrow(py, raw) }.map(Self)
     }
 
+    /// Whether anyone else refers to the object.
+    pub fn is_shared(&self) -> bool {
+        // SAFETY: every object has a count.
+        unsafe { self.0.read::<isize>(layout::OBJECT_REFERENCES) > 1 }
+    }
+
     pub fn into_raw(self) -> RawObject {
         std::mem::ManuallyDrop::new(self).0.raw()
     }

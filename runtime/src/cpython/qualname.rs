@@ -21,8 +21,8 @@ const LOAD_CONST: u8 = 100;
 const MAKE_FUNCTION: u8 = 132;
 const EXTENDED_ARG: u8 = 144;
 
-/// Entries outlive their code. They are overwritten as addresses are reused, and dropped at this count.
-const MOST_ENTRIES: usize = 1 << 20;
+/// Entries for dead code are dropped when the table has doubled, and has at least this many.
+const FEWEST_TO_PRUNE: usize = 1 << 10;
 /// Deeper nesting than the parser allows can only be made by hand.
 const MOST_NESTING: u32 = 100;
 
@@ -31,14 +31,22 @@ const MOST_NESTING: u32 = 100;
 type Key = (usize, u32);
 
 struct Known {
-    /// From the addresses of the bare name and the file name; it tells a dead code object's entry.
+    /// Held so that no other code can get its address. Freeing bytes runs no Python code.
+    bytecode: Owned,
+    /// From the addresses of the bare name and the file name, since functions can share bytecode.
     check: usize,
     /// Escaped; `None` if it is the bare name.
     qualname: Option<Box<[u8]>>,
 }
 
 #[derive(Default)]
-struct Table(HashMap<Key, Known>);
+struct Table {
+    known: HashMap<Key, Known>,
+    prune_at: usize,
+}
+
+// SAFETY: the table is used only with the GIL held.
+unsafe impl Send for Table {}
 
 static TABLE: Mutex<Option<Table>> = Mutex::new(None);
 /// `gc.get_objects`, while a walk is owed.
@@ -126,18 +134,21 @@ fn walk_heap(py: Python) -> Option<()> {
 impl Table {
     fn get(&self, code: Code) -> Option<&Known> {
         let (key, check) = identify(code)?;
-        self.0.get(&key).filter(|known| known.check == check)
+        self.known.get(&key).filter(|known| known.check == check)
     }
 
     fn insert(&mut self, code: Code, qualname: Object) -> Option<()> {
         let (key, check) = identify(code)?;
         let is_bare = code.bare_name()?.raw() == qualname.raw();
         let qualname = if is_bare { None } else { Some(escaped(qualname.as_text()?)?.into()) };
-        if self.0.len() >= MOST_ENTRIES {
-            self.0.clear();
+        if self.known.len() >= self.prune_at {
+            self.known.retain(|_, known| known.bytecode.is_shared());
+            self.prune_at = (self.known.len() * 2).max(FEWEST_TO_PRUNE);
         }
-        self.0.try_reserve(1).ok()?;
-        self.0.insert(key, Known { check, qualname });
+        self.known.try_reserve(1).ok()?;
+        let bytecode =
+            bytecode(code).filter(|it| it.is_exactly(code.0.py.api().PyBytes_Type))?.to_owned();
+        self.known.insert(key, Known { bytecode, check, qualname });
         Some(())
     }
 

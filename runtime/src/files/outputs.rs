@@ -1,8 +1,10 @@
 //! The perf map and the jitdump: what each says about a trampoline.
 
+use std::hash::BuildHasher;
 use std::io;
 use std::path::Path;
 
+use hashbrown::DefaultHashBuilder;
 use jitdump::{Function, JitDump, Marker, SourceLine, Unwinding};
 use perfmap_writer::{Entry, PerfMap};
 
@@ -109,8 +111,8 @@ fn source(record: &Record) -> SourceLine<'static> {
 /// The trampoline, with its unreachable padding made unique. Some versions of perf derive a function's
 /// build id from its code alone, and then show one cached name for all functions with the same code.
 fn salted(trampoline: &Trampoline, address: Address) -> Vec<u8> {
-    use std::hash::{BuildHasher, RandomState};
-    let salt = RandomState::new().hash_one((std::process::id(), address)).to_ne_bytes();
+    let unique = (std::process::id(), std::time::SystemTime::now(), address);
+    let salt = DefaultHashBuilder::default().hash_one(unique).to_ne_bytes();
     let mut code = trampoline.slot.clone();
     code.iter_mut().skip(trampoline.length).zip(salt).for_each(|(byte, salt)| *byte = salt);
     code

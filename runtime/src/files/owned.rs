@@ -28,6 +28,10 @@ impl OwnedFile {
     /// Creates `perftramp-PID-RANDOM.EXTENSION` in `directory`.
     pub fn create_in(directory: &Path, extension: &str) -> io::Result<Self> {
         let prefix = format!("perftramp-{}-", std::process::id());
+        // tempfile has thread-local state, which the C library must be able to allocate.
+        if crate::allocator::ran_out() {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
         let made = tempfile::Builder::new()
             .prefix(&prefix)
             .suffix(extension)

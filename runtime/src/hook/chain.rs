@@ -4,10 +4,10 @@
 //! are first. If a later tool stands before us, we stay, pass frames straight on, and leave when it has
 //! put us back. All state here changes under the GIL.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
+use super::per_thread::PerThread;
 use super::{GATE, running};
 use crate::arch;
 use crate::cpython::{Evaluator, Python};
@@ -119,14 +119,12 @@ pub fn switch_off(py: Python) {
 /// Calls a tool that replaced us and that we have replaced in turn. It did not pass our trial frame on,
 /// but it may pass others to the hook that it found, which is us: those must not go round for ever.
 unsafe extern "C" fn through_replacer(first: usize, second: usize, third: usize) -> usize {
-    thread_local! {
-        static HANDED_OVER: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
-    }
+    static HANDED_OVER: PerThread = PerThread::new(None);
     // SAFETY: an evaluator is called with the GIL held.
     let takes_thread = unsafe { Python::loaded() }.is_some_and(|py| py.layout().hook_takes_thread);
-    let call = (first, if takes_thread { second } else { 0 });
-    let outer = HANDED_OVER.replace(call);
-    let evaluator = load(&FOUND_EARLIER).filter(|_| outer == call).or(load(&FOUND));
+    let (frame, outer) = (if takes_thread { second } else { first }, HANDED_OVER.get());
+    let goes_round = outer == frame || !HANDED_OVER.set(frame);
+    let evaluator = load(&FOUND_EARLIER).filter(|_| goes_round).or(load(&FOUND));
     // SAFETY: the arguments are the interpreter's own.
     let result = evaluator.map_or(0, |evaluator| unsafe { evaluator(first, second, third) });
     HANDED_OVER.set(outer);

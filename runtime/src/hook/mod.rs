@@ -4,6 +4,7 @@
 mod callers;
 mod chain;
 pub mod gate;
+mod per_thread;
 pub mod running;
 pub mod sites;
 mod stack;
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 
 use self::gate::GATE;
 use self::running::Running;
+use crate::allocator;
 use crate::cpython::{Code, Evaluator, Frame, Python};
 use crate::memory::{Address, Node};
 use crate::name::Name;
@@ -61,6 +63,7 @@ fn choose(py: Python, frame: Frame) -> Option<Dispatch> {
     let allowance = stack::allowance();
     GATE.open(&allowance, tag, chain::next());
     if !allowance.contains(&stack::pointer()) {
+        stack::note_shortage();
         return chain::without_stack(py).map(Dispatch::to);
     }
     let code = frame.code()?;
@@ -139,7 +142,8 @@ pub fn notice_fork(py: Python) {
 
 /// The one way in which we give up: the interpreter gets its evaluator back, and the user one line.
 pub fn or_give_up<T>(py: Python, result: Result<T, Problem>) -> Option<T> {
-    let value = result.map_err(|problem| {
+    let ran_out = allocator::ran_out() && chain::tag().is_some();
+    let value = if ran_out { Err(Problem::out_of_memory()) } else { result }.map_err(|problem| {
         chain::switch_off(py);
         set_reason(Some(problem.to_string()));
         problem.so("Running on without Python names.").note();
@@ -158,7 +162,7 @@ pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
     set_reason(None);
     chain::switch_on(py, tag)?;
     if tag.is_deep() {
-        running::forget_all();
+        running::start(py);
         sites::forget_all();
     }
     py.find_subscripts();

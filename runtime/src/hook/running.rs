@@ -2,16 +2,19 @@
 //!
 //! It is found by the frame's address, so it follows the interpreter's own idea of who called whom
 //! across threads, generators and greenlets. The hook writes an entry as a frame starts or resumes, and
-//! the trampoline clears it when the frame returns or yields. Frames may evict each other: an entry can
-//! be missing, but never wrong.
+//! the trampoline clears it when the frame returns or yields. Frames may evict each other, and the
+//! slow path then looks further up. An entry must not outlive its frame: a later frame at that address
+//! may start without the hook, and would inherit the wrong callers.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::cpython::Frame;
+use parking_lot::Mutex;
+
+use crate::cpython::{Frame, Python};
 use crate::memory::Node;
 
-pub const RUNNING_ENTRIES: usize = 1 << 12;
+pub const RUNNING_ENTRIES: usize = 1 << 14;
 /// Frames are larger than this many bits of address.
 pub const RUNNING_SHIFT: u32 = 4;
 
@@ -34,50 +37,67 @@ pub static RUNNING: [Running; RUNNING_ENTRIES] = [const {
     }
 }; RUNNING_ENTRIES];
 
-/// Whether there may be entries that no trampoline will clear.
-static ADOPTED: AtomicBool = AtomicBool::new(false);
+/// For code that has none. No call site has it, so that code's calls take the slow path.
+const NO_IDENTITY: u64 = u64::MAX << 32;
+
+/// The frames that were running at activation, with their code, by address and sorted. They have no
+/// trampoline to clear an entry, but get one all the same, since a program's main loop is often among
+/// them. It could mislead only if that very code later ran at that very address without the hook.
+static EARLIER: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
 
 #[expect(clippy::indexing_slicing, reason = "the index is reduced to the table's size")]
-fn entry(frame: Frame) -> &'static Running {
-    &RUNNING[(frame.address() >> RUNNING_SHIFT) % RUNNING_ENTRIES]
+fn entry(frame: usize) -> &'static Running {
+    &RUNNING[(frame >> RUNNING_SHIFT) % RUNNING_ENTRIES]
 }
 
 pub fn callers_of(frame: Frame) -> Option<Node> {
-    let entry = entry(frame);
+    let entry = entry(frame.address());
     let is_ours = entry.frame.load(Relaxed) == frame.address()
         && entry.code.load(Relaxed) == frame.code()?.address();
     is_ours.then(|| Node(entry.callers.load(Relaxed)))
 }
 
-/// Records a frame that is about to go through its trampoline, and returns what that must clear. Code
-/// without an identity gets no entry, so its calls take the slow path.
+/// Records a frame that is about to go through its trampoline, and returns what that must clear.
 pub fn enter(frame: Frame, identity: Option<u64>, callers: Node) -> &'static Running {
-    let entry = entry(frame);
-    entry.frame.store(identity.map_or(0, |_| frame.address()), Relaxed);
+    let entry = entry(frame.address());
+    entry.frame.store(frame.address(), Relaxed);
     entry.code.store(frame.code().map_or(0, |code| code.address()), Relaxed);
     entry.callers.store(callers.0, Relaxed);
-    entry.identity.store(identity.unwrap_or(0), Relaxed);
+    entry.identity.store(identity.unwrap_or(NO_IDENTITY), Relaxed);
     entry
 }
 
-/// Records a frame that is running already: it was evicted, or started before activation. In the second
-/// case the entry outlives the frame. That is harmless, since the next frame at that address overwrites
-/// it as it starts, unless that frame can start without the hook.
+fn key(frame: Frame) -> Option<(usize, usize)> {
+    Some((frame.address(), frame.code()?.address()))
+}
+
+/// Records a frame that has no entry, if it is one of the earlier ones.
 pub fn adopt(frame: Frame, identity: Option<u64>, callers: Node) {
-    if identity.is_some() && !frame.may_start_unhooked() {
+    let earlier = key(frame).zip(EARLIER.try_lock());
+    if earlier.is_some_and(|(key, earlier)| earlier.binary_search(&key).is_ok()) {
         enter(frame, identity, callers);
-        ADOPTED.store(true, Relaxed);
     }
 }
 
 /// For when frames have started while the hook was out.
 pub fn forget_adopted() {
-    if ADOPTED.load(Relaxed) {
-        forget_all();
+    if let Some(mut earlier) = EARLIER.try_lock() {
+        earlier.drain(..).for_each(|(frame, _)| entry(frame).frame.store(0, Relaxed));
     }
 }
 
-pub fn forget_all() {
-    RUNNING.iter().for_each(|entry| entry.frame.store(0, Relaxed));
-    ADOPTED.store(false, Relaxed);
+/// Call this before the gate opens for deep mode.
+pub fn start(py: Python) {
+    // Reading first leaves unused pages unallocated.
+    let used = RUNNING.iter().filter(|entry| entry.frame.load(Relaxed) != 0);
+    used.for_each(|entry| entry.frame.store(0, Relaxed));
+    if let Some(mut earlier) = EARLIER.try_lock() {
+        earlier.clear();
+        for frame in py.running_frames().filter(|frame| !frame.may_start_unhooked()) {
+            if earlier.try_reserve(1).is_ok() {
+                earlier.extend(key(frame));
+            }
+        }
+        earlier.sort_unstable();
+    }
 }

@@ -14,7 +14,8 @@ use crate::memory::Node;
 
 const FEWEST_SITES: usize = 1 << 10;
 const SITES_PER_NODE: usize = 8;
-const MOST_SITES: usize = 1 << 19;
+/// What it may grow to however small the tree is.
+const ALWAYS_ALLOWED: usize = 1 << 14;
 /// Odd, with well-mixed bits: 2^64 divided by the golden ratio.
 pub static SITE_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -67,7 +68,7 @@ impl Table {
     fn make_room(&mut self, nodes: usize) {
         let (size, mut larger) = ((self.sites.len() * 2).max(FEWEST_SITES), Vec::new());
         self.used = 0;
-        if size > (nodes * SITES_PER_NODE).clamp(FEWEST_SITES, MOST_SITES)
+        if size > (nodes * SITES_PER_NODE).max(ALWAYS_ALLOWED)
             || larger.try_reserve_exact(size).is_err()
         {
             return self.sites.fill(Site::default());

@@ -4,21 +4,20 @@
 //! bytes of C stack that it would not have used at all. A program that fits its stack without us must
 //! fit with us, so we name calls only within the first eighth of it.
 
-use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::GATE;
+use super::per_thread::PerThread;
+use crate::problem::{Kind, Problem, Topic};
 
 const SHARE: usize = 8;
 /// With no stack limit, the size that libc reports is only the gap to the next mapping.
 const MOST_BYTES: usize = 64 << 20;
 
-thread_local! {
-    /// No destructor: registering one would take the dynamic loader's lock.
-    static ALLOWANCE: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
-}
+static LOW: PerThread = PerThread::new(None);
+static HIGH: PerThread = PerThread::new(Some(at_thread_exit));
 
 /// About where this thread's stack pointer is.
 #[inline(always)]
@@ -29,15 +28,24 @@ pub fn pointer() -> usize {
 
 /// The stack addresses at which this thread's calls get trampolines.
 pub fn allowance() -> Range<usize> {
-    let (low, high) = ALLOWANCE.get().unwrap_or_else(|| {
-        close_gate_at_thread_exit();
+    if HIGH.get() == 0 {
         let stack = bounds().unwrap_or_else(guess_bounds);
         // What the host used before it entered Python does not count against us.
         let start = Some(pointer()).filter(|here| stack.contains(here)).unwrap_or(stack.end);
-        (start - ((start - stack.start) / SHARE).min(MOST_BYTES), stack.end)
-    });
-    ALLOWANCE.set(Some((low, high)));
-    low..high
+        // If either cannot be stored, the range stays empty.
+        let _ =
+            LOW.set(start - ((start - stack.start) / SHARE).min(MOST_BYTES)) && HIGH.set(stack.end);
+    }
+    LOW.get()..HIGH.get()
+}
+
+pub fn note_shortage() {
+    static NOTED: AtomicBool = AtomicBool::new(false);
+    if !NOTED.swap(true, Relaxed) {
+        let text = "calls deeper than an eighth of a thread's stack have gone unnamed; raise \
+                    threading.stack_size() or ulimit -s";
+        Problem::new(Kind::System, text).about(Topic::Unannounced).note();
+    }
 }
 
 fn bounds() -> Option<Range<usize>> {
@@ -70,19 +78,6 @@ fn guess_bounds() -> Range<usize> {
 }
 
 /// Another thread's smaller stack may later lie where this one's was, and must not pass for it.
-fn close_gate_at_thread_exit() {
-    extern "C" fn at_exit(_: *mut c_void) {
-        GATE.close();
-    }
-    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
-    // SAFETY: the key is used only if it was made. Any value but null makes the destructor run.
-    unsafe {
-        let key = KEY.get_or_init(|| {
-            let mut key = 0;
-            (libc::pthread_key_create(&mut key, Some(at_exit)) == 0).then_some(key)
-        });
-        if let Some(key) = *key {
-            libc::pthread_setspecific(key, std::ptr::dangling());
-        }
-    }
+extern "C" fn at_thread_exit(_: *mut c_void) {
+    GATE.close();
 }

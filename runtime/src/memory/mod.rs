@@ -17,8 +17,10 @@ use self::space::Space;
 use crate::arch::Trampoline;
 use crate::problem::Problem;
 
-/// Chunks start small, since each forked child makes its own, and grow fourfold up to the largest.
+/// Chunks grow fourfold from the first to the largest.
 const FIRST_CHUNK_SLOTS: u32 = 1 << 10;
+/// A forked child often runs little that is new. This still makes whole pages.
+const FIRST_CHUNK_SLOTS_IN_CHILD: u32 = 1 << 8;
 const LARGEST_CHUNK_SLOTS: u32 = 1 << 16;
 
 /// The address of a trampoline.
@@ -63,6 +65,8 @@ pub struct CodeMemory {
     next_slots: u32,
     /// Every image that the process maps, its ancestors' included.
     pub images: Vec<PathBuf>,
+    /// Whether some trampolines lie in anonymous memory.
+    pub has_anonymous: bool,
 }
 
 impl CodeMemory {
@@ -75,13 +79,14 @@ impl CodeMemory {
             chunk: None,
             next_slots: FIRST_CHUNK_SLOTS,
             images: Vec::new(),
+            has_anonymous: false,
         }
     }
 
     /// Gives up the rest of the current chunk. A forked child must: its parent goes on naming those
     /// slots, and perf looks them up in the parent's files.
     pub fn start_afresh(&mut self) {
-        (self.chunk, self.next_slots) = (None, FIRST_CHUNK_SLOTS);
+        (self.chunk, self.next_slots) = (None, FIRST_CHUNK_SLOTS_IN_CHILD);
     }
 
     /// Makes sure that there is a slot for `name`, and says what kind.
@@ -142,6 +147,7 @@ impl CodeMemory {
                     if let Some((Backing::Image, problem)) = failure {
                         problem.so("Using the map alone, so dwarf call graphs stop at the first Python frame.").note();
                     }
+                    self.has_anonymous |= names.is_none();
                     self.images.extend(names.as_ref().map(|names| names.path().to_owned()));
                     return Ok(Chunk { start, next: start, end: start + code.len(), names });
                 }

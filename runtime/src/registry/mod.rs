@@ -24,7 +24,7 @@ use crate::settings::{Backend, Mode, Settings};
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     settings: None,
     sets: Vec::new(),
-    outputs: Outputs { map: None, dump: None },
+    outputs: Outputs { map: None, dump: None, map_is_owed: false },
 });
 
 /// The GIL already keeps threads apart, and nobody lets go of it while holding this lock. So we never
@@ -39,7 +39,7 @@ pub fn lock() -> Result<MutexGuard<'static, Registry>, Problem> {
 pub struct Registry {
     /// Those in force, or last in force.
     settings: Option<Settings>,
-    /// One for each flavor that has been used.
+    /// One for each flavor that has been used, and those that have been retired.
     sets: Vec<Trampolines>,
     outputs: Outputs,
 }
@@ -49,6 +49,8 @@ pub struct Registry {
 struct Outputs {
     map: Option<Output>,
     dump: Option<Output>,
+    /// In a forked child that has needed no map so far.
+    map_is_owed: bool,
 }
 
 /// What to do when the map cannot be made.
@@ -67,6 +69,7 @@ pub struct Summary {
     pub dump: Option<PathBuf>,
     /// With the files of the tree.
     pub images: Vec<PathBuf>,
+    pub missing: Option<Problem>,
 }
 
 impl Registry {
@@ -82,12 +85,27 @@ impl Registry {
             }
             opened => opened.err(),
         };
+        let lost = |set: &Trampolines| set.serves(settings.flavor) && set.missing_file().is_some();
+        let (lost, known) = (self.sets.iter().position(lost), self.sets.len());
+        self.retire(lost, true);
         let earlier = self.settings.replace(settings);
         let prepared = self.prepare().and_then(|backing| {
             unopened
                 .map_or(Ok(()), |problem| go_on_without_output(problem, backing == Backing::Image))
         });
-        prepared.and_then(|()| self.tag()).inspect_err(|_| self.settings = earlier)
+        prepared.and_then(|()| self.tag()).inspect_err(|_| {
+            self.settings = earlier;
+            if lost.is_some() {
+                self.sets.iter_mut().skip(known).for_each(|set| set.retired = true);
+                self.retire(lost, false);
+            }
+        })
+    }
+
+    fn retire(&mut self, set: Option<usize>, retired: bool) {
+        if let Some(set) = set.and_then(|index| self.sets.get_mut(index)) {
+            set.retired = retired;
+        }
     }
 
     fn prepare(&mut self) -> Result<Backing, Problem> {
@@ -131,21 +149,22 @@ impl Registry {
     }
 
     fn tag(&mut self) -> Result<Tag, Problem> {
-        Ok(Tag::of(self.current()?.0.flavor))
+        let flavor = self.current()?.0.flavor;
+        Ok(Tag::of(self.sets.iter().take_while(|set| !set.serves(flavor)).count(), flavor))
     }
 
     fn current(&mut self) -> Result<(&Settings, &mut Trampolines, &mut Option<Output>), Problem> {
         let inactive = || Problem::new(Kind::Setting, "not activated");
         let settings = self.settings.as_ref().ok_or_else(inactive)?;
-        if !self.sets.iter().any(|set| set.flavor == settings.flavor) {
+        if !self.sets.iter().any(|set| set.serves(settings.flavor)) {
             self.sets.push(Trampolines::new(settings.flavor));
         }
         let set =
-            self.sets.iter_mut().find(|set| set.flavor == settings.flavor).ok_or_else(inactive)?;
+            self.sets.iter_mut().find(|set| set.serves(settings.flavor)).ok_or_else(inactive)?;
         Ok((settings, set, self.outputs.of(settings.flavor.backend)))
     }
 
-    /// Lets go of the parent's files in a forked child. With `active`, starts the child's own.
+    /// Lets go of the parent's files in a forked child. With `active`, sees to the child's own.
     pub fn after_fork(&mut self, active: bool) -> Result<(), Problem> {
         self.outputs = Outputs::default();
         for set in &mut self.sets {
@@ -153,13 +172,19 @@ impl Registry {
             set.tree.iter_mut().for_each(Tree::start_afresh);
         }
         let Some(settings) = self.settings.clone().filter(|_| active) else { return Ok(()) };
-        let has_image = settings.flavor.backend == Backend::Map && settings.flavor.image;
-        self.open_output(&settings).or_else(|problem| go_on_without_output(problem, has_image))
+        // Images name all that the child has inherited, so one that goes on to `exec` needs no file.
+        let in_images = self.sets.iter().all(|set| !set.memory.has_anonymous);
+        if settings.flavor.backend == Backend::Map && in_images {
+            self.outputs.map_is_owed = true;
+            return Ok(());
+        }
+        self.open_output(&settings)
     }
 
     /// Opens the back end's file, unless it is open and still there, and writes all earlier names.
     fn open_output(&mut self, settings: &Settings) -> Result<(), Problem> {
         let backend = settings.flavor.backend;
+        self.outputs.map_is_owed &= backend != Backend::Map;
         let place = self.outputs.of(backend);
         place.take_if(|output| !output.path().exists());
         if place.is_none() {
@@ -187,15 +212,20 @@ impl Registry {
     }
 
     fn register(&mut self, name: &Name) -> Result<Address, Problem> {
-        let (settings, set, place) = self.current()?;
-        if let Some(address) = set.find(name) {
+        if let Some(address) = self.current()?.1.find(name) {
             return Ok(address);
         }
+        if self.outputs.map_is_owed {
+            let settings = self.current()?.0.clone();
+            self.open_output(&settings).or_else(|problem| go_on_without_output(problem, true))?;
+        }
+        let (settings, set, place) = self.current()?;
         let (record, in_image) = set.add(name, &settings.directory)?;
         match place.as_mut().map(|output| output.append(&[record], &set.memory.trampoline)) {
             Some(Ok(())) => {}
             Some(Err(problem)) => {
                 *place = None;
+                set.missing_file().map_or(Ok(()), Err)?;
                 go_on_without_output(problem, in_image && settings.flavor.backend == Backend::Map)?;
             }
             None if in_image => {}
@@ -219,8 +249,7 @@ impl Registry {
     pub fn summary(&self) -> Summary {
         let path = |output: &Option<Output>| output.as_ref().map(|output| output.path().to_owned());
         let flavor = self.settings.as_ref().map(|settings| settings.flavor);
-        let current = self.sets.iter().find(|set| Some(set.flavor) == flavor);
-        let trees = self.sets.iter().filter_map(|set| set.tree.as_ref()).flat_map(Tree::files);
+        let current = self.sets.iter().find(|set| flavor.is_some_and(|flavor| set.serves(flavor)));
         Summary {
             settings: self.settings.clone(),
             names: current.map_or(0, |set| set.records().len()),
@@ -230,10 +259,11 @@ impl Registry {
             images: self
                 .sets
                 .iter()
-                .flat_map(|set| &set.memory.images)
-                .chain(trees)
+                .filter(|set| !set.retired)
+                .flat_map(Trampolines::files)
                 .cloned()
                 .collect(),
+            missing: current.and_then(Trampolines::missing_file),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A [`Flavor`] as one word, which the hook can compare in one instruction.
+//! A set of trampolines and its [`Flavor`] as one word, which the hook compares in one instruction.
 
 use crate::settings::{Backend, Flavor, Mode};
 
@@ -14,14 +14,18 @@ const DEEP: u32 = 1 << 3;
 const LINES: u32 = 1 << 4;
 
 impl Tag {
-    pub fn of(Flavor { backend, mode, lines, image }: Flavor) -> Self {
+    pub fn of(set: usize, Flavor { backend, mode, lines, image }: Flavor) -> Self {
         let bits = [
             (backend == Backend::JitDump, DUMP),
             (image, IMAGE),
             (mode == Mode::Deep, DEEP),
             (lines, LINES),
         ];
-        Self(bits.iter().filter(|(is_set, _)| *is_set).fold(ANY, |tag, (_, bit)| tag | bit))
+        Self(
+            bits.iter()
+                .filter(|(is_set, _)| *is_set)
+                .fold(ANY | (set as u32) << 8, |tag, (_, bit)| tag | bit),
+        )
     }
 
     pub fn is_deep(self) -> bool {

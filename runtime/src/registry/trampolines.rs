@@ -2,7 +2,7 @@
 //! share one, so code that is compiled again and again costs nothing more.
 
 use std::hash::BuildHasher;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
@@ -12,11 +12,13 @@ use crate::arch;
 use crate::files::Record;
 use crate::memory::{Address, Backing, CodeMemory};
 use crate::name::Name;
-use crate::problem::Problem;
+use crate::problem::{Kind, Problem};
 use crate::settings::{Backend, Flavor, Mode};
 
 pub struct Trampolines {
     pub flavor: Flavor,
+    /// Set once its files are gone, and another set has taken its place.
+    pub retired: bool,
     pub memory: CodeMemory,
     /// In deep mode.
     pub tree: Option<Tree>,
@@ -42,6 +44,7 @@ impl Trampolines {
         };
         Self {
             flavor,
+            retired: false,
             memory: CodeMemory::new(trampoline, backings),
             tree: None,
             records: Vec::new(),
@@ -49,6 +52,25 @@ impl Trampolines {
             hasher: DefaultHashBuilder::default(),
             names: DebuggerNames::default(),
         }
+    }
+
+    pub fn serves(&self, flavor: Flavor) -> bool {
+        self.flavor == flavor && !self.retired
+    }
+
+    /// The images and the files of the tree, inherited ones included.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.memory.images.iter().chain(self.tree.iter().flat_map(Tree::files))
+    }
+
+    /// Says so if one of the files has been deleted. perf then has no names for these trampolines: it
+    /// does not look in the map for code that runs from a file.
+    pub fn missing_file(&self) -> Option<Problem> {
+        let is_gone = |path: &&PathBuf| matches!(path.try_exists(), Ok(false));
+        let path = self.files().find(is_gone)?;
+        let text =
+            format!("{path:?} was deleted; call perftramp.activate() to write the names again");
+        Some(Problem::new(Kind::System, text))
     }
 
     pub fn records(&self) -> &[Record] {

@@ -1,0 +1,71 @@
+//! Printing a line inside someone else's process.
+
+use std::io;
+use std::sync::OnceLock;
+
+const STDERR: libc::c_int = libc::STDERR_FILENO;
+
+/// The device and inode of descriptor 2 when we first looked.
+static ORIGINAL: OnceLock<Option<(u64, u64)>> = OnceLock::new();
+
+fn look() -> Option<libc::stat> {
+    // SAFETY: an all-zero stat is valid, and fstat fills it in.
+    unsafe {
+        let mut found = std::mem::zeroed();
+        (libc::fstat(STDERR, &mut found) == 0).then_some(found)
+    }
+}
+
+/// Call this early, before the host has had time to change its descriptors.
+pub fn remember() -> Option<(u64, u64)> {
+    *ORIGINAL.get_or_init(|| look().map(|found| (found.st_dev, found.st_ino)))
+}
+
+/// A daemon may close descriptor 2, and its next file or connection then gets that number. A true
+/// stderr survives `exec`, and is the one that we first saw, a terminal, a pipe or a log.
+fn is_stderr() -> bool {
+    let Some(found) = look() else { return false };
+    // SAFETY: these take plain values.
+    let (descriptor_flags, file_flags, is_terminal) = unsafe {
+        (
+            libc::fcntl(STDERR, libc::F_GETFD),
+            libc::fcntl(STDERR, libc::F_GETFL),
+            libc::isatty(STDERR) == 1,
+        )
+    };
+    let is_log = file_flags & libc::O_APPEND != 0 || found.st_mode & libc::S_IFMT == libc::S_IFIFO;
+    descriptor_flags & libc::FD_CLOEXEC == 0
+        && (remember() == Some((found.st_dev, found.st_ino)) || is_terminal || is_log)
+}
+
+/// Writes without letting a closed pipe or a file size limit kill the host with a signal.
+pub fn write(line: &[u8]) {
+    if !is_stderr() {
+        return;
+    }
+    // SAFETY: the sets are initialised before use, the mask is restored, and a signal is taken only
+    // if our own write has just raised it.
+    unsafe {
+        let set_of = |signals: &[libc::c_int]| {
+            let mut set = std::mem::zeroed();
+            libc::sigemptyset(&mut set);
+            signals.iter().for_each(|&signal| _ = libc::sigaddset(&mut set, signal));
+            set
+        };
+        let mut before = set_of(&[]);
+        libc::pthread_sigmask(
+            libc::SIG_BLOCK,
+            &set_of(&[libc::SIGPIPE, libc::SIGXFSZ]),
+            &mut before,
+        );
+        if libc::write(STDERR, line.as_ptr().cast(), line.len()) < 0 {
+            let raised: &[_] = match io::Error::last_os_error().raw_os_error() {
+                Some(libc::EPIPE) => &[libc::SIGPIPE],
+                Some(libc::EFBIG) => &[libc::SIGXFSZ],
+                _ => &[],
+            };
+            libc::sigtimedwait(&set_of(raised), std::ptr::null_mut(), &std::mem::zeroed());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+    }
+}
