@@ -1,8 +1,14 @@
 //! The files that a profiled process leaves behind: where they are, and whose they are.
 
-use std::env;
-use std::fs;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use crate::processes;
 
 /// Where perf looks for maps, whatever `TMPDIR` says.
 pub const MAP_FOLDER: &str = "/tmp";
@@ -33,10 +39,60 @@ pub fn in_folder(folder: &Path) -> impl Iterator<Item = (u32, PathBuf)> + use<> 
     entries.filter_map(|entry| Some((process_of(entry.file_name().to_str()?)?, entry.path())))
 }
 
-/// Removes the files of one process that has ended.
-pub fn remove(pid: u32) {
-    let files = in_folder(Path::new(MAP_FOLDER)).chain(in_folder(&folder()));
-    files.filter(|(owner, _)| *owner == pid).for_each(|(_, path)| _ = fs::remove_file(path));
+/// This user's files in `folders` that were made for a process that is `chosen` and has ended, and
+/// that no living process uses.
+pub fn abandoned(folders: &[PathBuf], chosen: impl Fn(u32) -> bool) -> Vec<PathBuf> {
+    let folders: BTreeSet<_> = folders.iter().filter_map(|it| it.canonicalize().ok()).collect();
+    let is_own = |path: &Path| {
+        fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.uid() == processes::user())
+    };
+    let mut files: Vec<_> = (folders.iter().flat_map(|folder| in_folder(folder)))
+        .filter(|(pid, path)| chosen(*pid) && is_own(path) && !processes::is_alive(*pid))
+        .map(|(_, path)| path)
+        .collect();
+    if !files.is_empty() {
+        let mapped = mapped_names();
+        files.retain(|path| {
+            !path.file_name().is_some_and(|it| mapped.contains(it)) && !is_open(path)
+        });
+    }
+    files.sort();
+    files
+}
+
+/// Where files are made under the present settings.
+pub fn folders() -> [PathBuf; 2] {
+    [MAP_FOLDER.into(), folder()]
+}
+
+/// Removes the abandoned files of the processes that are `chosen`.
+pub fn remove(chosen: impl Fn(u32) -> bool) {
+    abandoned(&folders(), chosen).iter().for_each(|path| _ = fs::remove_file(path));
+}
+
+/// The names of our kind among the files that any process maps. A child maps its ancestors' images.
+fn mapped_names() -> BTreeSet<OsString> {
+    let mut names = BTreeSet::new();
+    for pid in processes::all() {
+        let mapped = processes::mapped_names(pid).unwrap_or_default().into_iter();
+        names.extend(mapped.filter(|name| process_of(name).is_some()).map(OsString::from));
+    }
+    names
+}
+
+/// Whether anybody has the file open or mapped, for the kernel then refuses a write lease. This also
+/// finds the processes that `/proc` hides: those of other users and other containers.
+fn is_open(path: &Path) -> bool {
+    const F_SETSIG: libc::c_int = 10;
+    let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
+    let Ok(file) = File::options().read(true).custom_flags(flags).open(path) else { return false };
+    // SAFETY: the descriptor is open, and the lease ends with it. Whoever opens the file meanwhile
+    // sends us a signal, so that is made one which does nothing.
+    let refused = unsafe {
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG);
+        libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) != 0
+    };
+    refused && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
 }
 
 #[cfg(test)]

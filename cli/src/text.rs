@@ -14,16 +14,19 @@ fn acts(character: char) -> bool {
         || matches!(character, '\u{fffe}' | '\u{ffff}')
 }
 
+pub fn escaped(character: char) -> String {
+    match u32::from(character) {
+        code @ ..=0xff => format!("\\x{code:02x}"),
+        code => format!("\\u{code:04x}"),
+    }
+}
+
 /// `bytes`, with escapes in Python's style for whatever acts or is not UTF-8.
 pub fn printable(bytes: impl AsRef<[u8]>) -> String {
     let mut text = String::new();
     for chunk in bytes.as_ref().utf8_chunks() {
         for character in chunk.valid().chars() {
-            _ = match u32::from(character) {
-                _ if !acts(character) => text.write_char(character),
-                code @ ..=0xff => write!(text, "\\x{code:02x}"),
-                code => write!(text, "\\u{code:04x}"),
-            };
+            if acts(character) { text += &escaped(character) } else { text.push(character) }
         }
         chunk.invalid().iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
     }
@@ -50,11 +53,28 @@ pub fn tell(message: impl Display) {
 /// The last words of a program that failed, on one line.
 pub fn last_words(stderr: &[u8]) -> String {
     let text = String::from_utf8_lossy(stderr);
-    let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-    match lines[lines.len().saturating_sub(3)..].join(" ").trim_end_matches('.') {
+    let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    on_one_line(&lines[lines.len().saturating_sub(3)..])
+}
+
+/// The first words of a program that follows an error with its usage.
+pub fn first_words(stderr: &[u8]) -> String {
+    let text = String::from_utf8_lossy(stderr);
+    let lines = text.lines().take_while(|line| !line.trim_start().starts_with("Usage:"));
+    on_one_line(&lines.take(12).collect::<Vec<_>>())
+}
+
+fn on_one_line(lines: &[&str]) -> String {
+    let words: Vec<_> = lines.iter().flat_map(|line| line.split_whitespace()).collect();
+    match words.join(" ").trim_end_matches('.') {
         "" => "it gave no reason".to_owned(),
         words => words.to_owned(),
     }
+}
+
+/// `words` as one shell command.
+pub fn command_line(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> String {
+    words.into_iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 """`perftramp doctor` says what works, and the command that it prints does."""
 
 import re
+import shlex
 import shutil
 import sys
 
@@ -27,8 +28,9 @@ def test_the_printed_command_gives_python_stacks(lab, python, flags):
     odd = lab.folder / "it's a $venv"
     odd.symlink_to(python.parents[1])
     done = lab.run(perftramp(), "doctor", "--python", odd / "bin/python")
-    *commands, report = re.findall(r"^    (.*)", done.out, re.M)
-    assert f"perf record {flags} -- " in commands[0]
+    record, *commands, report = re.findall(r"^    (.*)", done.out, re.M)
+    assert shlex.split(record) == ["perftramp", "record", "--", f"{odd}/bin/python", "app.py"]
+    assert f"perf record {flags} --" in commands[0]
     assert finding(done, "ok", "frame pointers").startswith("yes" if flags == "-g" else "no")
 
     shutil.copy(PROGRAMS / "chain.py", lab.folder / "app.py")

@@ -37,8 +37,7 @@ pub fn check_perf(findings: &mut Findings) -> Option<Perf> {
     Some(perf)
 }
 
-pub fn check_permissions(findings: &mut Findings) {
-    let Some(access) = findings.require("permissions", kernel::access()) else { return };
+pub fn describe_access(findings: &mut Findings, access: Access) {
     let level = kernel::paranoia().map_or("unknown".to_owned(), |level| level.to_string());
     let allowed = format!("perf_event_paranoid is {level}; this user may sample");
     if access == Access::UserOnly {

@@ -15,9 +15,10 @@ use anyhow::Result;
 
 use self::findings::Findings;
 use self::probe::{Facts, Method, Probe};
-use crate::leftovers;
+use crate::kernel::{self, Access};
 use crate::perf::Perf;
 use crate::text::quoted;
+use crate::{leftovers, signals};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,6 +28,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    signals::catch();
     let python = arguments.python.unwrap_or_else(default_python);
     let findings = &mut Findings::default();
 
@@ -36,25 +38,30 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         interpreter::check(findings, &python, facts);
     }
     let perf = machine::check_perf(findings);
-    machine::check_permissions(findings);
+    let access = findings.require("permissions", kernel::access());
+    if let Some(access) = access {
+        machine::describe_access(findings, access);
+    }
     let own_support = facts.as_ref().is_some_and(|facts| facts.version >= [3, 12, 0]);
     let folder = if own_support { leftovers::MAP_FOLDER.into() } else { leftovers::folder() };
     machine::check_folders(findings, &folder);
 
-    let method = match (probe, facts, perf) {
-        (Some(probe), Some(facts), Some(perf)) if !findings.failed => {
-            choose(findings, &probe, &facts, &perf).unwrap_or_else(|error| {
+    let method = match (probe, facts, perf, access) {
+        (Some(probe), Some(facts), Some(perf), Some(access)) if !findings.failed => {
+            let method = choose(findings, &probe, &facts, &perf, access).unwrap_or_else(|error| {
                 findings.fail("stacks", format!("{error}; check that `perf record true` works"));
                 None
-            })
+            });
+            method.map(|method| (method, method.flags(&perf, access)))
         }
         _ => None,
     };
-    let Some(method) = method else {
+    signals::check()?;
+    let Some((method, flags)) = method else {
         writeln!(io::stdout(), "\nProfiling cannot work until each FAIL is put right.")?;
         return Ok(ExitCode::FAILURE);
     };
-    print_commands(&python, method)?;
+    print_commands(&python, method, &flags)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -70,6 +77,7 @@ fn choose(
     probe: &Probe,
     facts: &Facts,
     perf: &Perf,
+    access: Access,
 ) -> Result<Option<Method>> {
     let mut with_names = None;
     for method in [Method::FramePointers, Method::Dwarf, Method::JitDump] {
@@ -78,8 +86,9 @@ fn choose(
         {
             continue;
         }
-        let trial = probe.trial(perf, method)?;
-        let (flags, whole, samples) = (method.flags().join(" "), trial.whole, trial.samples);
+        let flags = method.flags(perf, access);
+        let trial = probe.trial(perf, method, &flags)?;
+        let (flags, whole, samples) = (flags.join(" "), trial.whole, trial.samples);
         let result =
             format!("with {flags}, {whole} of {samples} trial samples had every Python caller");
         if method == Method::FramePointers {
@@ -113,10 +122,11 @@ fn choose(
     Ok(with_names)
 }
 
-fn print_commands(python: &Path, method: Method) -> io::Result<()> {
-    let (switch, flags, python) = (method.switch(), method.flags().join(" "), quoted(python));
+fn print_commands(python: &Path, method: Method, flags: &[&str]) -> io::Result<()> {
+    let (switch, flags, python) = (method.switch(), flags.join(" "), quoted(python));
     let mut out = io::stdout();
-    writeln!(out, "\nTo profile app.py:\n")?;
+    writeln!(out, "\nFor a flame graph of app.py:\n\n    perftramp record -- {python} app.py")?;
+    writeln!(out, "\nWith perf alone:\n")?;
     writeln!(out, "    {switch}=1 perf record {flags} -- {python} app.py")?;
     if method == Method::JitDump {
         writeln!(out, "    perf inject --jit -i perf.data -o perf.jit.data")?;

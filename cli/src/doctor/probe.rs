@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tempfile::TempDir;
 
+use crate::kernel::Access;
 use crate::leftovers;
 use crate::perf::Perf;
 use crate::text::{last_words, quoted};
@@ -48,12 +49,13 @@ impl Method {
         if self == Self::JitDump { "PYTHON_PERF_JIT_SUPPORT" } else { "PYTHONPERFSUPPORT" }
     }
 
-    pub fn flags(self) -> &'static [&'static str] {
-        match self {
+    pub fn flags(self, perf: &Perf, access: Access) -> Vec<&'static str> {
+        let own: &[_] = match self {
             Self::FramePointers => &["-g"],
             Self::Dwarf => &["--call-graph", "dwarf"],
             Self::JitDump => &["-k", "1", "--call-graph", "dwarf"],
-        }
+        };
+        own.iter().copied().chain(perf.flag_for(access)).collect()
     }
 }
 
@@ -94,8 +96,8 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        if let Some(pid) = self.line("pid ").and_then(|pid| pid.parse().ok()) {
-            leftovers::remove(pid);
+        if let Some(pid) = self.line("pid ").and_then(|pid| pid.parse::<u32>().ok()) {
+            leftovers::remove(|owner| owner == pid);
         }
     }
 }
@@ -132,11 +134,11 @@ impl<'a> Probe<'a> {
         })
     }
 
-    pub fn trial(&self, perf: &Perf, method: Method) -> Result<Trial> {
+    pub fn trial(&self, perf: &Perf, method: Method, flags: &[&str]) -> Result<Trial> {
+        let without_wait = perf.if_known("--no-bpf-event");
         let perf = |arguments: &[&str]| {
             let mut command = perf.command();
             command.arg("--buildid-dir").arg(self.folder.path().join("cache")).args(arguments);
-            command.env("DEBUGINFOD_URLS", "").stdin(Stdio::null());
             command
         };
         let check = |tool, output: &Output| {
@@ -145,7 +147,7 @@ impl<'a> Probe<'a> {
         };
         let mut data = self.folder.path().join("trial.data");
         let mut record = perf(&["record", "-e", "cpu-clock", "-F", "499", "--no-buildid"]);
-        record.args(method.flags()).arg("-o").arg(&data).arg("--").arg(self.python);
+        record.args(without_wait).args(flags).arg("-o").arg(&data).arg("--").arg(self.python);
         let run = self.run(record, method, true)?;
         check("record", &run.0)?;
         if method == Method::JitDump {

@@ -1,10 +1,21 @@
-//! Stock perf: finding it, and learning what this build can do.
+//! Stock perf, which does the recording and the unwinding. This file finds it, and learns what this
+//! build can do.
 
+pub mod data;
+pub mod events;
+pub mod execs;
+pub mod recorder;
+pub mod script;
+
+use std::cell::OnceCell;
+use std::fs::File;
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
+use crate::kernel::Access;
 use crate::text::last_words;
 
 const INSTALL: &str = "install linux-perf (Debian), linux-tools-$(uname -r) (Ubuntu) or perf \
@@ -20,6 +31,7 @@ pub struct Perf {
     pub version: String,
     /// What `--call-graph dwarf` uses. perf prefers libunwind where it has both.
     pub unwinder: Option<Unwinder>,
+    record_help: OnceCell<String>,
 }
 
 impl Perf {
@@ -42,12 +54,41 @@ impl Perf {
         let unwinders =
             [("libunwind", Unwinder::Libunwind), ("libdw-dwarf-unwind", Unwinder::Libdw)];
         Ok(Self {
+            record_help: OnceCell::new(),
             version: text.split_whitespace().nth(2).unwrap_or("of unknown version").to_owned(),
             unwinder: unwinders.into_iter().find(|(name, _)| has(*name)).map(|(_, it)| it),
         })
     }
 
+    /// perf, out of reach of the terminal's signals, and not waiting on the network for symbols.
     pub fn command(&self) -> Command {
-        Command::new("perf")
+        let mut command = Command::new("perf");
+        command.env("DEBUGINFOD_URLS", "").stdin(Stdio::null()).process_group(0);
+        command
     }
+
+    /// `flag`, if this `perf record` has it.
+    pub fn if_known(&self, flag: &'static str) -> Option<&'static str> {
+        let help = self.record_help.get_or_init(|| {
+            let output = self.command().args(["record", "-h"]).output();
+            let text = output.map(|it| [it.stdout, it.stderr].concat()).unwrap_or_default();
+            String::from_utf8_lossy(&text).into_owned()
+        });
+        help.contains(flag.split('=').next()?).then_some(flag)
+    }
+
+    /// The flag that a user with this access needs. Recent kernels refuse a request for the kernel's
+    /// part of a stack, and when perf falls back to user code it still asks for that.
+    pub fn flag_for(&self, access: Access) -> Option<&'static str> {
+        self.if_known("--user-callchains").filter(|_| access == Access::UserOnly)
+    }
+}
+
+/// A nameless file for what perf prints while we read something else.
+pub fn log() -> Result<File> {
+    tempfile::tempfile().map_err(no_scratch)
+}
+
+pub fn no_scratch(error: io::Error) -> anyhow::Error {
+    anyhow!("cannot make a temporary file: {error}; set TMPDIR to a writable folder")
 }

@@ -1,0 +1,42 @@
+//! `perftramp clean`: removes the files that dead processes left.
+
+use std::fs;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::leftovers;
+use crate::text::{quoted, tell};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// List the files, and remove nothing
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let (mut count, mut status) = (0, ExitCode::SUCCESS);
+    for path in leftovers::abandoned(&leftovers::folders(), |_| true) {
+        if arguments.dry_run {
+            writeln!(io::stdout(), "{}", quoted(&path))?;
+            count += 1;
+            continue;
+        }
+        match fs::remove_file(&path) {
+            Ok(()) => count += 1,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => {
+                let path = quoted(&path);
+                tell(format_args!(
+                    "error: cannot remove {path}: {error}; make its folder writable"
+                ));
+                status = ExitCode::FAILURE;
+            }
+        }
+    }
+    let verb = if arguments.dry_run { "would remove" } else { "removed" };
+    tell(format_args!("{verb} {count} file{}", if count == 1 { "" } else { "s" }));
+    Ok(status)
+}

@@ -1,0 +1,103 @@
+//! Where a result goes. A file is replaced only by a whole result, in one step.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use tempfile::NamedTempFile;
+
+use crate::text::quoted;
+
+pub enum Output {
+    Stdout,
+    /// A device, a pipe or an open descriptor, which cannot be replaced.
+    Stream(PathBuf),
+    /// `target` is the absolute path, after any symbolic links.
+    File {
+        given: PathBuf,
+        target: PathBuf,
+    },
+}
+
+impl Output {
+    /// Fails now, before the work, if the file could not be written.
+    pub fn prepare(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path.filter(|path| path.as_os_str() != "-") else {
+            return Ok(Self::Stdout);
+        };
+        let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"]
+            .iter()
+            .any(|name| path.starts_with(name));
+        if is_descriptor || fs::metadata(path).is_ok_and(|it| !it.is_file() && !it.is_dir()) {
+            return Ok(Self::Stream(path.into()));
+        }
+        let target = replaceable(path).map_err(|error| cannot_write(path, error))?;
+        Ok(Self::File { given: path.into(), target })
+    }
+
+    pub fn is_file(&self, path: &Path) -> bool {
+        matches!(self, Self::File { target, .. } if resolve(path).is_ok_and(|it| it == *target))
+    }
+
+    pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let write_to = |file: &mut dyn Write| {
+            let mut buffer = BufWriter::new(file);
+            fill(&mut buffer).and_then(|()| buffer.flush())
+        };
+        match self {
+            Self::Stdout => Ok(write_to(&mut io::stdout().lock())?),
+            Self::Stream(path) => (File::options().append(true).open(path))
+                .and_then(|mut file| write_to(&mut file))
+                .map_err(|error| cannot_write(path, error)),
+            Self::File { given, target } => beside(target)
+                .and_then(|mut file| {
+                    write_to(file.as_file_mut())?;
+                    if let Ok(old) = fs::metadata(target) {
+                        file.as_file().set_permissions(old.permissions())?;
+                    }
+                    file.persist(target).map(drop).map_err(|failure| failure.error)
+                })
+                .map_err(|error| cannot_write(given, error)),
+        }
+    }
+}
+
+/// The file that `path` stands for, if a new one can take its place.
+pub fn replaceable(path: &Path) -> io::Result<PathBuf> {
+    let target = resolve(path)?;
+    if target.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    if target.exists() {
+        if !target.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        File::options().append(true).open(&target)?;
+    }
+    // tempfile's own error would name a file that the user has never heard of.
+    beside(&target).map_err(|error| io::Error::from(error.kind()))?;
+    Ok(target)
+}
+
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    path.canonicalize().or_else(|_| {
+        let path = std::path::absolute(path)?;
+        let folder = path.parent().unwrap_or(&path).canonicalize().map_err(|error| {
+            let missing = error.kind() == io::ErrorKind::NotFound;
+            if missing { io::Error::other("its folder does not exist") } else { error }
+        })?;
+        Ok(folder.join(path.file_name().unwrap_or_default()))
+    })
+}
+
+fn beside(target: &Path) -> io::Result<NamedTempFile> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".perftramp-").permissions(Permissions::from_mode(0o666));
+    builder.tempfile_in(target.parent().unwrap_or(target))
+}
+
+pub fn cannot_write(path: &Path, error: io::Error) -> anyhow::Error {
+    anyhow!("cannot write {}: {error}; name a file in a writable folder with room", quoted(path))
+}

@@ -1,0 +1,80 @@
+//! The events of a recording, as `perf evlist -v` describes them.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::Perf;
+use super::data::damaged;
+use crate::text::last_words;
+
+pub struct Event {
+    pub name: String,
+    /// What one sample stands for, unless it says otherwise.
+    pub period: u64,
+    /// The bytes of user stack in each sample, with `--call-graph dwarf`.
+    pub stack_copy: Option<u64>,
+    /// Whether it was recorded with `-k`, as a jitdump requires.
+    pub has_clock: bool,
+    sample_type: String,
+}
+
+impl Event {
+    pub fn parse(line: &str) -> Option<Self> {
+        let (name, attributes) = line.split_once(": ")?;
+        let value = |key: &str| {
+            let mut pairs = attributes.split(", ").filter_map(|pair| pair.split_once(": "));
+            pairs.find(|(name, _)| *name == key).map(|(_, value)| value)
+        };
+        let number = |key| value(key)?.parse().ok();
+        let period = match (number("sample_freq }"), value("freq")) {
+            (Some(rate), Some(_)) if is_clock(name) => 1_000_000_000_u64.checked_div(rate),
+            (_, Some(_)) => None,
+            (period, None) => period,
+        };
+        Some(Self {
+            name: name.to_owned(),
+            period: period.unwrap_or(1).max(1),
+            stack_copy: number("sample_stack_user"),
+            has_clock: value("use_clockid").is_some(),
+            sample_type: value("sample_type")?.to_owned(),
+        })
+    }
+
+    /// Whether samples have `field`, such as `TIME`.
+    pub fn has(&self, field: &str) -> bool {
+        self.sample_type.split('|').any(|it| it == field)
+    }
+
+    /// perf adds such an event to collect mappings. It has no samples.
+    pub fn is_dummy(&self) -> bool {
+        self.name.starts_with("dummy")
+    }
+
+    /// Whether `name` means this event. A hybrid CPU has one of each event for each kind of core.
+    pub fn is_called(&self, name: &str) -> bool {
+        let own = without_core(&self.name);
+        let rest = own.strip_prefix(without_core(name));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with([':', '/']))
+    }
+}
+
+fn without_core(name: &str) -> &str {
+    name.trim_start_matches("cpu_core/").trim_start_matches("cpu_atom/")
+}
+
+/// Whether the event called `name` counts nanoseconds.
+pub fn is_clock(name: &str) -> bool {
+    name.starts_with("cpu-clock") || name.starts_with("task-clock")
+}
+
+pub fn list(perf: &Perf, data: &Path) -> Result<Vec<Event>> {
+    let output = perf.command().args(["evlist", "-v", "--force", "-i"]).arg(data).output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let events: Vec<_> = text.lines().filter_map(Event::parse).collect();
+    ensure!(
+        output.status.success() && !events.is_empty(),
+        damaged(data, format_args!("perf cannot read it: {}", last_words(&output.stderr)))
+    );
+    Ok(events)
+}

@@ -1,0 +1,181 @@
+//! Turns a stream of samples into a [`Profile`]. Each distinct frame is parsed once and each distinct
+//! stack is filtered once, so a sample costs one hash look-up a frame and no memory.
+
+use hashbrown::{DefaultHashBuilder, HashMap};
+use indexmap::{IndexMap, IndexSet};
+
+use super::frame::{Frame, Kind, UNKNOWN};
+use super::{FrameId, Moment, Profile, Reach, ShownFrame, Stack, Tally, Thread, paths, plumbing};
+use crate::perf::script::{FrameText, Header, Sink};
+use crate::text::printable;
+
+/// Which frames are shown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum View {
+    Folded,
+    All,
+    Python,
+}
+
+/// By process and thread: its name, and its samples.
+type Timeline = IndexMap<(u32, u32), (u32, Vec<Moment>), DefaultHashBuilder>;
+
+pub struct Builder {
+    view: View,
+    frames: IndexSet<Frame, DefaultHashBuilder>,
+    /// By frame.
+    is_plumbing: Vec<bool>,
+    frames_by_text: HashMap<Box<[u8]>, u32>,
+    threads_by_name: HashMap<Box<[u8]>, u32>,
+    /// Stacks as perf gives them, innermost first, with the thread's name last. The value is the
+    /// stack that is shown for it, and its number of samples.
+    recorded: HashMap<Box<[u32]>, (usize, u64)>,
+    shown: IndexMap<Box<[FrameId]>, Tally, DefaultHashBuilder>,
+    timeline: Option<Timeline>,
+    current: Vec<u32>,
+}
+
+impl Sink for Builder {
+    fn frame(&mut self, text: FrameText) {
+        let id = self.frames_by_text.get(text.text).copied().unwrap_or_else(|| {
+            let (symbol, binary) = text.symbol_and_binary();
+            // Where perf knows nothing the text is the same, in the kernel or not.
+            let in_kernel = text.in_kernel() && binary != UNKNOWN.as_bytes();
+            let id = self.intern(Frame::new(symbol, binary, in_kernel));
+            self.frames_by_text.insert(text.text.into(), id);
+            id
+        });
+        self.current.push(id);
+    }
+
+    fn sample(&mut self, header: &Header) {
+        let thread = self.threads_by_name.get(&header.thread[..]).copied().unwrap_or_else(|| {
+            let id = self.intern(Frame::thread(&header.thread));
+            self.threads_by_name.insert(header.thread[..].into(), id);
+            id
+        });
+        self.current.push(thread);
+        let stack = if let Some((stack, samples)) = self.recorded.get_mut(&self.current[..]) {
+            *samples += 1;
+            *stack
+        } else {
+            let entry = self.shown.entry(self.filter(&self.current, thread));
+            let stack = entry.index();
+            entry.or_default();
+            self.recorded.insert(self.current[..].into(), (stack, 1));
+            stack
+        };
+        self.current.clear();
+        self.shown[stack] += Tally { samples: 1, weight: header.period };
+        if let Some(timeline) = &mut self.timeline {
+            let (name, samples) = timeline.entry((header.pid, header.tid)).or_default();
+            *name = thread;
+            samples.push(Moment { time: header.time, stack, weight: header.period });
+        }
+    }
+}
+
+impl Builder {
+    pub fn new(view: View, with_timeline: bool) -> Self {
+        Self {
+            view,
+            frames: IndexSet::default(),
+            is_plumbing: Vec::new(),
+            frames_by_text: HashMap::new(),
+            threads_by_name: HashMap::new(),
+            recorded: HashMap::new(),
+            shown: IndexMap::default(),
+            timeline: with_timeline.then(IndexMap::default),
+            current: Vec::new(),
+        }
+    }
+
+    fn intern(&mut self, frame: Frame) -> u32 {
+        let (id, is_new) = self.frames.insert_full(frame);
+        if is_new {
+            self.is_plumbing.push(plumbing::is_plumbing(&self.frames[id]));
+        }
+        id as u32
+    }
+
+    /// The frames of a recorded stack, outermost first. An unwinder that has lost its way leaves
+    /// addresses in no file at that end, and those are no frames.
+    fn outermost_first(&self, recorded: &[u32]) -> impl Iterator<Item = FrameId> {
+        let frames = recorded.iter().rev().skip(1).map(|&id| id as FrameId);
+        frames.skip_while(|&id| self.frames[id].file == UNKNOWN)
+    }
+
+    fn filter(&self, recorded: &[u32], thread: u32) -> Box<[FrameId]> {
+        let mut stack: Vec<_> = self.outermost_first(recorded).collect();
+        let has_python = stack.iter().any(|&id| self.frames[id].is_python());
+        match self.view {
+            View::All => {}
+            View::Python => stack.retain(|&id| self.frames[id].is_python()),
+            View::Folded => {
+                let mut inner = stack.len();
+                stack.retain(|&id| {
+                    inner -= 1;
+                    match inner {
+                        // The leaf stays unless a Python frame is there to take its time.
+                        0 => !(self.is_plumbing[id] && has_python),
+                        _ => {
+                            !self.is_plumbing[id]
+                                && !plumbing::is_nameless_in_interpreter(&self.frames[id])
+                        }
+                    }
+                });
+                stack.dedup_by(|one, next| one == next && self.frames[*one].name == UNKNOWN);
+            }
+        }
+        if stack.is_empty() || (!has_python && self.view != View::All) {
+            stack.insert(0, thread as FrameId);
+        }
+        stack.into()
+    }
+
+    pub fn reach(&self) -> Reach {
+        let (mut reach, mut stack) = (Reach::default(), Vec::new());
+        for (recorded, &(_, samples)) in &self.recorded {
+            stack.clear();
+            stack.extend(self.outermost_first(recorded).map(|id| &self.frames[id]));
+            reach.add(&stack, samples);
+        }
+        reach
+    }
+
+    pub fn finish(self, title: &str, event: &str, tick: Option<u64>) -> Profile {
+        // Only frames that are shown go on, under new numbers.
+        let mut used = IndexSet::<FrameId, DefaultHashBuilder>::default();
+        let stacks = self.shown.into_iter().map(|(mut frames, tally)| {
+            frames.iter_mut().for_each(|id| *id = used.insert_full(*id).0);
+            Stack { frames, tally }
+        });
+        let stacks = stacks.collect();
+        let used = || used.iter().map(|&id| &self.frames[id]);
+
+        let folder = std::env::current_dir().unwrap_or_default();
+        let folder = printable(folder.as_os_str().as_encoded_bytes());
+        let short = paths::shorten(used().filter(|it| it.is_python()).map(|it| &*it.file), &folder);
+        let frames = used().map(|frame| {
+            let place = match frame.kind {
+                Kind::Thread => "thread",
+                Kind::Kernel => "kernel",
+                _ if self.view == View::All => &frame.file,
+                Kind::Python => short[&*frame.file],
+                Kind::Native => frame.file_name(),
+            };
+            ShownFrame { frame: frame.clone(), place: place.to_owned() }
+        });
+        let threads = self.timeline.into_iter().flatten().map(|((pid, tid), (name, samples))| {
+            Thread { pid, tid, name: self.frames[name as FrameId].name.clone(), samples }
+        });
+        Profile {
+            title: printable(title),
+            event: printable(event),
+            tick,
+            frames: frames.collect(),
+            stacks,
+            threads: threads.collect(),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Which native frames are the interpreter's call plumbing: they stand between a Python function and
+//! what it calls, and say nothing of the work. Built-ins that do work, such as `list_sort_impl`, are
+//! not plumbing, and neither is anything outside the interpreter's own binary.
+
+use super::frame::{Frame, Kind, UNKNOWN};
+
+/// Names are compared without leading underscores, and without a compiler's suffix such as `.cold`.
+const NAMES: &[&str] = &[
+    "builtin_eval",
+    "builtin_eval_impl",
+    "builtin_exec",
+    "builtin_exec_impl",
+    "call_function",
+    "call_method",
+    "call_unbound",
+    "call_unbound_noarg",
+    "callmethod",
+    "cfunction_call",
+    "cfunction_call_varargs",
+    "do_call_core",
+    "fast_function",
+    "function_call",
+    "function_code_fastcall",
+    "gen_iternext",
+    "gen_send",
+    "main",
+    "method_call",
+    "object_vacall",
+    "property_descr_get",
+    "pyrun_file",
+    "pyrun_simple_file",
+    "pythread_wrapper",
+    "run_eval_code_obj",
+    "run_file",
+    "run_mod",
+    "slot_tp_call",
+    "slot_tp_init",
+    "t_bootstrap",
+    "thread_run",
+    "type_call",
+    "wrapper_call",
+    "wrapperdescr_call",
+    "Py_BytesMain",
+    "Py_Main",
+    "Py_RunMain",
+    "Py_UnixMain",
+    "PyCFunction_Call",
+    "PyGen_Send",
+    "PyGen_am_send",
+    "PyIter_Send",
+    "PyObject_MakeTpCall",
+];
+
+const PREFIXES: &[&str] = &[
+    "gen_send_ex",
+    "pymain_",
+    "PyEval_Call",
+    "PyEval_Eval",
+    "PyEval_Vector",
+    "PyEvalFrame",
+    "PyFrame_",
+    "PyObject_Call",
+    "PyRun_",
+];
+
+const PARTS: &[&str] = &["vectorcall", "Vectorcall", "FastCall"];
+
+/// Whether `frame` is in libpython, or in a program that is called as the interpreter is.
+fn in_interpreter(frame: &Frame) -> bool {
+    frame.kind == Kind::Native && is_interpreter_name(frame.file_name())
+}
+
+/// Whether a program or library is called `python`, `libpython3.9.so.1.0` or the like.
+pub fn is_interpreter_name(name: &str) -> bool {
+    let version =
+        name.trim_start_matches("lib").trim_start_matches("platform-").strip_prefix("python");
+    version.is_some_and(|it| it.chars().next().is_none_or(|first| first.is_ascii_digit()))
+}
+
+pub fn is_plumbing(frame: &Frame) -> bool {
+    let name = frame.name.trim_start_matches('_').split(['.', '@']).next().unwrap_or_default();
+    // A host that links the interpreter statically has any name, but the C API's names are reserved.
+    let is_api = frame.kind == Kind::Native && name.starts_with("Py");
+    (is_api || in_interpreter(frame))
+        && (NAMES.contains(&name)
+            || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+            || PARTS.iter().any(|part| name.contains(part)))
+}
+
+/// In a stripped interpreter most plumbing has no name. Such a frame is worth showing only as a leaf.
+pub fn is_nameless_in_interpreter(frame: &Frame) -> bool {
+    frame.name == UNKNOWN && in_interpreter(frame)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_interpreters_own_call_helpers_are_plumbing() {
+        for (symbol, binary, expected) in [
+            ("_PyEval_EvalFrameDefault.cold", "/opt/host", true),
+            ("method_vectorcall", "/lib/libpython3.9.so.1.0", true),
+            ("call_function", "/usr/bin/python3.6m", true),
+            ("call_function", "/lib/python_bindings.so", false),
+            ("ufunc_generic_vectorcall", "/lib/_multiarray_umath.so", false),
+            ("list_sort_impl", "/usr/bin/python3.11", false),
+            ("main", "/opt/host", false),
+        ] {
+            let frame = Frame::new(symbol.as_bytes(), binary.as_bytes(), false);
+            assert_eq!(is_plumbing(&frame), expected, "{symbol} in {binary}");
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Recording a process that is already running, with the children that it already has.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use super::interpreter::Interpreter;
+use super::plan::Plan;
+use crate::leftovers::{MAP_FOLDER, process_of};
+use crate::perf::Perf;
+use crate::perf::recorder::Recorder;
+use crate::processes;
+
+pub fn check(pid: u32) -> Result<()> {
+    ensure!(
+        processes::is_alive(pid),
+        "there is no process {pid}; `pgrep -a python` lists those to choose from"
+    );
+    if let Some(process) = processes::status(pid, "Tgid").filter(|it| *it != pid.to_string()) {
+        bail!("{pid} is a thread; give its process, with -p {process}");
+    }
+    if let Err(error) = processes::mapped_names(pid) {
+        bail!("cannot look into process {pid}: {error}; run this as its user, or as root");
+    }
+    Ok(())
+}
+
+/// The process and those of its descendants that this user may record.
+pub fn family(pid: u32) -> Vec<u32> {
+    let mut family = processes::family(pid);
+    family.retain(|&member| member == pid || processes::mapped_names(member).is_ok());
+    family
+}
+
+/// The plan that suits the names that are on in the process, or else in a descendant, if any are.
+pub fn names(pid: u32) -> Option<Plan> {
+    family(pid).into_iter().find_map(|pid| {
+        let names = processes::mapped_names(pid).ok()?;
+        let maps = |ending| names.iter().any(|it| it.ends_with(ending) && process_of(it).is_some());
+        let plans = [(".tree", Plan::Deep), (".dump", Plan::JitDump), (".so", Plan::Mixed)];
+        if let Some((_, plan)) = plans.into_iter().find(|(ending, _)| maps(*ending)) {
+            return Some(plan);
+        }
+        fs::metadata(format!("{MAP_FOLDER}/perf-{pid}.map")).ok()?;
+        // We do not run another user's program.
+        let own = fs::read_link(format!("/proc/{pid}/exe")).ok();
+        let own = own.filter(|_| processes::owner(pid) == Some(processes::user()));
+        let interpreter = own.and_then(|program| Interpreter::of(program.as_os_str()));
+        let has_frame_pointers = interpreter.is_some_and(|it| it.frame_pointers);
+        Some(if has_frame_pointers { Plan::FramePointers } else { Plan::InnermostOnly })
+    })
+}
+
+pub fn start(perf: &Perf, flags: &[OsString], pid: u32, data: &Path) -> Result<Recorder> {
+    let mut members = family(pid);
+    loop {
+        let result = Recorder::start(perf, flags, &members, data);
+        // perf gives up if one of them has ended meanwhile.
+        let count = members.len();
+        members.retain(|&member| member == pid || processes::is_alive(member));
+        if result.is_ok() || members.len() == count {
+            return result;
+        }
+    }
+}
+
+/// The process's command line.
+pub fn title(pid: u32) -> String {
+    let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    format!("{} (process {pid})", String::from_utf8_lossy(&line).replace('\0', " ").trim_end())
+}

@@ -1,0 +1,61 @@
+//! Finding the interpreter that a command starts, and asking it about itself.
+
+use std::env;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde::Deserialize;
+
+use super::plan::{JIT_SWITCH, MAP_SWITCH};
+use crate::profile::is_interpreter_name;
+
+#[derive(Deserialize)]
+pub struct Interpreter {
+    pub version: [u32; 2],
+    /// Whether it has perftramp, or its own support.
+    pub has_switch: bool,
+    pub frame_pointers: bool,
+}
+
+impl Interpreter {
+    /// The interpreter that `program` is, or that its `#!` line names. Nothing else is ever run.
+    pub fn of(program: &OsStr) -> Option<Self> {
+        let program = on_path(program)?;
+        let python = if is_python(&program) { program } else { in_shebang(&program)? };
+        let mut command = Command::new(python);
+        command.args(["-B", "-c", include_str!("ask.py")]);
+        command.env_remove(MAP_SWITCH).env_remove(JIT_SWITCH).stdin(Stdio::null());
+        let output = command.output().ok()?.stdout;
+        output.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())
+    }
+}
+
+fn is_python(path: &Path) -> bool {
+    path.file_name()
+        .and_then(OsStr::to_str)
+        .is_some_and(|it| is_interpreter_name(it) && !it.ends_with("-config"))
+}
+
+fn on_path(program: &OsStr) -> Option<PathBuf> {
+    if program.as_bytes().contains(&b'/') {
+        return Some(program.into());
+    }
+    env::split_paths(&env::var_os("PATH")?).map(|it| it.join(program)).find(|it| it.is_file())
+}
+
+fn in_shebang(script: &Path) -> Option<PathBuf> {
+    let mut start = Vec::new();
+    script.is_file().then(|| File::open(script))?.ok()?.take(256).read_to_end(&mut start).ok()?;
+    let line = start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
+    let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let first = Path::new(OsStr::from_bytes(words.next()?));
+    let program = match first.ends_with("env") {
+        true => on_path(OsStr::from_bytes(words.find(|word| !word.starts_with(b"-"))?))?,
+        false => first.into(),
+    };
+    is_python(&program).then_some(program)
+}

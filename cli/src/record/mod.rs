@@ -1,0 +1,188 @@
+//! `perftramp record`: plans a recording, has perf make it, and hands it to the report.
+
+mod attach;
+mod data_file;
+mod interpreter;
+mod launch;
+mod plan;
+mod session;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{ArgGroup, ValueHint, value_parser};
+
+use self::data_file::DataFile;
+use self::interpreter::Interpreter;
+use self::plan::Plan;
+use self::session::Session;
+use crate::formats::Format;
+use crate::perf::Perf;
+use crate::report::{Advice, Report, ResultArguments};
+use crate::text::{command_line, tell};
+use crate::{kernel, signals};
+
+#[derive(clap::Args)]
+#[command(group = ArgGroup::new("target").required(true).args(["command", "pid"]))]
+#[command(
+    override_usage = "perftramp record [OPTIONS] -- COMMAND...\n       perftramp record [OPTIONS] -p PID"
+)]
+#[command(after_help = "Without -o or --format, the result is flame.svg.")]
+pub struct Arguments {
+    /// The command to run, with its arguments
+    #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+    /// Record a running process that has names on, and its descendants
+    #[arg(short, long, value_parser = value_parser!(u32).range(1..), conflicts_with_all = ["mode", "lines"])]
+    pid: Option<u32>,
+    /// Stop recording after this time; the program runs on
+    #[arg(short, long, value_name = "SECONDS", value_parser = seconds)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    result: ResultArguments,
+    /// Samples a second [default: 999, or 199 where perf copies whole stacks]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = value_parser!(u32).range(1..))]
+    rate: Option<u32>,
+    /// Which frames a stack has [default: deep]
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// Add line numbers, in deep mode
+    #[arg(long)]
+    lines: bool,
+    /// The event to sample, from `perf list`
+    #[arg(short, long, default_value = "cpu-clock")]
+    event: String,
+    /// Keep perf's recording in this file, and the files that it needs
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    keep_data: Option<PathBuf>,
+    /// Give `perf record` one more argument; may be repeated
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    perf_arg: Vec<OsString>,
+    /// Print the perf command that makes this recording, and stop
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Mode {
+    /// The innermost native frames, then all Python callers
+    Deep,
+    /// Every native and Python frame, to a depth of about 100 Python calls
+    Mixed,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|number| Duration::try_from_secs_f64(number).ok());
+    duration.filter(|it| !it.is_zero()).ok_or("use a number of seconds above 0, such as 10 or 0.5")
+}
+
+pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
+    ensure!(
+        !(arguments.lines && arguments.mode == Some(Mode::Mixed)),
+        "only deep mode has lines; leave out --lines or --mode"
+    );
+    if arguments.lines {
+        arguments.mode = Some(Mode::Deep);
+    }
+    let report = Report::new(&arguments.result, Format::Svg, Format::default_file)?;
+    ensure!(
+        !arguments.keep_data.as_ref().is_some_and(|path| report.output.is_file(path)),
+        "--keep-data and -o name the same file; name two"
+    );
+    let perf = Perf::find()?;
+    let (plan, names) = match arguments.pid {
+        Some(pid) => plan_for_process(pid)?,
+        None => plan_for_command(&arguments),
+    };
+    let access = kernel::access()?;
+    let flags = plan.flags(&perf, access, &arguments);
+    if arguments.dry_run {
+        writeln!(io::stdout(), "{}", stock_command(plan, &flags, &arguments))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    signals::catch();
+    let session = Session {
+        arguments: &arguments,
+        data: DataFile::new(arguments.keep_data.as_deref())?,
+        advice: Advice {
+            flag_prefix: "--perf-arg=",
+            names,
+            stacks: plan.remedy_for_cut_stacks(),
+            asked_for_deep: plan == Plan::Deep,
+        },
+        access,
+        perf,
+        flags,
+        report,
+    };
+    match arguments.pid {
+        Some(pid) => session.attach(pid),
+        None => session.launch(&launch::switches(plan, &arguments)),
+    }
+}
+
+/// The plan, and the remedy if it gives no Python frames.
+fn plan_for_process(pid: u32) -> Result<(Plan, String)> {
+    attach::check(pid)?;
+    let remedy = "start the program with PYTHONPERFSUPPORT=1 and PERFTRAMP_MODE=deep, or have it call \
+                  perftramp.activate(mode=\"deep\")";
+    let plan = attach::names(pid).unwrap_or_else(|| {
+        tell(format_args!("warning: Python names are off in process {pid}; {remedy}"));
+        Plan::Deep
+    });
+    Ok((plan, remedy.to_owned()))
+}
+
+fn plan_for_command(arguments: &Arguments) -> (Plan, String) {
+    let interpreter = Interpreter::of(&arguments.command[0]);
+    let plan = Plan::for_command(interpreter.as_ref(), arguments.mode);
+    let mut remedy = "the interpreter must have perftramp installed, and start without -S, -E or -I; \
+                      `perftramp doctor --python PATH` checks one";
+    if let Some(Interpreter { version: version @ [major, minor], has_switch, .. }) = interpreter {
+        if version >= [3, 12] {
+            let unused = if arguments.mode.is_some() { ", and no modes or lines" } else { "" };
+            tell(format_args!(
+                "Python {major}.{minor} has its own support: {}{unused}",
+                plan.offer()
+            ));
+            remedy = "start Python without -E or -I; `perftramp doctor --python PATH` checks it";
+        } else if !has_switch {
+            remedy = match version >= [3, 6] {
+                true => "install perftramp in this interpreter",
+                false => "use CPython 3.6 or later",
+            };
+            tell(format_args!(
+                "warning: this Python {major}.{minor} cannot name its functions; {remedy}"
+            ));
+        }
+    }
+    (plan, remedy.to_owned())
+}
+
+/// The shell command that makes the same recording without us.
+fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> String {
+    let mut words: Vec<OsString> = Vec::new();
+    if arguments.pid.is_none() {
+        let switches = launch::switches(plan, arguments).into_iter();
+        words.extend(switches.map(|(name, value)| format!("{name}={value}").into()));
+    }
+    words.extend(["perf".into(), "record".into()]);
+    words.extend(flags.iter().cloned());
+    words.extend(["-o".into(), arguments.keep_data.clone().unwrap_or("perf.data".into()).into()]);
+    if let Some(pid) = arguments.pid {
+        let family: Vec<_> = attach::family(pid).iter().map(u32::to_string).collect();
+        words.extend(["-p".into(), family.join(",").into()]);
+        if let Some(duration) = arguments.duration {
+            words.extend(["--".into(), "sleep".into(), duration.as_secs_f64().to_string().into()]);
+        }
+    } else {
+        words.push("--".into());
+        words.extend(arguments.command.iter().cloned());
+    }
+    command_line(words)
+}

@@ -1,0 +1,126 @@
+//! Choosing how to record: where the Python names come from, and the flags of perf that suit it.
+
+use std::ffi::OsString;
+use std::{env, fs};
+
+use super::interpreter::Interpreter;
+use super::{Arguments, Mode};
+use crate::kernel::Access;
+use crate::perf::Perf;
+use crate::perf::events::is_clock;
+use crate::text::tell;
+
+pub const MAP_SWITCH: &str = "PYTHONPERFSUPPORT";
+pub const JIT_SWITCH: &str = "PYTHON_PERF_JIT_SUPPORT";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Plan {
+    /// Our image, with the tree of callers.
+    Deep,
+    /// Our image.
+    Mixed,
+    /// A jitdump, ours or the interpreter's.
+    JitDump,
+    /// A map, with frame pointers.
+    FramePointers,
+    /// A map, at whose first frame perf's unwinder stops.
+    InnermostOnly,
+}
+
+impl Plan {
+    /// For a command that we start. Where its interpreter is not known, it is taken to be one of ours.
+    pub fn for_command(interpreter: Option<&Interpreter>, mode: Option<Mode>) -> Self {
+        let setting = |name| env::var(name).unwrap_or_default().trim().to_lowercase();
+        match (interpreter, mode) {
+            (Some(own), _) if own.version >= [3, 12] && own.frame_pointers => Self::FramePointers,
+            (Some(own), _) if own.version >= [3, 13] => Self::JitDump,
+            (Some(own), _) if own.version >= [3, 12] => Self::InnermostOnly,
+            (_, Some(Mode::Deep)) => Self::Deep,
+            _ if setting(JIT_SWITCH).parse().is_ok_and(|on: i32| on != 0) => Self::JitDump,
+            (_, Some(Mode::Mixed)) => Self::Mixed,
+            _ if ["", "deep"].contains(&&*setting("PERFTRAMP_MODE")) => Self::Deep,
+            _ => Self::Mixed,
+        }
+    }
+
+    /// What an interpreter with its own support offers under this plan.
+    pub fn offer(self) -> &'static str {
+        match self {
+            Self::FramePointers => "whole stacks by frame pointers, to the kernel's limit on depth",
+            Self::InnermostOnly => "without frame pointers, only the innermost Python function",
+            _ => "a jitdump, with stacks as far as perf's copy of 64 KB reaches",
+        }
+    }
+
+    pub fn remedy_for_cut_stacks(self) -> Option<&'static str> {
+        (self == Self::InnermostOnly).then_some(
+            "a perf map alone gives callers only with frame pointers, so use an interpreter built \
+             with -fno-omit-frame-pointer, or a version other than 3.12",
+        )
+    }
+
+    /// The value of `--call-graph`, and the samples a second. Both give about 8-13 MB a CPU second.
+    fn sampling(self) -> (&'static str, u32) {
+        match self {
+            Self::Deep | Self::InnermostOnly => ("dwarf,8192", 999),
+            Self::Mixed | Self::JitDump => ("dwarf,65528", 199),
+            Self::FramePointers => ("fp", 999),
+        }
+    }
+
+    /// The flags of `perf record`, but for its target and its file. The user's come last, and win.
+    pub fn flags(self, perf: &Perf, access: Access, arguments: &Arguments) -> Vec<OsString> {
+        let (mut call_graph, usual_rate) = self.sampling();
+        if perf.unwinder.is_none() && self != Self::FramePointers {
+            tell(
+                "warning: this perf has no unwinder, so stacks need frame pointers; install one built with libunwind or libdw",
+            );
+            call_graph = "fp";
+        }
+        let mut flags = vec!["-e".to_owned(), arguments.event.clone()];
+        // Another event is left to perf, which takes every hit of a tracepoint.
+        if let Some(rate) = arguments.rate.or(is_clock(&arguments.event).then_some(usual_rate)) {
+            flags.extend(["-F".to_owned(), allowed_rate(rate).to_string()]);
+        }
+        flags.extend(["--call-graph".to_owned(), call_graph.to_owned()]);
+        flags.extend(perf.flag_for(access).map(String::from));
+        // The clock of a jitdump, which any child may write.
+        flags.extend(["-k", "1"].map(String::from));
+        flags.extend(buffer_kilobytes().map(|size| format!("--mmap-pages={size}K")));
+        // Build ids take a pass over the data, and fill ~/.debug. BPF events add a second's wait.
+        flags.push("--no-buildid".to_owned());
+        flags.extend(perf.if_known("--no-bpf-event").map(String::from));
+        if arguments.pid.is_none() {
+            // A command that we start is a copy of this program until it calls exec.
+            flags.extend(perf.if_known("--synth=no").map(String::from));
+        }
+        flags.into_iter().map(OsString::from).chain(arguments.perf_arg.iter().cloned()).collect()
+    }
+}
+
+fn allowed_rate(rate: u32) -> u32 {
+    let limit = fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
+    let limit = limit.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(rate);
+    if rate > limit {
+        tell(format_args!(
+            "warning: the rate is {limit}, the most that the sysctl kernel.perf_event_max_sample_rate allows"
+        ));
+    }
+    rate.min(limit)
+}
+
+/// The largest buffer for each CPU that this user may lock, if that is more than perf's own 512 KB,
+/// which holds only a few copies of a stack.
+fn buffer_kilobytes() -> Option<u64> {
+    const ENOUGH: u64 = 8 << 10;
+    const MOST_IN_ALL: u64 = 256 << 10;
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid for the call, and sysconf has no preconditions.
+    let cpus = unsafe {
+        libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit);
+        libc::sysconf(libc::_SC_NPROCESSORS_ONLN).max(1) as u64
+    };
+    // Each buffer has one page more, and its size is a power of two.
+    let share = ((limit.rlim_cur >> 10).min(MOST_IN_ALL) / cpus).saturating_sub(4).min(ENOUGH);
+    Some(1 << share.checked_ilog2()?).filter(|&size| size > 512)
+}

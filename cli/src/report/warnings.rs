@@ -1,0 +1,114 @@
+//! The ways in which a profile can mislead, each with its remedy.
+
+use super::Recording;
+use crate::perf::events::Event;
+use crate::profile::Reach;
+
+/// Below these shares of the samples, in percent, the picture is hardly changed.
+const NOTABLE_CUT: f64 = 5.0;
+const NOTABLE_LOSS: f64 = 1.0;
+/// Every interpreter's start-up gives a few.
+const FEWEST_CUT: u64 = 20;
+/// The most that perf copies of a stack.
+const LARGEST_COPY: u64 = 65528;
+
+/// How the user goes about making a better recording.
+pub struct Advice {
+    /// What turns a flag of `perf record` into a flag of the user's command.
+    pub flag_prefix: &'static str,
+    pub names: String,
+    /// The remedy for stacks cut short, if the interpreter is known to be the cause.
+    pub stacks: Option<&'static str>,
+    pub asked_for_deep: bool,
+}
+
+impl Advice {
+    pub fn for_perf() -> Self {
+        let names = "record with PYTHONPERFSUPPORT=1 and --call-graph dwarf, or with `perftramp \
+                     record`; `perftramp doctor` checks the set-up";
+        Self { flag_prefix: "", names: names.to_owned(), stacks: None, asked_for_deep: false }
+    }
+}
+
+pub fn list(
+    recording: &Recording,
+    event: &Event,
+    reach: &Reach,
+    samples: u64,
+    lost: u64,
+) -> Vec<String> {
+    let advice = recording.advice;
+    let percent = |count: u64| 100.0 * count as f64 / samples as f64;
+    let mut warnings = Vec::new();
+
+    let loss = 100.0 * lost as f64 / samples.saturating_add(lost) as f64;
+    if loss >= NOTABLE_LOSS {
+        warnings.push(format!(
+            "perf lost {lost} samples ({loss:.0}%), so the shares may be skewed; lower the rate with \
+             -F, or enlarge perf's buffer with {}--mmap-pages=16M",
+            advice.flag_prefix
+        ));
+    }
+    let cut = reach.cut_short(recording.survey.saw_tree);
+    let is_notably_cut = percent(cut) >= NOTABLE_CUT && cut >= FEWEST_CUT;
+    if percent(reach.nameless) >= NOTABLE_CUT && reach.nameless > reach.with_python {
+        warnings.push(format!(
+            "{:.0}% of the samples are in generated code whose names perf cannot read; report on the \
+             machine and as the user that recorded, and before `perftramp clean`",
+            percent(reach.nameless)
+        ));
+    } else if !event.has("CALLCHAIN") {
+        warnings.push(
+            "the recording has no stacks, and Python frames are only in those; record with \
+             --call-graph dwarf"
+                .to_owned(),
+        );
+    } else if reach.with_python == 0 && !(recording.survey.saw_tree && is_notably_cut) {
+        warnings.push(format!("there are no Python frames; {}", advice.names));
+    } else if is_notably_cut {
+        let cut = percent(cut);
+        let remedy = for_cut_stacks(advice, event, reach.is_deep(recording.survey.saw_tree));
+        warnings.push(format!(
+            "{cut:.0}% of the stacks are cut short, so outer functions get too little; {remedy}"
+        ));
+    }
+    for (count, marker, variable) in [
+        (reach.more_callers, "<more callers>", "PERFTRAMP_MAX_NODES"),
+        (reach.too_many_names, "<too many names>", "PERFTRAMP_MAX_NAMES"),
+    ] {
+        if count > 0 {
+            warnings.push(format!(
+                "{count} stacks have {marker} in place of real frames; record with a higher {variable}"
+            ));
+        }
+    }
+    warnings
+}
+
+fn for_cut_stacks(advice: &Advice, event: &Event, is_deep: bool) -> String {
+    let flag = |size| format!("{}--call-graph=dwarf,{size}", advice.flag_prefix);
+    let deep = if advice.flag_prefix.is_empty() { "PERFTRAMP_MODE=deep" } else { "--mode deep" };
+    let newer = "Python 3.12 needs frame pointers, and 3.13 those or PYTHON_PERF_JIT_SUPPORT=1";
+    match (advice.stacks, event.stack_copy) {
+        (Some(remedy), _) => remedy.to_owned(),
+        (_, Some(_)) if advice.asked_for_deep && !is_deep => {
+            format!("deep mode did not come on: it needs an image, and CPython 3.6-3.11 ({newer})")
+        }
+        (_, None) => format!(
+            "-g needs frame pointers in all code, and stops at the sysctl kernel.perf_event_max_stack; \
+             record with {deep} and {}",
+            flag(8192)
+        ),
+        (_, Some(LARGEST_COPY..)) if is_deep => {
+            "install the unwind tables of the native code".into()
+        }
+        (_, Some(size)) if is_deep => {
+            format!(
+                "native code fills the {size} bytes that perf copies; record with {}",
+                flag(LARGEST_COPY.min(size * 4))
+            )
+        }
+        (_, Some(LARGEST_COPY..)) => format!("record with {deep} ({newer})"),
+        (_, Some(_)) => format!("record with {deep}, or with {} ({newer})", flag(LARGEST_COPY)),
+    }
+}

@@ -1,0 +1,143 @@
+"""Programs for `perftramp record`. The first argument names one."""
+
+import ctypes
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+from leaf import leaf
+
+
+def streams():
+    leaf()
+    sys.stdout.write(sys.stdin.read().upper())
+    sys.stderr.write("to stderr\n")
+    # The runtime keeps its own files on high descriptors.
+    print(sys.argv[2:], sorted(it for it in os.listdir("/proc/self/fd") if int(it) < 100))
+    sys.exit(7)
+
+
+def killed():
+    leaf()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def in_thread():
+    leaf()
+
+
+def in_fork():
+    leaf()
+
+
+def in_program():
+    leaf(0.06)
+
+
+def family():
+    thread = threading.Thread(target=in_thread)
+    thread.start()
+    thread.join()
+    if os.fork() == 0:
+        in_fork()
+        os._exit(0)
+    os.wait()
+    # Whether perf's unwinder is misled by an exec depends on where libraries land, so make several.
+    for _ in range(6):
+        subprocess.check_call([sys.executable, __file__, "in_program"])
+
+
+def tidy_up():
+    leaf()
+
+
+def until_stopped():
+    """Says when it has been busy, and on a signal works some more."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        leaf()
+        print(os.getpid(), flush=True)
+        while True:
+            signal.pause()
+    except KeyboardInterrupt:
+        tidy_up()
+        sys.exit(5)
+
+
+def on_request():
+    print(os.getpid(), flush=True)
+    for _ in sys.stdin:
+        leaf()
+        print("done", flush=True)
+
+
+def with_worker():
+    """The parent only waits."""
+    if os.fork() == 0:
+        on_request()
+    else:
+        os.wait()
+
+
+def forever():
+    print(os.getpid(), flush=True)
+    while True:
+        leaf()
+
+
+def descend(depth):
+    return descend(depth - 1) if depth else leaf(0.3)
+
+
+def deep():
+    descend(300)
+
+
+def in_kernel():
+    with open("/dev/zero", "rb", buffering=0) as zeros:
+        buffer = bytearray(1 << 24)
+        start = os.times().system
+        while os.times().system < start + 0.1:
+            zeros.readinto(buffer)
+    leaf()
+
+
+def touch(pages):
+    memory = mmap.mmap(-1, pages * mmap.PAGESIZE)
+    for page in range(pages):
+        memory[page * mmap.PAGESIZE] = 1
+
+
+def faults():
+    touch(500)
+
+
+def stall_perf():
+    """Keeps busy while the perf that records it is stopped. perf is its parent's other child."""
+    parent = os.getppid()
+    with open(f"/proc/{parent}/task/{parent}/children") as children:
+        (perf,) = {int(pid) for pid in children.read().split()} - {os.getpid()}
+    cpus = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cpus[:1])
+    os.kill(perf, signal.SIGSTOP)
+    leaf(0.5)
+    # The kernel reports a loss only with that CPU's next sample, and none will come.
+    os.sched_setaffinity(0, cpus[-1:])
+    os.kill(perf, signal.SIGCONT)
+    leaf()
+
+
+def orphan():
+    """Ends, and leaves a child that waits for the end of its input."""
+    parent = os.getpid()
+    if os.fork() == 0:
+        if sys.argv[2:] == ["hidden"]:
+            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: /proc shows its user nothing.
+        print(parent, os.getpid(), flush=True)
+        sys.stdin.read()
+
+
+globals()[sys.argv[1]]()

@@ -1,0 +1,109 @@
+"""Reading each format back, sharing no code with its writer.
+
+Each reader returns a Counter from stacks, as tuples of labels with the outermost first, to weights.
+"""
+
+import json
+import re
+import shutil
+from collections import Counter
+from xml.etree import ElementTree
+
+from .install import check, need
+
+SVG = "{http://www.w3.org/2000/svg}"
+FLAME = "{http://github.com/jonhoo/inferno}"
+
+
+def read_folded(path):
+    stacks = Counter()
+    for line in path.read_text().split("\n")[:-1]:
+        stack, count = line.rsplit(" ", 1)
+        stacks[tuple(stack.split(";"))] += int(count)
+    return stacks
+
+
+def svg_boxes(path):
+    """(y, start, width, label, colour) of each box, in samples, from the root down."""
+    boxes = []
+    for group in ElementTree.parse(path).iter(f"{SVG}g"):
+        label = re.fullmatch(r"(.*) \([\d,]+ \w+, [\d.]+%\)", group.find(f"{SVG}title").text)[1]
+        box = group.find(f"{SVG}rect").attrib
+        place = (int(box["y"]), int(box[f"{FLAME}x"]), int(box[f"{FLAME}w"]))
+        boxes.append((*place, label, tuple(map(int, re.findall(r"\d+", box["fill"])))))
+    return sorted(boxes)
+
+
+def read_svg(path):
+    """From the geometry: each sample's stack is the column of boxes that cover it."""
+    (_, _, total, _, _), *boxes = svg_boxes(path)
+    columns = [[] for _ in range(total)]
+    for _, start, width, label, _ in boxes:
+        for column in columns[start : start + width]:
+            column.append(label)
+    return Counter(map(tuple, columns))
+
+
+def read_speedscope(path):
+    file, stacks = json.loads(path.read_text()), Counter()
+    for profile in file["profiles"]:
+        assert profile["endValue"] - profile["startValue"] == sum(profile["weights"])
+        for stack, weight in zip(profile["samples"], profile["weights"]):
+            stacks[tuple(file["shared"]["frames"][index]["name"] for index in stack)] += weight
+    return stacks
+
+
+def firefox_samples(thread):
+    """(milliseconds, stack, weight) of each sample of a thread."""
+    samples, table, time = thread["samples"], thread["stackTable"], 0
+    for delta, node, weight in zip(samples["timeDeltas"], samples["stack"], samples["weight"]):
+        stack = []
+        while node is not None:
+            function = thread["frameTable"]["func"][table["frame"][node]]
+            stack.insert(0, thread["stringArray"][thread["funcTable"]["name"][function]])
+            node = table["prefix"][node]
+        time += delta
+        yield time, tuple(stack), weight
+
+
+def read_firefox(path):
+    stacks = Counter()
+    for thread in json.loads(path.read_text())["threads"]:
+        for _, stack, weight in firefox_samples(thread):
+            stacks[stack] += weight
+    return stacks
+
+
+def read_pprof(path):
+    """With pprof itself."""
+    need(shutil.which("go"), "Go, for pprof")
+    text = check(["go", "tool", "pprof", "-traces", "-sample_index=samples", path])
+    stacks = Counter()
+    for trace in re.split(r"^-+\+-+\n", text, flags=re.M)[1:-1]:
+        stacks[tuple(line[13:] for line in trace.split("\n")[-2::-1])] += int(trace[:10])
+    return stacks
+
+
+#: By the file's name.
+READERS = {
+    "out.svg": read_svg,
+    "out.folded": read_folded,
+    "out.speedscope.json": read_speedscope,
+    "out.firefox.json": read_firefox,
+    "out.pb.gz": read_pprof,
+}
+
+
+def functions(stack):
+    """The labels without their places."""
+    return [label.rsplit(" (", 1)[0] for label in stack]
+
+
+def weight_under(stacks, *chain):
+    """The weight of the stacks in which these functions follow each other directly."""
+    wanted = "\n".join(["", *chain, ""])
+    return sum(
+        weight
+        for stack, weight in stacks.items()
+        if wanted in "\n".join(["", *functions(stack), ""])
+    )

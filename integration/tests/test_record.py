@@ -1,0 +1,259 @@
+"""`perftramp record`: the program runs as it would alone, and its profile is written."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support.command import (
+    Command,
+    in_longer_suite,
+    on_terminal,
+    ordinary_user,
+    path_with_perf,
+    read_terminal,
+    warnings,
+    with_own_tmp,
+)
+from support.formats import functions, read_folded, weight_under
+from support.install import PROGRAMS, need, provisioned
+from support.lab import DEEP, JITDUMP, MAP, map_path, wait_until
+
+#: leaf() is busy for 150 ms, and the rate is 999 Hz.
+MOST_OF_A_LEAF = 120
+CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
+
+
+@pytest.fixture
+def command(lab):
+    return Command(lab)
+
+
+@pytest.mark.parametrize(
+    "version", ["3.6", "debian", *in_longer_suite("3.7", "3.8", "3.9", "3.10", "3.11", "conda")]
+)
+def test_the_chain_is_recorded(lab, version):
+    command = Command(lab, version)
+    done, stacks = command.record([command.python, PROGRAMS / "chain.py"])
+    assert weight_under(stacks, *CHAIN) > MOST_OF_A_LEAF
+    assert warnings(done) == ""
+
+
+@pytest.mark.parametrize("build", ["system", *in_longer_suite("conda", "libdw")])
+def test_threads_forks_and_programs_are_followed(lab, command, build):
+    _, stacks = command.record(command.profiled("family"), env=path_with_perf(lab, build))
+    assert weight_under(stacks, "Thread.run", "in_thread", "leaf") > MOST_OF_A_LEAF
+    assert weight_under(stacks, "family", "in_fork", "leaf") > MOST_OF_A_LEAF
+    assert weight_under(stacks, "<module>", "in_program", "leaf") > 5.4 * 60
+
+
+def test_streams_arguments_and_status_are_the_programs(lab, command):
+    words = command.profiled("streams", "-o", "a b", "--")
+    alone = lab.start(*words)
+    recorded = lab.start(command.program, "record", "--", *words)
+    for process in alone, recorded:
+        process.write_line("from stdin")
+    alone, recorded = alone.finish(status=7), recorded.finish(status=7)
+    assert recorded.out.startswith("FROM STDIN\n['-o', 'a b', '--']")
+    assert recorded.out == alone.out
+    assert recorded.err.startswith("to stderr\nperftramp: wrote flame.svg")
+
+
+def test_a_killed_program_still_has_its_profile(command):
+    _, stacks = command.record(command.profiled("killed"), status=128 + signal.SIGKILL)
+    assert weight_under(stacks, "killed", "leaf") > MOST_OF_A_LEAF
+
+
+def test_ctrl_c_reaches_the_program_once_and_the_result_is_written(lab, command):
+    record = [command.program, "record", "-o", command.folded, "--"]
+    process, terminal = on_terminal(lab, *record, *command.profiled("until_stopped"))
+    with terminal:
+        read_terminal(terminal, until="\n")
+        terminal.write(b"\x03")
+        shown = read_terminal(terminal)
+    assert process.wait() == 5, shown
+    assert weight_under(read_folded(command.folded), "tidy_up", "leaf") > MOST_OF_A_LEAF
+    assert re.search(r"Reading samples .*%", shown)
+
+
+def test_a_signal_to_us_is_passed_on(lab, command):
+    record = [command.program, "record", "-o", command.folded, "--"]
+    process = lab.start(*record, *command.profiled("until_stopped"))
+    process.read_line()
+    process.terminate()
+    assert "Reading samples" not in process.finish(status=5).err
+    assert weight_under(read_folded(command.folded), "tidy_up", "leaf") > MOST_OF_A_LEAF
+
+
+def test_after_the_duration_the_result_is_written_and_the_program_runs_on(lab, command):
+    record = [command.program, "record", "-o", command.folded, "--duration", "0.5", "--"]
+    process = lab.start(*record, *command.profiled("on_request"))
+    process.read_line()
+    wait_until(command.folded.exists, "the result")
+    process.write_line()
+    assert process.finish().out == "done\n"
+    assert weight_under(read_folded(command.folded), "leaf") == 0
+
+
+@pytest.mark.parametrize("version", ["3.9", "3.13"])
+def test_nothing_is_left_but_the_result(lab, version):
+    command = Command(lab, version)
+    env = {"HOME": "/tmp", "PERFTRAMP_DIR": None}
+    record = [command.program, "record", "--", *command.profiled("family")]
+    done = lab.run(*with_own_tmp('cd /tmp && "$@" && ls -A'), *record, env=env)
+    assert done.out == "flame.svg\n"
+
+
+@pytest.mark.parametrize("setup", [DEEP, MAP, JITDUMP])
+def test_a_running_process_and_its_worker_are_recorded_until_ctrl_c(lab, command, setup):
+    target = lab.start(*command.profiled("with_worker"), env=setup.env)
+    lab.pids.add(int(target.read_line()))
+    process, terminal = on_terminal(
+        lab, command.program, "record", "-o", command.folded, "-p", target.pid
+    )
+    with terminal:
+        read_terminal(terminal, until="Ctrl-C")
+        target.write_line()
+        target.read_line()
+        terminal.write(b"\x03")
+        shown = read_terminal(terminal)
+    assert process.wait() == 0 and "warning" not in shown, shown
+    stacks = read_folded(command.folded)
+    assert weight_under(stacks, "on_request", "leaf") > 0.8 * sum(stacks.values()) > 15
+    assert map_path(target.pid).exists() or setup.uses_dump
+    target.write_line()
+    assert target.finish().out == "done\n"
+
+
+def test_a_process_without_names_is_recorded_for_the_duration_with_a_warning(lab, command):
+    target = lab.start(*command.profiled("forever"))
+    target.read_line()
+    done = command.run("record", "-p", target.pid, "--duration", 0.3, "--format", "table")
+    assert re.search("names are off.*PYTHONPERFSUPPORT=1", warnings(done))
+    assert "_PyEval_EvalFrameDefault" in done.out
+    assert target.poll() is None
+
+
+def test_an_ordinary_user_can_record():
+    paranoia = int(Path("/proc/sys/kernel/perf_event_paranoid").read_text())
+    need(paranoia <= 2, "perf_event_paranoid at 2 or less")
+    with ordinary_user() as (command, as_user):
+        done, stacks = command.record(command.profiled("family"), **as_user)
+        assert weight_under(stacks, "family", "in_fork", "leaf") > 0.7 * MOST_OF_A_LEAF
+        assert ("time in the kernel is left out" in done.err) == (paranoia == 2)
+        assert warnings(done) == ""
+
+        target = command.lab.start(*command.profiled("forever"), env=DEEP.env, **as_user)
+        target.read_line()
+        done = command.run("record", "-p", target.pid, "-d", 0.3, "-f", "table", **as_user)
+        assert "forever (" in done.out
+        advice = command.run("doctor", **as_user).out
+        printed = re.search(r"^    (\w+=1 perf .*) app.py", advice, re.M)
+        command.lab.run("bash", "-c", f"{printed[1]} programs/chain.py >log", **as_user)
+        command.adopt_maps()
+        assert weight_under(command.report(**as_user)[1], "leaf") > 0.7 * MOST_OF_A_LEAF
+
+        if as_user:
+            other = command.lab.start("cat")
+            done = command.run("record", "-p", other.pid, status=1, **as_user)
+            assert "run this as its user" in done.err
+
+
+def test_lines_and_depth(command):
+    done, stacks = command.record(command.profiled("deep"), "--lines", "--python-only")
+    stack = max(stacks, key=stacks.get)
+    assert functions(stack) == ["<module>", "deep", *["descend"] * 301, "leaf"]
+    line = (PROGRAMS / "profiled.py").read_text().splitlines().index("    descend(300)") + 1
+    assert stack[1] == f"deep (programs/profiled.py:{line})"
+    assert warnings(done) == ""
+
+
+def test_rate_and_event(command):
+    _, stacks = command.record([command.python, PROGRAMS / "chain.py"], "--rate", 200)
+    assert 24 <= weight_under(stacks, "leaf") <= 45
+    _, stacks = command.record(command.profiled("faults"), "-e", "page-faults", "--perf-arg=-c10")
+    assert weight_under(stacks, "faults", "touch") == pytest.approx(500, abs=40)
+
+
+@pytest.mark.parametrize(
+    "version, offer, chain",
+    [("3.12", "only the innermost", ["leaf"]), ("3.13", "a jitdump", CHAIN)],
+)
+def test_newer_interpreters_use_their_own_support(lab, command, version, offer, chain):
+    script = lab.folder / "tool"
+    script.write_text(
+        f"#!{provisioned(f'python/{version}')}\n{(PROGRAMS / 'chain.py').read_text()}"
+    )
+    script.chmod(0o755)
+    done, stacks = command.record([script], "--python-only")
+    assert re.search(f"Python {version} has its own support: .*{offer}", done.err)
+    assert functions(max(stacks, key=stacks.get)) == chain
+    assert ("-fno-omit-frame-pointer" in warnings(done)) == (version == "3.12")
+
+
+def test_a_newer_interpreter_behind_a_wrapper_is_told_its_switch(command):
+    wrapped = ["env", provisioned("python/3.13"), PROGRAMS / "chain.py"]
+    done, _ = command.record(wrapped)
+    assert re.search("cut short.*PYTHON_PERF_JIT_SUPPORT=1", warnings(done))
+    _, stacks = command.record(wrapped, "--python-only", env={"PYTHON_PERF_JIT_SUPPORT": "1"})
+    assert functions(max(stacks, key=stacks.get)) == CHAIN
+
+
+def test_the_printed_command_makes_the_recording(lab, command):
+    app = lab.folder / "it's $here.py"
+    app.symlink_to(PROGRAMS / "chain.py")
+    printed = command.run("record", "--dry-run", "--", command.python, app).out
+    assert sorted(os.listdir(lab.folder)) == ["files", app.name]
+    lab.run("bash", "-c", printed)
+    command.adopt_maps()
+    assert weight_under(command.report()[1], *CHAIN) > MOST_OF_A_LEAF
+
+
+@pytest.mark.parametrize(
+    "arguments, status, words",
+    [
+        (["--", "no-such-program"], 127, "cannot run no-such-program"),
+        (["--", "./out.svg"], 126, "Permission denied"),
+        (["-p", 2**22 + 1], 1, "there is no process 4194305"),
+        (["-e", "no-such-event", "--", "touch", "ran"], 1, "no-such-event.*check --event"),
+        (["--perf-arg=--nonsense", "--", "touch", "ran"], 1, "nonsense.*--perf-arg"),
+        (["--keep-data", "out.svg", "--", "touch", "ran"], 1, "name the same file"),
+        (["--keep-data", "no/where", "--", "touch", "ran"], 1, "folder does not exist"),
+        (["--lines", "--mode=mixed", "--", "touch", "ran"], 1, "only deep mode has lines"),
+        (["--duration=nan", "--", "touch", "ran"], 2, "number of seconds"),
+        (["--rate", 1, "--", "true"], 1, "no samples.*next to no CPU time"),
+        (["--rate", 1, "--", "sh", "-c", "exit 3"], 3, "no samples"),
+    ],
+)
+def test_a_failed_run_says_why_and_keeps_the_old_result(lab, command, arguments, status, words):
+    (lab.folder / "out.svg").write_text("old")
+    done = command.run("record", "-o", "out.svg", *arguments, status=status)
+    assert re.search(words, done.err)
+    assert (lab.folder / "out.svg").read_text() == "old"
+    assert sorted(os.listdir(lab.folder)) == ["files", "out.svg"]
+
+
+@pytest.mark.parametrize(
+    "output, words", [("no/where.svg", "folder does not exist"), ("out.json", "give --format")]
+)
+def test_a_bad_output_is_found_before_the_program_runs(lab, command, output, words):
+    assert words in command.run("record", "-o", output, "--", "touch", "ran", status=1).err
+    assert not (lab.folder / "ran").exists()
+
+
+def test_missing_or_forbidden_perf_is_explained(lab, command):
+    record = [command.program, "record", "--", "/bin/true"]
+    assert "install linux-perf" in lab.run(*record, env={"PATH": lab.files}, status=1).err
+    forbid = [sys.executable, PROGRAMS / "forbid_perf_events.py"]
+    assert "perf_event_paranoid" in lab.run(*forbid, *record, status=1).err
+
+
+def test_the_recording_is_kept_if_the_result_cannot_be_written(lab, command):
+    record = ["record", "-f", "svg", "-o", "/dev/full", "--", command.python, PROGRAMS / "chain.py"]
+    done = command.run(*record, env={"TMPDIR": lab.folder}, status=1)
+    command.adopt_maps()
+    assert "No space left" in done.err
+    _, stacks = command.report(re.search(r"`perftramp report (.*)`", done.err)[1])
+    assert weight_under(stacks, *CHAIN) > MOST_OF_A_LEAF

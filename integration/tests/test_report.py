@@ -1,0 +1,162 @@
+"""`perftramp report` takes any recording, and says when a profile misleads."""
+
+import os
+import re
+import stat
+from pathlib import Path
+
+import pytest
+from support.command import Command, in_longer_suite, path_with_perf, warnings
+from support.formats import functions, weight_under
+from support.install import PROGRAMS, need
+from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
+from support.perf import CPU_CLOCK, Perf
+
+CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
+
+
+@pytest.fixture
+def command(lab):
+    return Command(lab)
+
+
+def stock(command, setup, *flags, program=None, env=None, build="system"):
+    """Record into perf.data with perf alone."""
+    perf = [Perf(command.lab, build).program, "record", "--no-bpf-event", "-o", "perf.data"]
+    program = program or [command.python, PROGRAMS / "chain.py"]
+    words = [*perf, *(flags or CPU_CLOCK), *setup.record, "--", *program]
+    done = command.lab.run(*words, env={**setup.env, **(env or {})})
+    data = command.lab.folder / "perf.data"
+    if data.is_file():
+        pids = re.findall(rb"/(?:jit|perftramp)-(\d+)[-.]", data.read_bytes())
+        command.lab.pids.update(map(int, pids))
+    return done
+
+
+@pytest.mark.parametrize("build", ["system", *in_longer_suite("conda", "libdw")])
+@pytest.mark.parametrize("setup", [MAP, JITDUMP, DEEP, FRAME_POINTERS])
+def test_a_stock_recording_is_read_and_left_as_it_was(lab, setup, build):
+    command = Command(lab, "frame-pointers" if setup is FRAME_POINTERS else "3.9")
+    stock(command, setup, build=build, env={"PERFTRAMP_DIR": None} if build == "libdw" else None)
+    before = (lab.folder / "perf.data").read_bytes(), os.listdir(lab.files)
+    done, stacks = command.report("--python-only", env=path_with_perf(lab, build))
+    assert weight_under(stacks, *CHAIN) > 120
+    assert warnings(done) == ""
+    assert ((lab.folder / "perf.data").read_bytes(), os.listdir(lab.files)) == before
+
+
+@pytest.mark.parametrize(
+    "flags", [["-z", *CPU_CLOCK], ["-e", "cpu-clock", "-c", 1000000], ["--threads", *CPU_CLOCK]]
+)
+def test_other_kinds_of_recording_are_read(lab, command, flags):
+    stock(command, DEEP, *flags)
+    command.adopt_maps()
+    done, stacks = command.report()
+    assert weight_under(stacks, *CHAIN) > 120
+    seconds = float(re.search(r"([\d.]+) s of CPU time", done.err)[1])
+    assert seconds == pytest.approx(sum(stacks.values()) / 1000, abs=0.01)
+
+
+def test_a_map_alone_in_another_users_recording(lab):
+    command = Command(lab, "frame-pointers")
+    stock(command, NO_IMAGE)
+    if os.geteuid() == 0:
+        os.chown(lab.folder / "perf.data", 12345, 12345)
+    assert weight_under(command.report("--python-only")[1], *CHAIN) > 120
+
+
+def test_events_are_not_mixed(command):
+    events = ["-e", "cpu-clock/freq=999/", "-e", "page-faults/period=10/"]
+    stock(command, DEEP, *events, program=command.profiled("faults"))
+    done, stacks = command.report()
+    assert "--event" in done.err and weight_under(stacks, "touch") < 100
+    _, stacks = command.report("--event", "page-faults")
+    assert weight_under(stacks, "touch") == pytest.approx(500, abs=40)
+    assert "it has: cpu-clock" in command.run("report", "-e", "cycles", status=1).err
+
+
+def test_cut_stacks_are_reported_and_the_remedy_works(command):
+    done, _ = command.record(command.profiled("deep"), "--mode", "mixed")
+    assert re.search(r"[789]\d% of the stacks are cut short.*--mode deep", warnings(done))
+
+    small = "--perf-arg=--call-graph=dwarf,256"
+    done, _ = command.record(command.profiled("deep"), small, "--rate", 499)
+    remedy = re.search(r"cut short.*record with (\S+)", warnings(done))[1]
+    done, stacks = command.record(command.profiled("deep"), remedy, "--rate", 499)
+    assert weight_under(stacks, "<module>", "deep") > 120 and warnings(done) == ""
+
+
+@pytest.mark.long
+def test_time_is_whole_when_the_timer_cannot_keep_up(lab):
+    """At this rate a busy machine misses ticks, which a recent kernel adds to the next sample."""
+    command = Command(lab, "frame-pointers")
+    stock(command, FRAME_POINTERS, "-e", "cpu-clock", "-F", 50000)
+    limit = int(Path("/proc/sys/kernel/perf_event_max_sample_rate").read_text())
+    need(limit >= 50000, "a kernel that allows 50,000 samples a second")
+    periods = lab.run("perf", "script", "-i", "perf.data", "-G", "-F", "period").out.split()
+    _, stacks = command.report()
+    assert sum(stacks.values()) == pytest.approx(sum(map(int, periods)) / 20000, rel=0.01)
+
+
+def test_lost_samples_are_reported(command):
+    done, _ = command.record(command.profiled("stall_perf"), "--perf-arg=--mmap-pages=32")
+    assert int(re.search(r"perf lost (\d+) samples.*lower the rate", warnings(done))[1]) > 400
+
+
+@pytest.mark.parametrize(
+    "setup, env, words",
+    [
+        (MAP, {"PYTHONPERFSUPPORT": "0"}, "no Python frames; record with PYTHONPERFSUPPORT=1"),
+        (Setup("flat", record=()), {}, "no stacks.*--call-graph dwarf"),
+        (Setup("no clock", "perf_jit"), {}, "jitdump are left out.*-k 1"),
+        (DEEP, {"PERFTRAMP_MAX_NODES": "4"}, "<more callers>.*PERFTRAMP_MAX_NODES"),
+        (DEEP, {"PERFTRAMP_MAX_NAMES": "4"}, "<too many names>.*PERFTRAMP_MAX_NAMES"),
+    ],
+)
+def test_missing_python_frames_are_explained(command, setup, env, words):
+    stock(command, setup, env=env)
+    done, stacks = command.report()
+    assert re.search(words, warnings(done))
+    assert sum(stacks.values()) > 120
+
+
+@pytest.mark.parametrize("setup, words", [(DEEP, "before `perftramp clean`"), (JITDUMP, "is gone")])
+def test_files_that_are_gone_are_explained(lab, command, setup, words):
+    stock(command, setup)
+    for path in lab.files.iterdir():
+        path.unlink()
+    assert words in warnings(command.report()[0])
+
+
+def test_a_damaged_recording_is_an_error_and_the_old_result_stays(lab, command):
+    stock(command, DEEP)
+    whole = (lab.folder / "perf.data").read_bytes()
+    middle = len(whole) // 2
+    command.folded.write_text("old")
+    for content, words in [
+        (b"", "it is no recording"),
+        (b"print('hello')\n" * 20, "it is no recording"),
+        (whole[:50], "damaged: its end is cut off"),
+        (whole[:middle], "damaged: its end is cut off"),
+        (whole[:48] + bytes(8) + whole[56:], "damaged: perf record .* was killed"),
+        (whole[:middle] + bytes(20000) + whole[middle + 20000 :], "damaged: there is no record"),
+        (whole[:16] + b"\xff" * 24 + whole[40:], "damaged: perf cannot read it"),
+    ]:
+        (lab.folder / "bad.data").write_bytes(content)
+        assert re.search(
+            words, command.run("report", "bad.data", "-o", command.folded, status=1).err
+        )
+    assert "No such file" in command.run("report", "gone", "-o", command.folded, status=1).err
+    assert command.folded.read_text() == "old"
+    assert "itself" in command.run("report", "-f", "svg", "-o", "./perf.data", status=1).err
+    assert (lab.folder / "perf.data").read_bytes() == whole
+
+
+def test_a_result_is_written_through_a_link_and_keeps_its_permissions(lab, command):
+    stock(command, DEEP)
+    target = lab.folder / "private"
+    target.touch(0o600)
+    command.folded.symlink_to(target)
+    _, stacks = command.report("--python-only")
+    assert functions(max(stacks, key=stacks.get)) == CHAIN
+    assert command.folded.is_symlink() and stat.S_IMODE(target.stat().st_mode) == 0o600
