@@ -49,6 +49,9 @@ class BuildPackage(build_py):
         shutil.copy(
             cargo_build()["cdylib"], os.path.join(self.build_lib, "perftramp", "_native.so")
         )
+        shutil.copy(
+            str(ROOT / "runtime/include/perftramp.h"), os.path.join(self.build_lib, "perftramp")
+        )
         shutil.copy(str(ROOT / "runtime/python/perftramp.pth"), self.build_lib)
 
 

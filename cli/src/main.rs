@@ -1,10 +1,13 @@
 //! The `perftramp` command. It never links the runtime.
 
+mod attach;
+mod callgrind;
 mod clean;
 mod doctor;
 mod formats;
 mod kernel;
 mod leftovers;
+mod library;
 mod output;
 mod perf;
 mod processes;
@@ -12,6 +15,7 @@ mod profile;
 mod progress;
 mod record;
 mod report;
+mod run;
 mod signals;
 mod text;
 
@@ -34,6 +38,14 @@ enum Command {
     Record(record::Arguments),
     /// Show a perf recording as a table, a flame graph or another format
     Report(report::Arguments),
+    /// Run a command with names on in every interpreter that it starts or embeds
+    Run(run::Arguments),
+    /// Switch names on in a running process
+    Attach(attach::Arguments),
+    /// Switch names off in a running process
+    Detach(attach::Arguments),
+    /// Count a command's instructions by Python and C function, for KCachegrind
+    Callgrind(callgrind::Arguments),
     /// Check what works on this machine, and print the command to use
     Doctor(doctor::Arguments),
     /// Remove this user's maps, images and dumps of processes that have ended
@@ -46,6 +58,10 @@ fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
+        Command::Attach(arguments) => attach::attach(arguments),
+        Command::Detach(arguments) => attach::detach(arguments),
+        Command::Callgrind(arguments) => callgrind::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Clean(arguments) => clean::run(arguments),
         Command::Completions { shell } => print_completions(shell),

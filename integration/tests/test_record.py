@@ -127,12 +127,12 @@ def test_a_running_process_and_its_worker_are_recorded_until_ctrl_c(lab, command
     assert target.finish().out == "done\n"
 
 
-def test_a_process_without_names_is_recorded_for_the_duration_with_a_warning(lab, command):
+def test_a_process_without_names_is_named_for_the_duration(lab, command):
     target = lab.start(*command.profiled("forever"))
     target.read_line()
     done = command.run("record", "-p", target.pid, "--duration", 0.3, "--format", "table")
-    assert re.search("names are off.*PYTHONPERFSUPPORT=1", warnings(done))
-    assert "_PyEval_EvalFrameDefault" in done.out
+    assert warnings(done) == "" and "leaf" in done.out
+    assert "already off" in command.run("detach", target.pid).err
     assert target.poll() is None
 
 

@@ -28,11 +28,14 @@
 mod activation;
 mod allocator;
 mod arch;
+mod c_api;
 mod cpython;
 mod files;
 mod hook;
+mod loaded;
 mod memory;
 mod name;
+mod preload;
 mod problem;
 mod python_module;
 mod registry;

@@ -27,6 +27,13 @@ macro_rules! methods {
 /// Only CPython's import system calls this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn PyInit__native() -> RawObject {
+    type Initialiser = unsafe extern "C" fn() -> RawObject;
+    // SAFETY: that is this function's type, and the caller's promise holds for the other copy too.
+    unsafe {
+        if let Some(other) = crate::loaded::in_first_copy::<Initialiser>(c"PyInit__native") {
+            return other();
+        }
+    }
     let methods = methods! {
         c"activate" => |py, arguments| with_request(arguments, |request| activation::activate(py, request)),
         c"start" => |py, arguments| with_request(arguments, |request| {
@@ -76,7 +83,8 @@ unsafe fn call(body: fn(Python, Object) -> Outcome, arguments: RawObject) -> Raw
 fn with_request(arguments: Object, work: impl FnOnce(Request) -> Result<(), Problem>) -> Outcome {
     let (backend, mode, lines) = arguments.parse_options()?;
     let lines = (lines >= 0).then_some(lines > 0);
-    let done = Backend::parse(backend).and_then(|backend| work(Request { backend, mode, lines }));
+    let request = |backend| Request { mode, lines, ..Request::of(backend) };
+    let done = Backend::parse(backend).map(request).and_then(work);
     Some(done.map(|()| Value::None))
 }
 

@@ -2,6 +2,7 @@
 //! read anew at each activation. Case and surrounding spaces do not matter, and empty means unset.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use crate::problem::{Kind, Problem};
@@ -45,6 +46,14 @@ impl Backend {
         found.ok_or_else(|| Problem::new(Kind::Setting, format_args!("invalid backend: {word}")))
     }
 
+    /// The one that CPython's two variables ask for. Each is on if it is a C int other than zero.
+    pub fn asked_for(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
+        let number = |name| variable(name)?.to_str()?.trim_ascii_start().parse::<i32>().ok();
+        [("PYTHON_PERF_JIT_SUPPORT", Self::JitDump), ("PYTHONPERFSUPPORT", Self::Map)]
+            .into_iter()
+            .find_map(|(name, backend)| (number(name)? != 0).then_some(backend))
+    }
+
     pub fn word(self) -> &'static str {
         word_for(self, &BACKENDS)
     }
@@ -80,6 +89,23 @@ pub struct Request<'a> {
     pub backend: Backend,
     pub mode: Option<&'a str>,
     pub lines: Option<bool>,
+    /// Each is `NAME=VALUE`, and comes before the environment.
+    pub variables: &'a [&'a [u8]],
+}
+
+impl Request<'_> {
+    pub fn of(backend: Backend) -> Self {
+        Self { backend, mode: None, lines: None, variables: &[] }
+    }
+
+    pub fn given(&self, name: &str) -> Option<OsString> {
+        let mut values = self.variables.iter().filter_map(|it| it.strip_prefix(name.as_bytes()));
+        values.find_map(|it| it.strip_prefix(b"=")).map(|it| OsString::from_vec(it.into()))
+    }
+}
+
+pub fn from_environment(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|_| environment_is_trusted())
 }
 
 /// False in a setuid or setgid program, or one with file capabilities: whoever set its environment
@@ -96,7 +122,7 @@ impl Settings {
     }
 
     pub fn read(request: Request) -> Result<Self, Problem> {
-        Self::parse(request, |name| std::env::var_os(name).filter(|_| environment_is_trusted()))
+        Self::parse(request, |name| request.given(name).or_else(|| from_environment(name)))
     }
 
     fn parse(

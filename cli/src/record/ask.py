@@ -12,7 +12,6 @@ import sysconfig  # noqa: E402
 flags = " ".join(sysconfig.get_config_var(name) or "" for name in ["CFLAGS", "PY_CORE_CFLAGS"])
 facts = {
     "version": sys.version_info[:2],
-    "has_switch": hasattr(sys, "activate_stack_trampoline"),
     "frame_pointers": flags.rfind("-fno-omit-frame-pointer") > flags.rfind("-fomit-frame-pointer"),
 }
 sys.stdout.write("\n" + json.dumps(facts) + "\n")

@@ -16,8 +16,6 @@ use crate::profile::is_interpreter_name;
 #[derive(Deserialize)]
 pub struct Interpreter {
     pub version: [u32; 2],
-    /// Whether it has perftramp, or its own support.
-    pub has_switch: bool,
     pub frame_pointers: bool,
 }
 

@@ -34,10 +34,14 @@ pub struct Held {
 }
 
 impl Held {
-    pub fn new(words: &[OsString], switches: &[(&str, &str)]) -> io::Result<Self> {
+    pub fn new(
+        words: &[OsString],
+        switches: &[(&str, &str)],
+        preloading: Vec<(&str, OsString)>,
+    ) -> io::Result<Self> {
         let ((gate_end, gate), (mut hello, hello_end)) = (io::pipe()?, io::pipe()?);
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).envs(switches.iter().copied());
+        command.args(&words[1..]).envs(switches.iter().copied()).envs(preloading);
         let inherited_gate = gate.as_raw_fd();
         // SAFETY: between fork and exec this only calls close, getpid, write, read and _exit.
         unsafe {

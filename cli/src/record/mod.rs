@@ -6,6 +6,7 @@ mod interpreter;
 mod launch;
 mod plan;
 mod session;
+mod switched;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -20,6 +21,7 @@ use self::data_file::DataFile;
 use self::interpreter::Interpreter;
 use self::plan::Plan;
 use self::session::Session;
+use self::switched::Switched;
 use crate::formats::Format;
 use crate::perf::Perf;
 use crate::report::{Advice, Report, ResultArguments};
@@ -36,8 +38,8 @@ pub struct Arguments {
     /// The command to run, with its arguments
     #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
-    /// Record a running process that has names on, and its descendants
-    #[arg(short, long, value_parser = value_parser!(u32).range(1..), conflicts_with_all = ["mode", "lines"])]
+    /// Record a running process and its descendants, with names on meanwhile
+    #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
     pid: Option<u32>,
     /// Stop recording after this time; the program runs on
     #[arg(short, long, value_name = "SECONDS", value_parser = seconds)]
@@ -94,18 +96,17 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         "--keep-data and -o name the same file; name two"
     );
     let perf = Perf::find()?;
-    let (plan, names) = match arguments.pid {
-        Some(pid) => plan_for_process(pid)?,
+    let access = kernel::access()?;
+    signals::catch();
+    let (plan, names, switched) = match arguments.pid {
+        Some(pid) => plan_for_process(pid, &arguments)?,
         None => plan_for_command(&arguments),
     };
-    let access = kernel::access()?;
     let flags = plan.flags(&perf, access, &arguments);
     if arguments.dry_run {
-        writeln!(io::stdout(), "{}", stock_command(plan, &flags, &arguments))?;
+        writeln!(io::stdout(), "{}", stock_command(plan, &flags, &arguments)?)?;
         return Ok(ExitCode::SUCCESS);
     }
-
-    signals::catch();
     let session = Session {
         arguments: &arguments,
         data: DataFile::new(arguments.keep_data.as_deref())?,
@@ -119,6 +120,7 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         perf,
         flags,
         report,
+        switched,
     };
     match arguments.pid {
         Some(pid) => session.attach(pid),
@@ -126,24 +128,23 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     }
 }
 
-/// The plan, and the remedy if it gives no Python frames.
-fn plan_for_process(pid: u32) -> Result<(Plan, String)> {
+/// The plan, the remedy if it gives no Python frames, and the names that we have switched on.
+fn plan_for_process(pid: u32, arguments: &Arguments) -> Result<(Plan, String, Switched)> {
     attach::check(pid)?;
-    let remedy = "start the program with PYTHONPERFSUPPORT=1 and PERFTRAMP_MODE=deep, or have it call \
-                  perftramp.activate(mode=\"deep\")";
-    let plan = attach::names(pid).unwrap_or_else(|| {
-        tell(format_args!("warning: Python names are off in process {pid}; {remedy}"));
-        Plan::Deep
-    });
-    Ok((plan, remedy.to_owned()))
+    let remedy = "give a process of CPython 3.6-3.11 that calls functions, or start the program \
+                  with `perftramp record`";
+    let (switched, plan) = match arguments.dry_run {
+        true => (Switched::default(), attach::names(pid)),
+        false => Switched::on(pid, arguments),
+    };
+    Ok((plan.unwrap_or(Plan::for_command(None, arguments.mode)), remedy.to_owned(), switched))
 }
 
-fn plan_for_command(arguments: &Arguments) -> (Plan, String) {
+fn plan_for_command(arguments: &Arguments) -> (Plan, String, Switched) {
     let interpreter = Interpreter::of(&arguments.command[0]);
     let plan = Plan::for_command(interpreter.as_ref(), arguments.mode);
-    let mut remedy = "the interpreter must have perftramp installed, and start without -S, -E or -I; \
-                      `perftramp doctor --python PATH` checks one";
-    if let Some(Interpreter { version: version @ [major, minor], has_switch, .. }) = interpreter {
+    let mut remedy = "the command must run CPython 3.6 or later, and pass LD_PRELOAD on to it";
+    if let Some(Interpreter { version: version @ [major, minor], .. }) = interpreter {
         if version >= [3, 12] {
             let unused = if arguments.mode.is_some() { ", and no modes or lines" } else { "" };
             tell(format_args!(
@@ -151,25 +152,26 @@ fn plan_for_command(arguments: &Arguments) -> (Plan, String) {
                 plan.offer()
             ));
             remedy = "start Python without -E or -I; `perftramp doctor --python PATH` checks it";
-        } else if !has_switch {
-            remedy = match version >= [3, 6] {
-                true => "install perftramp in this interpreter",
-                false => "use CPython 3.6 or later",
-            };
+        } else if version < [3, 6] {
+            remedy = "use CPython 3.6 or later";
             tell(format_args!(
                 "warning: this Python {major}.{minor} cannot name its functions; {remedy}"
             ));
         }
     }
-    (plan, remedy.to_owned())
+    (plan, remedy.to_owned(), Switched::default())
 }
 
-/// The shell command that makes the same recording without us.
-fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> String {
-    let mut words: Vec<OsString> = Vec::new();
-    if arguments.pid.is_none() {
-        let switches = launch::switches(plan, arguments).into_iter();
-        words.extend(switches.map(|(name, value)| format!("{name}={value}").into()));
+/// The shell command that makes the same recording with perf itself.
+fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> Result<String> {
+    let us = OsString::from(std::env::current_exe()?);
+    let switches = launch::switches(plan, arguments).into_iter();
+    let mut words: Vec<OsString> =
+        switches.map(|(name, value)| format!("{name}={value}").into()).collect();
+    let mut first = String::new();
+    if let Some(pid) = arguments.pid {
+        words.extend([us.clone(), "attach".into(), pid.to_string().into()]);
+        first = format!("{}; ", command_line(std::mem::take(&mut words)));
     }
     words.extend(["perf".into(), "record".into()]);
     words.extend(flags.iter().cloned());
@@ -181,8 +183,8 @@ fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> Strin
             words.extend(["--".into(), "sleep".into(), duration.as_secs_f64().to_string().into()]);
         }
     } else {
-        words.push("--".into());
+        words.extend(["--".into(), us, "run".into(), "--".into()]);
         words.extend(arguments.command.iter().cloned());
     }
-    command_line(words)
+    Ok(first + &command_line(words))
 }

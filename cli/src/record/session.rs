@@ -11,13 +11,14 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::data_file::DataFile;
 use super::launch::Held;
+use super::switched::Switched;
 use super::{Arguments, attach};
 use crate::kernel::Access;
 use crate::perf::recorder::Recorder;
 use crate::perf::{Perf, data};
 use crate::report::{self, Advice, Recording, Report};
 use crate::text::{command_line, quoted, tell};
-use crate::{processes, progress, signals};
+use crate::{library, processes, progress, signals};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -29,13 +30,14 @@ pub struct Session<'a> {
     pub data: DataFile,
     pub report: Report,
     pub advice: Advice,
+    pub switched: Switched,
 }
 
 impl Session<'_> {
     /// The exit status is the program's, unless that succeeded and we did not.
     pub fn launch(mut self, switches: &[(&str, &str)]) -> Result<ExitCode> {
         let command = &self.arguments.command;
-        let held = Held::new(command, switches)?;
+        let held = Held::new(command, switches, library::preloading()?)?;
         let recorder = Recorder::start(&self.perf, &self.flags, &[held.pid], &self.data.path);
         let mut recorder = recorder.map_err(did_not_start)?;
         signals::check()?;
@@ -97,6 +99,7 @@ impl Session<'_> {
         recorder.stop().map_err(|error| {
             anyhow!("{error}; if the disk is full, set TMPDIR to another folder")
         })?;
+        drop(std::mem::take(&mut self.switched));
         signals::forget();
         let survey = data::survey(&self.data.path).inspect_err(|_| self.data.rescue())?;
         if self.arguments.pid.is_none() {

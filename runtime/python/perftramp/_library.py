@@ -30,10 +30,18 @@ def load() -> None:
             f"cannot load the native library: {error}; install perftramp again on this machine"
         ) from error
     _loaded = True
+    vars(sys)["_perftramp"] = None
     if sys.version_info >= (3, 7):
         # A child notices the fork at its first Python call. This gives it one, even if it only goes
         # on with the frames that it has inherited.
         os.register_at_fork(after_in_child=lambda: None)
+
+
+def _is_in_use() -> bool:
+    """Return whether the library is loaded: by us, or by a preload, the host or an attach."""
+    if hasattr(sys, "_perftramp"):
+        load()
+    return _loaded
 
 
 def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> None:
@@ -42,12 +50,12 @@ def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> No
 
 
 def deactivate() -> None:
-    if _loaded:
+    if _is_in_use():
         _native.deactivate()
 
 
 def is_active() -> bool:
-    return _loaded and _native.is_active()
+    return _is_in_use() and _native.is_active()
 
 
 def status() -> "Status":
@@ -59,4 +67,4 @@ def status() -> "Status":
 
 
 def precompile(codes: "List[CodeType]") -> int:
-    return _native.precompile(*codes) if _loaded else 0
+    return _native.precompile(*codes) if _is_in_use() else 0

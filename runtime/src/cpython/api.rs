@@ -9,15 +9,19 @@ use super::Evaluator;
 /// A `PyObject *`, possibly null.
 pub type RawObject = *mut c_void;
 
+/// The object that exports this holds the interpreter.
+pub const MARK: &str = "Py_GetVersion";
+
 /// # Safety
 /// `T` is pointer-sized, and is the type of the symbol's address.
 pub unsafe fn find<T>(name: &CStr) -> Option<T> {
     // SAFETY: `name` is a C string.
-    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    let mut address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
     if address.is_null() {
         // SAFETY: this only clears the error, which is not the host's to find.
         unsafe { libc::dlerror() };
-        return None;
+        // The host may have loaded libpython with RTLD_LOCAL.
+        address = crate::loaded::beside(MARK, name.to_str().ok()?)? as *mut c_void;
     }
     // SAFETY: by the caller's promise.
     Some(unsafe { transmute_copy(&address) })

@@ -4,6 +4,7 @@
 mod api;
 mod code;
 mod frame;
+pub mod host;
 mod interpreter;
 mod layout;
 mod module;
@@ -57,6 +58,8 @@ impl Python {
                 let api = api::Api::load().map_err(|name| {
                     Problem::unsupported(format_args!("this interpreter does not export {name:?}"))
                 })?;
+                // We keep its addresses, so the host's `dlclose` must not unload it.
+                crate::loaded::pin(api._PyEval_EvalFrameDefault as usize);
                 let bypasses_subscripts = layout.inlining.is_some() && micro < 4;
                 LOADED.get_or_init(|| Loaded { api, layout, bypasses_subscripts })
             }

@@ -35,7 +35,7 @@ impl Output {
         match backend {
             Backend::Map => {
                 let path = perfmap_writer::path(pid);
-                let file = OwnedFile::claim(path.clone(), stale::clean_map);
+                let file = super::host_entries::claim_map(path.clone());
                 file.map(|file| Self::Map(PerfMap::new(file)))
                     .map_err(|error| Problem::file("create", &path, &error, false))
             }

@@ -1,0 +1,347 @@
+//! The only machine code and registers in this program: the stub that runs in the other process.
+//!
+//! A stopped thread is sent on a detour, which calls one function and then puts the thread back by
+//! itself, as a signal handler would. The detour starts with one write of the registers, and needs no
+//! tracer after that. So whenever this program dies, the thread is either untouched or on its way back.
+
+use std::arch::global_asm;
+use std::mem::offset_of;
+use std::ops::Range;
+
+use libc::user_regs_struct as Registers;
+
+use super::mailbox::{ADDRESS, Layout, TEXT};
+use super::process::SystemCall;
+
+pub const PAGE: u64 = 4096;
+/// The bytes below the stack pointer that a function may be using.
+const RED_ZONE: u64 = 128;
+/// What `xsave` stores of the x87, SSE, AVX and AVX-512 registers, and where its header is.
+const VECTOR_PARTS: u32 = 0xe7;
+const VECTOR_BYTES: u32 = 2688;
+const VECTOR_HEADER: u32 = 512;
+const DIRECTION_FLAG: u64 = 1 << 10;
+/// The kernel's results for a system call that it is going to start again.
+const RESTARTS: [i64; 3] = [-512, -513, -514];
+const RESUMES: i64 = -516;
+const SYSCALL_LENGTH: u64 = 2;
+
+/// The words of a detour's frame, on the thread's stack. The registers to go back to follow them.
+mod word {
+    pub const FUNCTION: usize = 0;
+    pub const ERRNO_LOCATION: usize = 1;
+    pub const RETURNED: usize = 2;
+    pub const SIGNAL_MASK: usize = 3;
+    /// How far back the thread goes to repeat a system call, or zero.
+    pub const REWIND: usize = 4;
+    pub const ARGUMENTS: usize = 5;
+    pub const RAX: usize = 11;
+    pub const RIP: usize = RAX + 16;
+}
+
+global_asm!(
+    ".pushsection .rodata",
+    ".globl perftramp_stub, perftramp_stub_abandon, perftramp_stub_queue, perftramp_stub_direct",
+    ".globl perftramp_stub_end",
+    // The detour. rbx and rsp point to its frame.
+    "perftramp_stub:",
+    "sub rsp, {vector_bytes}",
+    "and rsp, -64",
+    "lea rdi, [rsp + {vector_header}]",
+    "xor eax, eax",
+    "mov ecx, 8",
+    "rep stosq",
+    "mov eax, {vector_parts}",
+    "xor edx, edx",
+    "xsave64 [rsp]",
+    "call [rbx + 8*{errno_location}]",
+    "push [rax]",
+    "push rax",
+    "mov rdi, [rbx + 8*{arguments}]",
+    "mov rsi, [rbx + 8*{arguments} + 8]",
+    "mov rdx, [rbx + 8*{arguments} + 16]",
+    "mov rcx, [rbx + 8*{arguments} + 24]",
+    "mov r8, [rbx + 8*{arguments} + 32]",
+    "mov r9, [rbx + 8*{arguments} + 40]",
+    "call [rbx + 8*{function}]",
+    // From here on only rbx is relied on.
+    "22:",
+    "lea rax, [rbx - {vector_bytes}]",
+    "and rax, -64",
+    "lea rsp, [rax - 16]",
+    "pop rax",
+    "pop rcx",
+    "mov [rax], ecx",
+    "mov eax, {vector_parts}",
+    "xor edx, edx",
+    "xrstor64 [rsp]",
+    "mov rax, [rbx + 8*{returned}]",
+    "test rax, rax",
+    "jz 2f",
+    "mov byte ptr [rax], 1",
+    "2:",
+    // A signal that came meanwhile would have ended the thread's sleep, and so it must.
+    "mov rdi, rsp",
+    "mov esi, 8",
+    "mov eax, {sigpending}",
+    "syscall",
+    "mov rax, [rbx + 8*{signal_mask}]",
+    "not rax",
+    "and rax, [rsp]",
+    "jz 3f",
+    "mov rax, [rbx + 8*{rewind}]",
+    "test eax, eax",
+    "jz 3f",
+    "add [rbx + 8*{saved_rip}], rax",
+    "mov qword ptr [rbx + 8*{saved_rax}], -{eintr}",
+    "3:",
+    "mov edi, {set_mask}",
+    "lea rsi, [rbx + 8*{signal_mask}]",
+    "xor edx, edx",
+    "mov r10d, 8",
+    "mov eax, {sigprocmask}",
+    "syscall",
+    "lea rsp, [rbx + 8*{saved_rax}]",
+    ".irp register, rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15",
+    "pop \\register",
+    ".endr",
+    "popfq",
+    "ret {red_zone}",
+
+    // Where a call that `queue` has made returns to if it is abandoned.
+    "perftramp_stub_abandon:",
+    "movabs rbx, {frame_place}",
+    "mov rbx, [rbx]",
+    "jmp 22b",
+
+    // The three functions below take the mailbox. This one may interrupt any instruction.
+    "perftramp_stub_queue:",
+    "mov [rdi + {frame}], rbx",
+    "push rbx",
+    "mov rbx, rdi",
+    "call [rbx + {is_initialized}]",
+    "test eax, eax",
+    "jz 5f",
+    "mov byte ptr [rbx + {queued}], 1",
+    "lea rdi, [rip + 6f]",
+    "mov rsi, rbx",
+    "call [rbx + {add_pending_call}]",
+    "test eax, eax",
+    "jz 5f",
+    "mov byte ptr [rbx + {queued}], 0",
+    "jmp 5f",
+
+    // For a Python thread that is asleep.
+    "perftramp_stub_direct:",
+    "push rbx",
+    "mov rbx, rdi",
+    "call [rbx + {is_initialized}]",
+    "test eax, eax",
+    "jz 5f",
+    "call [rbx + {this_thread_state}]",
+    "test rax, rax",
+    "jz 5f",
+    "call [rbx + {take_gil}]",
+    "push rax",
+    "push rax",
+    "mov rdi, rbx",
+    "call 7f",
+    "pop rdi",
+    "pop rdi",
+    "call [rbx + {release_gil}]",
+    "5:",
+    "xor eax, eax",
+    "pop rbx",
+    "ret",
+
+    // The pending call. It and the rest run with the GIL held.
+    "6:",
+    "mov byte ptr [rdi + {queued}], 0",
+    "7:",
+    "push rbx",
+    "mov rbx, rdi",
+    "mov rax, [rbx + {wanted}]",
+    "cmp rax, [rbx + {started}]",
+    "jbe 5b",
+    "mov [rbx + {started}], rax",
+    "mov rax, [rbx + {serve}]",
+    "test rax, rax",
+    "jnz 8f",
+    "lea rdi, [rbx + {library}]",
+    "mov esi, {now}",
+    "call [rbx + {dlopen}]",
+    "test rax, rax",
+    "jz 4f",
+    "mov rdi, rax",
+    "lea rsi, [rbx + {symbol}]",
+    "call [rbx + {dlsym}]",
+    "test rax, rax",
+    "jnz 8f",
+    "4:",
+    "call [rbx + {dlerror}]",
+    "mov [rbx + {load_error}], rax",
+    "jmp 9f",
+    "8:",
+    "lea rdi, [rbx + {request}]",
+    "lea rsi, [rbx + {reply}]",
+    "mov edx, {text}",
+    "call rax",
+    "mov [rbx + {result}], rax",
+    "9:",
+    "mov rax, [rbx + {started}]",
+    "mov [rbx + {finished}], rax",
+    "jmp 5b",
+    "perftramp_stub_end:",
+    ".popsection",
+
+    vector_bytes = const VECTOR_BYTES,
+    vector_header = const VECTOR_HEADER,
+    vector_parts = const VECTOR_PARTS,
+    red_zone = const RED_ZONE,
+    function = const word::FUNCTION,
+    errno_location = const word::ERRNO_LOCATION,
+    returned = const word::RETURNED,
+    signal_mask = const word::SIGNAL_MASK,
+    rewind = const word::REWIND,
+    arguments = const word::ARGUMENTS,
+    saved_rax = const word::RAX,
+    saved_rip = const word::RIP,
+    sigpending = const libc::SYS_rt_sigpending,
+    sigprocmask = const libc::SYS_rt_sigprocmask,
+    set_mask = const libc::SIG_SETMASK,
+    eintr = const libc::EINTR,
+    now = const libc::RTLD_NOW,
+    text = const TEXT,
+    frame = const offset_of!(Layout, frame),
+    frame_place = const ADDRESS + offset_of!(Layout, frame) as u64,
+    wanted = const offset_of!(Layout, wanted),
+    started = const offset_of!(Layout, started),
+    finished = const offset_of!(Layout, finished),
+    queued = const offset_of!(Layout, queued),
+    result = const offset_of!(Layout, result),
+    load_error = const offset_of!(Layout, load_error),
+    serve = const offset_of!(Layout, serve),
+    dlopen = const offset_of!(Layout, dlopen),
+    dlsym = const offset_of!(Layout, dlsym),
+    dlerror = const offset_of!(Layout, dlerror),
+    add_pending_call = const offset_of!(Layout, add_pending_call),
+    is_initialized = const offset_of!(Layout, is_initialized),
+    this_thread_state = const offset_of!(Layout, this_thread_state),
+    take_gil = const offset_of!(Layout, take_gil),
+    release_gil = const offset_of!(Layout, release_gil),
+    symbol = const offset_of!(Layout, symbol),
+    library = const offset_of!(Layout, library),
+    request = const offset_of!(Layout, request),
+    reply = const offset_of!(Layout, reply),
+);
+
+unsafe extern "C" {
+    static perftramp_stub: u8;
+    static perftramp_stub_abandon: u8;
+    static perftramp_stub_queue: u8;
+    static perftramp_stub_direct: u8;
+    static perftramp_stub_end: u8;
+}
+
+fn offset(label: *const u8) -> usize {
+    label.addr() - (&raw const perftramp_stub).addr()
+}
+
+/// The stub, at its address in the process.
+#[derive(Clone, Copy)]
+pub struct Stub {
+    pub address: u64,
+    pub errno_location: u64,
+}
+
+/// A function to call on a detour.
+pub struct Call {
+    pub function: u64,
+    pub arguments: [u64; 6],
+    /// The address of a byte to set once it has returned, or zero.
+    pub returned: u64,
+}
+
+/// What to write to a thread's stack, at `address`, and then to its registers.
+pub struct Detour {
+    pub address: u64,
+    pub frame: Vec<u8>,
+    pub registers: Registers,
+}
+
+impl Stub {
+    /// `None` if this processor cannot run it.
+    pub fn code() -> Option<&'static [u8]> {
+        let length = offset(&raw const perftramp_stub_end);
+        // SAFETY: the two labels enclose read-only data.
+        let code = unsafe { std::slice::from_raw_parts(&raw const perftramp_stub, length) };
+        is_x86_feature_detected!("xsave").then_some(code)
+    }
+
+    /// The function that has the interpreter serve the mailbox in a pending call.
+    pub fn queue(self) -> u64 {
+        self.address + offset(&raw const perftramp_stub_queue) as u64
+    }
+
+    /// The function that takes the GIL and serves the mailbox.
+    pub fn direct(self) -> u64 {
+        self.address + offset(&raw const perftramp_stub_direct) as u64
+    }
+
+    /// For a thread that has stopped with `now` and `signal_mask`.
+    pub fn detour(self, now: &Registers, signal_mask: u64, call: &Call) -> Detour {
+        // The kernel would restart an interrupted system call as the thread goes on; now we must.
+        let (rewind, rax) = match now.rax as i64 {
+            _ if (now.orig_rax as i64) < 0 => (0, now.rax),
+            RESUMES => (SYSCALL_LENGTH, libc::SYS_restart_syscall as u64),
+            result if RESTARTS.contains(&result) => (SYSCALL_LENGTH, now.orig_rax),
+            _ => (0, now.rax),
+        };
+        let words = [
+            &[call.function, self.errno_location, call.returned, signal_mask, rewind][..],
+            &call.arguments,
+            &[rax, now.rbx, now.rcx, now.rdx, now.rsi, now.rdi, now.rbp, now.r8, now.r9, now.r10],
+            &[now.r11, now.r12, now.r13, now.r14, now.r15, now.eflags, now.rip - rewind],
+        ];
+        let frame: Vec<_> = words.concat().into_iter().flat_map(u64::to_ne_bytes).collect();
+        let address = now.rsp - RED_ZONE - frame.len() as u64;
+        let registers = Registers {
+            rip: self.address,
+            rsp: address,
+            rbx: address,
+            orig_rax: u64::MAX,
+            eflags: now.eflags & !DIRECTION_FLAG,
+            ..*now
+        };
+        Detour { address, frame, registers }
+    }
+
+    /// The return address that ends the detour of a thread that is inside [`Stub::queue`].
+    pub fn abandon(self) -> u64 {
+        self.address + offset(&raw const perftramp_stub_abandon) as u64
+    }
+}
+
+/// The stack of the function that a thread is in, on the detour whose frame is at `frame`.
+pub fn stack_of_call(now: &Registers, frame: u64) -> Range<u64> {
+    now.rsp..((frame - u64::from(VECTOR_BYTES)) & !63) - 16
+}
+
+/// The registers with which a thread's sleep ends as if by a signal.
+pub fn woken(now: &Registers) -> Registers {
+    Registers { rax: -libc::EINTR as u64, orig_rax: u64::MAX, ..*now }
+}
+
+/// The system call in which a thread was asleep until it was stopped.
+pub fn interrupted_call(now: &Registers) -> Option<SystemCall> {
+    let (number, result) = (now.orig_rax as i64, now.rax as i64);
+    let was_asleep =
+        RESTARTS.contains(&result) || [RESUMES, -i64::from(libc::EINTR)].contains(&result);
+    (number >= 0 && was_asleep)
+        .then_some(SystemCall { number, arguments: [now.rdi, now.rsi, now.rdx] })
+}
+
+/// Whether a thread runs with a shadow stack, which the end of a detour would offend.
+pub fn has_shadow_stack(status: impl Fn(&str) -> Option<String>) -> bool {
+    status("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
+}

@@ -1,0 +1,154 @@
+//! `perftramp callgrind`: runs a command under stock callgrind with names on, and rewrites what that
+//! leaves for each process into one profile with Python functions in it.
+
+mod fold;
+mod graph;
+mod read;
+mod trampolines;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufReader};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, ExitStatus};
+
+use anyhow::{Context, Result, bail};
+use clap::ValueHint;
+
+use self::graph::Graph;
+use self::trampolines::Trampolines;
+use crate::output::Output;
+use crate::text::{command_line, quoted, tell};
+use crate::{leftovers, library, signals};
+
+/// callgrind adds `.PID`, and `.PART` to all but a process's last file.
+const RAW_NAME: &str = "counts";
+const OPTIONS: &[&str] = &[
+    "--tool=callgrind",
+    "--quiet",
+    "--trace-children=yes",
+    // A child starts with a copy of its parent's counts. This empties them first.
+    "--dump-before=fork",
+    "--separate-recs=1",
+    // The form that we read, whatever VALGRIND_OPTS or a .valgrindrc may say.
+    "--dump-line=yes",
+    "--dump-instr=no",
+    "--collect-jumps=no",
+    "--combine-dumps=no",
+    "--separate-threads=no",
+];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where to write the profile
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    #[arg(default_value = "callgrind.out")]
+    output: PathBuf,
+    /// The command to run, with its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+/// The exit status is the command's, unless that succeeded and we did not.
+pub fn run(Arguments { output: path, command }: Arguments) -> Result<ExitCode> {
+    let output = Output::prepare(Some(&path))?;
+    signals::catch();
+    let folder = tempfile::Builder::new().prefix("perftramp-callgrind-").tempdir();
+    let folder = folder.context("cannot make a temporary folder; set TMPDIR to a writable one")?;
+    let status = count(&command, folder.path())?;
+    let code = status
+        .signal()
+        .map_or(ExitCode::from(status.code().unwrap_or(1) as u8), signals::exit_code);
+
+    let written = gather(folder.path()).and_then(|(graph, has_python)| {
+        let Some(&instructions) = graph.total().events.first() else { return Ok(false) };
+        output.write(|out| graph.write(&command_line(&command), out))?;
+        if !has_python {
+            tell("warning: no Python function was named; the command must run CPython 3.6-3.11");
+        }
+        let path = quoted(&path);
+        tell(format_args!(
+            "counted {instructions} instructions; see them with `kcachegrind {path}`"
+        ));
+        Ok(true)
+    });
+    match written {
+        Ok(true) => return Ok(code),
+        Ok(false) => {
+            tell("error: callgrind counted nothing; the command did not start, or was killed")
+        }
+        Err(error) => tell(format_args!(
+            "error: {error:#}. callgrind's own files stay in {}",
+            quoted(folder.keep())
+        )),
+    }
+    Ok(if status.success() { ExitCode::FAILURE } else { code })
+}
+
+fn count(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
+    let folder = std::path::absolute(folder)?;
+    // valgrind expands what follows a percent sign.
+    let escaped = folder.as_os_str().as_bytes().split(|&byte| byte == b'%').collect::<Vec<_>>();
+    let file =
+        [b"--callgrind-out-file=", &*escaped.join(&b"%%"[..]), b"/", RAW_NAME.as_bytes(), b".%p"];
+    let mut valgrind = Command::new("valgrind");
+    valgrind
+        .args(OPTIONS)
+        .arg(format!("--separate-callers={}", fold::CALLERS))
+        .args(fold::PLUMBING.iter().map(|start| format!("--fn-skip={start}*")))
+        .arg(OsString::from_vec(file.concat()))
+        .arg("--")
+        .args(command)
+        .envs(library::preloading()?)
+        .envs([
+            ("PYTHON_PERF_JIT_SUPPORT", "1"),
+            ("PERFTRAMP_MODE", "mixed"),
+            ("PERFTRAMP_LINES", "0"),
+        ])
+        .env("PERFTRAMP_DIR", folder);
+    let mut child = match valgrind.spawn() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            bail!("valgrind was not found; install the package valgrind, and put it on PATH")
+        }
+        spawned => spawned.context("valgrind does not run; install it again")?,
+    };
+    signals::pass_on_to(Some(child.id()));
+    let status = child.wait();
+    signals::pass_on_to(None);
+    Ok(status?)
+}
+
+/// The sum of all processes, and whether any Python function is in it.
+fn gather(folder: &Path) -> Result<(Graph, bool)> {
+    let (mut parts, mut dumps) = (BTreeMap::<u32, Vec<PathBuf>>::new(), BTreeMap::new());
+    for entry in fs::read_dir(folder)? {
+        let (path, name) =
+            entry.map(|it| (it.path(), it.file_name().to_string_lossy().into_owned()))?;
+        if let [RAW_NAME, pid, ..] = name.split('.').collect::<Vec<_>>()[..] {
+            parts.entry(pid.parse()?).or_default().push(path);
+        } else if let Some(pid) = leftovers::process_of(&name).filter(|_| name.ends_with(".dump")) {
+            dumps.insert(pid, trampolines::from_dump(&fs::read(path)?));
+        }
+    }
+    let agreed = std::cell::LazyCell::<Trampolines, _>::new(|| trampolines::agreed(dumps.values()));
+    let (mut result, mut functions) = (Graph::default(), 0);
+    for (pid, paths) in parts {
+        let mut raw = Graph::default();
+        for path in paths {
+            read::read(BufReader::new(File::open(&path)?), &mut raw).with_context(|| {
+                format!("cannot read {}; if its disk is full, set TMPDIR", quoted(&path))
+            })?;
+        }
+        if raw.costs.is_empty() {
+            tell(format_args!(
+                "warning: process {pid} is left out: it was killed, or is still running"
+            ));
+            continue;
+        }
+        functions += fold::fold(&raw, dumps.get(&pid).unwrap_or_else(|| &agreed), &mut result);
+    }
+    Ok((result, functions > 0))
+}

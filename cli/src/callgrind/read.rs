@@ -1,0 +1,152 @@
+//! Reading a file that callgrind has written: "Callgrind Format Specification" in valgrind's manual.
+//! Positions are lines alone, and there are no jumps, as our options ask.
+
+use std::collections::HashMap;
+use std::io::BufRead;
+
+use anyhow::{Context, Result, ensure};
+
+use super::graph::{Function, Graph, Place, Text, Use};
+
+/// Adds the costs in `input` to `graph`. An empty file has none.
+pub fn read(input: impl BufRead, graph: &mut Graph) -> Result<()> {
+    let unknown = graph.texts.add(b"???");
+    let function = Function { object: unknown, file: unknown, name: unknown };
+    let mut reader = Reader {
+        graph,
+        numbered: HashMap::new(),
+        object: unknown,
+        place: Place { function, file: unknown, line: 0 },
+        callee: (None, None, unknown),
+        call: None,
+        is_whole: true,
+    };
+    for (index, line) in input.split(b'\n').enumerate() {
+        reader.line(&line?).with_context(|| format!("line {} is not understood", index + 1))?;
+    }
+    ensure!(reader.is_whole, "it is cut off");
+    Ok(())
+}
+
+struct Reader<'a> {
+    graph: &'a mut Graph,
+    /// The names that `(NUMBER)` stands for, by kind.
+    numbered: HashMap<(u8, u32), Text>,
+    object: Text,
+    place: Place,
+    /// The object, file and name for the next call. The first two default to the current ones.
+    callee: (Option<Text>, Option<Text>, Text),
+    /// From a `calls=` line, whose cost is on the next.
+    call: Option<(Use, u64)>,
+    is_whole: bool,
+}
+
+impl Reader<'_> {
+    fn line(&mut self, line: &[u8]) -> Option<()> {
+        match line.first() {
+            None | Some(b'#') => return Some(()),
+            Some(b'0'..=b'9' | b'+' | b'-' | b'*') => {
+                return self.costs(str::from_utf8(line).ok()?);
+            }
+            Some(_) => {}
+        }
+        // A line feed in the command line gives lines of any form, before the `events:` line.
+        let Some(end) = line.iter().position(|byte| b"=:".contains(byte)) else { return Some(()) };
+        let value = &line[end + 1..];
+        match &line[..=end] {
+            b"ob=" => self.object = self.name(b'o', value)?,
+            b"fl=" | b"fi=" | b"fe=" => self.place.file = self.name(b'f', value)?,
+            b"fn=" => {
+                let name = self.name(b'n', value)?;
+                self.place.function = Function { object: self.object, file: self.place.file, name };
+            }
+            b"cob=" => self.callee.0 = Some(self.name(b'o', value)?),
+            b"cfi=" | b"cfl=" => self.callee.1 = Some(self.name(b'f', value)?),
+            b"cfn=" => self.callee.2 = self.name(b'n', value)?,
+            b"calls=" => {
+                let mut words = str::from_utf8(value).ok()?.split_whitespace();
+                let (count, entry) = (words.next()?.parse().ok()?, self.position(words.next()?)?);
+                let callee = Function {
+                    object: self.callee.0.take().unwrap_or(self.object),
+                    file: self.callee.1.take().unwrap_or(self.place.file),
+                    name: self.callee.2,
+                };
+                self.call = Some((Use::Calls(callee, entry), count));
+            }
+            b"events:" => {
+                self.graph.events = str::from_utf8(value).ok()?.trim().to_owned();
+                self.is_whole = false;
+            }
+            b"totals:" => self.is_whole = true,
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn costs(&mut self, line: &str) -> Option<()> {
+        let mut words = line.split_whitespace();
+        self.place.line = self.position(words.next()?)?;
+        let events: Vec<u64> = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
+        let (spent, calls) = self.call.take().unwrap_or((Use::Own, 0));
+        self.graph.add(self.place, spent, calls, &events);
+        Some(())
+    }
+
+    fn position(&self, word: &str) -> Option<u32> {
+        match word.as_bytes().first()? {
+            b'*' => Some(self.place.line),
+            b'+' | b'-' => self.place.line.checked_add_signed(word.parse().ok()?),
+            _ => word.parse().ok(),
+        }
+    }
+
+    /// `value` is `NAME`, `(NUMBER) NAME` or `(NUMBER)`.
+    fn name(&mut self, kind: u8, value: &[u8]) -> Option<Text> {
+        let numbered = || {
+            let end = value.iter().position(|&byte| byte == b')')?;
+            let number = str::from_utf8(value[..end].strip_prefix(b"(")?).ok()?.parse().ok()?;
+            Some((number, &value[end + 1..]))
+        };
+        match numbered() {
+            None => Some(self.graph.texts.add(value)),
+            Some((number, b"")) => self.numbered.get(&(kind, number)).copied(),
+            Some((number, name)) => {
+                let text = self.graph.texts.add(name.strip_prefix(b" ")?);
+                self.numbered.insert((kind, number), text);
+                Some(text)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: &str = "events: Ir Dr\nob=a.out\nfl=a.c\nfn=(below main)\n10 5 1\nfi=b.h\n7 2\n\
+                         cfi=a.c\ncfn=f\ncalls=3 20\n7 30 4\nfl=a.c\nfn=f\n20 30 4\ntotals: 37 5\n";
+    const COMPRESSED: &str = "events: Ir Dr\nob=(1) a.out\nfl=(1) a.c\nfn=(1) (below main)\n10 5 1\n\
+                              fi=(2) b.h\n-3 2\ncfi=(1)\ncfn=(2) f\ncalls=3 +13\n* 30 4\nfl=(1)\n\
+                              fn=(2)\n+13 30 4\ntotals: 37 5\n";
+
+    fn rewritten(text: &str) -> Result<String> {
+        let (mut graph, mut out) = (Graph::default(), Vec::new());
+        read(text.as_bytes(), &mut graph)?;
+        graph.write("a.out", &mut out)?;
+        Ok(String::from_utf8(out)?)
+    }
+
+    #[test]
+    fn compression_and_a_round_trip_change_nothing() {
+        let plain = rewritten(PLAIN).unwrap();
+        assert!(plain.contains("calls=3 20\n7 30 4\n") && plain.ends_with("totals: 37 5\n"));
+        assert_eq!(rewritten(COMPRESSED).unwrap(), plain);
+        assert_eq!(rewritten(&plain).unwrap(), plain);
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused() {
+        assert!(rewritten(&PLAIN.replace("totals: 37 5\n", "")).is_err());
+        assert!(rewritten(&COMPRESSED.replace("cfi=(1)", "cfi=(9)")).is_err());
+    }
+}

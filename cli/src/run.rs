@@ -1,0 +1,39 @@
+//! `perftramp run`: becomes the command, with the library preloaded and the switch on. So the command
+//! keeps our process id, signals, terminal and exit status.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+
+use crate::library;
+use crate::text::{quoted, tell};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print the path of the library, for LD_PRELOAD or for linking; perftramp.h lies beside it
+    #[arg(long, conflicts_with = "command")]
+    print_library: bool,
+    /// The command and its arguments
+    #[arg(value_name = "CMD", required_unless_present = "print_library", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let Some((program, rest)) = arguments.command.split_first() else {
+        io::stdout().write_all(&[library::find()?.as_os_str().as_bytes(), b"\n"].concat())?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let mut command = Command::new(program);
+    let error =
+        command.args(rest).envs(library::preloading()?).env("PYTHONPERFSUPPORT", "1").exec();
+    tell(format_args!(
+        "error: cannot run {}: {error}; check its name, its permissions and PATH",
+        quoted(program)
+    ));
+    // As a shell has it.
+    Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }))
+}

@@ -1,0 +1,26 @@
+"""A small program to count: a calls b, b calls c, and each call of them loops as often as it says."""
+
+
+def c() -> None:
+    for _ in range(3000):
+        pass
+
+
+def b() -> None:
+    for _ in range(2000):
+        pass
+    c()
+    c()
+    c()
+
+
+def a() -> None:
+    for _ in range(1000):
+        pass
+    b()
+    b()
+
+
+if __name__ == "__main__":
+    for _ in range(20):
+        a()

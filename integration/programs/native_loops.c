@@ -1,0 +1,31 @@
+/* Loops that hold the GIL, until the first byte of the file `stop` is set. Each returns 1 if all is well. */
+#include <Python.h>
+#include <sys/mman.h>
+
+static volatile char *flag(int stop) { return mmap(NULL, 1, PROT_READ, MAP_SHARED, stop, 0); }
+
+/* Never reaches a safe point. It keeps values in vector registers and in errno meanwhile. */
+int spin(int stop) {
+    volatile char *stopped = flag(stop);
+    double up = 0, down = 0;
+    errno = 77;
+    while (!*stopped) {
+        up += 1, down -= 1;
+        __asm__ volatile("" : "+x"(up), "+x"(down));
+    }
+    return up == -down && *(volatile int *)&errno == 77;
+}
+
+static int count(void *counter) { return ++*(long *)counter, 0; }
+
+/* Holds the lock of the queue of pending calls for much of the time. */
+int queue_calls(int stop) {
+    volatile char *stopped = flag(stop);
+    static long queued, called;
+    while (!*stopped) {
+        queued += Py_AddPendingCall(count, &called) == 0;
+        Py_MakePendingCalls();
+    }
+    Py_MakePendingCalls();
+    return queued == called;
+}

@@ -1,0 +1,145 @@
+"""Processes to attach to: targets.py KIND. Each prints a line when it is ready."""
+
+import ctypes
+import hashlib
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+
+
+def ready():
+    print("ready", flush=True)
+
+
+def step(seed):
+    """Allocates from both allocators, and keeps values in integer and vector registers."""
+    words = [str(seed * number) * (1 + number % 400) for number in range(300)]
+    table = {word: len(word) ** 0.5 for word in words}
+    digest = hashlib.sha256("".join(sorted(table)).encode()).hexdigest()
+    return digest, sum(table.values()), len(json.loads(json.dumps(table)))
+
+
+def churn(threads, main_works):
+    """Checks `step` against its first results until SIGTERM, and prints the counts."""
+    expected = [step(seed) for seed in range(8)]
+    counts, stop = {"right": 0, "wrong": 0}, []
+    signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+
+    def work():
+        while not stop:
+            for seed, result in enumerate(expected):
+                counts["right" if step(seed) == result else "wrong"] += 1
+
+    workers = [threading.Thread(target=work) for _ in range(threads)]
+    for worker in workers:
+        worker.start()
+    ready()
+    if main_works:
+        work()
+    for worker in workers:
+        worker.join()
+    print(json.dumps(counts))
+
+
+def after_waking():
+    pass
+
+
+def native_sleep(name):
+    """Sleeps in C, which does not try again as Python does. Prints what the call returned."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    buffer, descriptors = ctypes.create_string_buffer(16), (ctypes.c_int * 2)(0, select.POLLIN)
+    calls = {
+        "read": lambda: libc.read(0, buffer, 16),
+        "poll": lambda: libc.poll(descriptors, 1, 600000),
+        "select": lambda: libc.select(1, (ctypes.c_long * 16)(1), None, None, None),
+        "usleep": lambda: libc.usleep(1500000),
+    }
+    call = calls[name]
+    ready()
+    ctypes.set_errno(77)
+    start = time.monotonic()
+    result = call()
+    after_waking()
+    print(json.dumps([result, ctypes.get_errno(), time.monotonic() - start]))
+
+
+def python_sleep():
+    """Sleeps until SIGINT."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        ready()
+        time.sleep(600)
+    except KeyboardInterrupt:
+        after_waking()
+
+
+def evaluator():
+    """For each line of input, prints whether the interpreter has its own evaluator."""
+    api = ctypes.pythonapi
+    api.PyInterpreterState_Head.restype = ctypes.c_void_p
+    state = api.PyInterpreterState_Head()
+    default = ctypes.cast(api._PyEval_EvalFrameDefault, ctypes.c_void_p).value
+    ready()
+    for _ in sys.stdin:
+        if sys.version_info >= (3, 9):
+            api._PyInterpreterState_GetEvalFrameFunc.restype = ctypes.c_void_p
+            found = [api._PyInterpreterState_GetEvalFrameFunc(ctypes.c_void_p(state))]
+        else:
+            found = (ctypes.c_void_p * (15 if sys.version_info < (3, 7) else 72)).from_address(
+                state
+            )
+        print(default in found, flush=True)
+
+
+def native_loop(library, function):
+    """Runs a function of native_loops.c until the file "stop" has a byte that is not zero."""
+    function = getattr(ctypes.PyDLL(library), function)
+    ready()
+    result = function(os.open("stop", os.O_RDONLY))
+    after_waking()
+    print(result)
+
+
+def held_up(library):
+    """Sleeps until SIGINT. After a line of input, another thread holds the GIL in a native loop."""
+
+    def hold():
+        sys.stdin.readline()
+        ctypes.PyDLL(library).spin(os.open("stop", os.O_RDONLY))
+
+    threading.Thread(target=hold).start()
+    python_sleep()
+
+
+def family():
+    """Keeps a forked worker busy, and forks another for each line of input."""
+
+    def fork_worker():
+        child = os.fork()
+        while child == 0:
+            step(1)
+        print(child, flush=True)
+
+    ready()
+    fork_worker()
+    for _ in sys.stdin:
+        fork_worker()
+
+
+KINDS = {
+    "held-up": held_up,
+    "family": family,
+    "busy": lambda: churn(0, True),
+    "threaded": lambda: churn(3, True),
+    "joining": lambda: churn(2, False),
+    "native-sleep": native_sleep,
+    "python-sleep": python_sleep,
+    "evaluator": evaluator,
+    "native-loop": native_loop,
+}
+KINDS[sys.argv[1]](*sys.argv[2:])

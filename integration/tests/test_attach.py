@@ -1,0 +1,319 @@
+"""Switching names on and off in a process that started without them."""
+
+import ctypes
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support.command import ordinary_user, perftramp, warnings, with_own_tmp
+from support.files import names_in_output, qualnames
+from support.formats import read_folded, weight_under
+from support.install import INTERPRETERS, PROGRAMS, ROOT, compiled, need, python_with_wheel
+from support.lab import DEEP, MAP, map_path, wait_until
+from support.perf import assert_nearly_all
+from support.preload import bare, libpython, plain_c
+
+SOME = ["3.6", "3.8", "debian"]
+
+
+def target(lab, version, *arguments):
+    process = lab.start(bare(version), PROGRAMS / "targets.py", *arguments)
+    assert process.read_line() == "ready"
+    return process
+
+
+def switch(lab, verb, process, *flags, **options):
+    """What the command said."""
+    return lab.run(perftramp(), verb, process.pid, *flags, **options).err
+
+
+def named(lab, process):
+    return qualnames(names_in_output(lab, MAP, process.pid))
+
+
+def status(process, field):
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next(line.split(maxsplit=1)[1] for line in lines if line.startswith(f"{field}:"))
+
+
+def wait_for_sleep(process):
+    wait_until(lambda: status(process, "State").startswith("S"), "the target to sleep")
+
+
+def assert_right_results(process):
+    assert status(process, "TracerPid") == "0"
+    process.terminate()
+    done = process.finish()
+    assert done.err == "" and done.result["wrong"] == 0 < done.result["right"]
+
+
+def native_loop(lab, version, function):
+    """The process, and a function that ends it and checks its result."""
+    (lab.folder / "stop").write_bytes(b"\0")
+    library = compiled(PROGRAMS / "native_loops.c", version)
+    process = target(lab, version, "native-loop", library, function)
+    stop = str(lab.folder / "stop")
+    wait_until(lambda: stop in Path(f"/proc/{process.pid}/maps").read_text(), "the loop")
+
+    def finish():
+        with open(stop, "r+b") as file:
+            file.write(b"\1")
+        done = process.finish()
+        assert (done.out, done.err) == ("1\n", "")
+
+    return process, finish
+
+
+def record_a_request(lab, perf, server, setup):
+    with perf.attached(setup, server.pid):
+        server.write_line("request")
+        assert server.read_line() == "done"
+    return [it.chain for it in perf.busy()]
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_stock_perf_names_calls_that_start_after_the_attach(lab, perf, version):
+    server = lab.start(bare(version), PROGRAMS / "server.py")
+    server.read_line()
+    assert "names are on" in switch(lab, "attach", server)
+    assert_nearly_all(record_a_request(lab, perf, server, MAP), ["request", "leaf"])
+
+
+def test_our_settings_apply_and_deep_mode_names_running_frames(lab, perf, setup):
+    server = lab.start(bare("3.9"), PROGRAMS / "server.py", env={"PERFTRAMP_DIR": "/nowhere"})
+    server.read_line()
+    switch(lab, "attach", server, env={**setup.env, "PERFTRAMP_DIR": "files"})
+    running = ["<module>", "serve"] if setup == DEEP else []
+    assert_nearly_all(record_a_request(lab, perf, server, setup), [*running, "request", "leaf"])
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_detach_restores_the_interpreters_own_evaluator(lab, version):
+    process = target(lab, version, "evaluator")
+    steps = [
+        ("detach", "are already off", "True"),
+        ("attach", "are on", "False"),
+        ("attach", "are already on", "False"),
+        ("detach", "are off", "True"),
+    ]
+    for verb, said, has_own in steps:
+        assert said in switch(lab, verb, process)
+        process.write_line()
+        assert process.read_line() == has_own
+    assert status(process, "Threads") == "1" and int(status(process, "SigBlk"), 16) == 0
+
+
+@pytest.mark.parametrize("kind", ["busy", "threaded", "joining"])
+@pytest.mark.parametrize("version", SOME)
+def test_busy_and_threaded_targets_get_names(lab, version, kind):
+    process = target(lab, version, kind)
+    switch(lab, "attach", process)
+    wait_until(lambda: b"py::step:" in map_path(process.pid).read_bytes(), "a name")
+    assert_right_results(process)
+
+
+@pytest.mark.parametrize(
+    "version, kind",
+    [
+        ("debian", "threaded"),
+        *(
+            pytest.param(version, kind, marks=pytest.mark.long)
+            for version in INTERPRETERS
+            for kind in ["threaded", "joining"]
+            if (version, kind) != ("debian", "threaded")
+        ),
+    ],
+)
+def test_200_cycles_change_no_result(lab, version, kind):
+    process = target(lab, version, kind)
+    descriptors = None
+    for _ in range(200):
+        assert "are on" in switch(lab, "attach", process)
+        assert "are off" in switch(lab, "detach", process)
+        descriptors = descriptors or os.listdir(f"/proc/{process.pid}/fd")
+    assert len(os.listdir(f"/proc/{process.pid}/fd")) <= len(descriptors) + 2
+    assert_right_results(process)
+
+
+@pytest.mark.parametrize("call, result", [("read", 3), ("poll", 1), ("select", 1), ("usleep", 0)])
+def test_a_native_sleep_goes_on_as_if_nothing_had_happened(lab, call, result):
+    process = target(lab, "3.9", "native-sleep", call)
+    wait_for_sleep(process)
+    for verb in ["attach", "detach", "attach"]:
+        switch(lab, verb, process)
+    process.write_line("hi")
+    returned, errno, seconds = process.finish().result
+    assert (returned, errno) == (result, 77) and (call != "usleep" or seconds >= 1.5)
+    assert "after_waking" in named(lab, process)
+
+
+def test_a_python_sleep_can_still_be_interrupted(lab, version):
+    process = target(lab, version, "python-sleep")
+    wait_for_sleep(process)
+    switch(lab, "attach", process)
+    wait_for_sleep(process)
+    assert "after_waking" not in named(lab, process)
+    process.send_signal(signal.SIGINT)
+    process.finish()
+    assert "after_waking" in named(lab, process)
+
+
+def test_a_host_with_a_local_libpython_can_be_attached_to(lab):
+    (lab.folder / "wait.py").write_text("def later(): pass\nprint(flush=True)\ninput()\nlater()")
+    host = plain_c(lab, PROGRAMS / "late_host.c", "-ldl")
+    process = lab.start(host, libpython("3.10"), "local", "wait.py")
+    process.read_line()
+    switch(lab, "attach", process)
+    process.write_line()
+    process.finish()
+    assert "later" in named(lab, process)
+
+
+def test_the_installed_package_knows_of_an_attach(lab):
+    process = lab.start(python_with_wheel("3.7"), PROGRAMS / "two_copies.py")
+    reading = Path(f"/proc/{process.pid}/syscall")
+    wait_until(lambda: reading.read_text().startswith("0 0x0 "), "a read of its input")
+    switch(lab, "attach", process)
+    process.write_line()
+    seen = process.finish().result
+    assert (seen["copies"], seen["before"], seen["after"]) == (2, True, False)
+    assert "first" in named(lab, process) and "second" not in named(lab, process)
+
+
+def test_a_process_of_another_user_in_its_own_tmp_gets_a_copy_of_the_library(lab):
+    need(os.geteuid() == 0, "root, to run as two users")
+    code = "def later(): pass\nprint(flush=True)\ninput()\nlater()\nprint(flush=True)\ninput()"
+    own_tmp = with_own_tmp('exec setpriv --reuid=54321 --regid=54321 --clear-groups "$@"')
+    process = lab.start(*own_tmp, bare("debian"), "-I", "-c", code)
+    process.read_line()
+    switch(lab, "attach", process, env={"PERFTRAMP_DIR": "/tmp"})
+    process.write_line()
+    process.read_line()
+    assert "py::later:" in Path(f"/proc/{process.pid}/root{map_path(process.pid)}").read_text()
+
+
+@pytest.mark.parametrize("version", SOME)
+def test_a_target_without_a_safe_point_runs_on_and_is_not_switched_later(lab, version):
+    process, finish = native_loop(lab, version, "spin")
+    assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
+    finish()
+    assert not map_path(process.pid).exists()
+
+
+def test_a_signal_for_a_sleeper_that_waits_for_the_gil_still_ends_its_sleep(lab):
+    (lab.folder / "stop").write_bytes(b"\0")
+    process = target(lab, "3.9", "held-up", compiled(PROGRAMS / "native_loops.c", "3.9"))
+    wait_for_sleep(process)
+    process.write_line()
+    wait_until(lambda: "/stop" in Path(f"/proc/{process.pid}/maps").read_text(), "the loop")
+    assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
+    assert ctypes.CDLL(None).tgkill(process.pid, process.pid, signal.SIGINT) == 0
+    with open(lab.folder / "stop", "r+b") as file:
+        file.write(b"\1")
+    assert process.finish().err == "" and not map_path(process.pid).exists()
+
+
+def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
+    process = target(lab, "debian", "family")
+    early = int(process.read_line())
+    recording = lab.start(perftramp(), "record", "-p", process.pid, "-o", "out.folded")
+    assert "recording process" in recording.stderr.readline().decode()
+    process.write_line()
+    late = int(process.read_line())
+    lab.pids.update([early, late])
+
+    def ticks():
+        return int(Path(f"/proc/{late}/stat").read_text().split()[13])
+
+    wait_until(lambda: ticks() >= 30, "some samples")
+    recording.send_signal(signal.SIGINT)
+    assert warnings(recording.finish()) == ""
+    stacks = read_folded(lab.folder / "out.folded")
+    in_step = weight_under(stacks, "family", "family.<locals>.fork_worker", "step")
+    assert in_step > 0.8 * sum(stacks.values()) > 100
+    for pid in process.pid, early, late:
+        assert "already off" in lab.run(perftramp(), "detach", pid).err
+
+    switch(lab, "attach", process)
+    lab.run(perftramp(), "record", "-p", process.pid, "--duration", 0.2, "-o", "out.folded")
+    assert "already on" in switch(lab, "attach", process)
+    assert "already off" in lab.run(perftramp(), "detach", early).err
+
+
+def test_a_thread_that_holds_the_lock_of_the_pending_calls_is_not_left_waiting_for_it(lab):
+    process, finish = native_loop(lab, "3.9", "queue_calls")
+    for _ in range(15):
+        switch(lab, "attach", process)
+        switch(lab, "detach", process)
+    finish()
+
+
+@pytest.mark.parametrize("kind", ["threaded", "joining"])
+def test_the_target_survives_our_death_at_every_step(lab, kind):
+    """gdb kills the command just after its first, second... call of ptrace."""
+    killed = 0
+    while True:
+        process = target(lab, "3.9", kind)
+        steps = ["set breakpoint pending on", "break ptrace", f"ignore 1 {killed}", "run", "finish"]
+        options = [word for step in [*steps, "kill"] for word in ["-ex", step]]
+        gdb = ["gdb", "-batch", "-nx", "-readnever", *options, "--args"]
+        done = lab.run(*gdb, perftramp(), "attach", process.pid, status=None)
+        assert " on in process" in switch(lab, "attach", process)
+        assert_right_results(process)
+        if "killed]" not in done.out:
+            break
+        killed += 1
+    assert killed >= 14
+
+
+def test_processes_that_cannot_be_switched_are_explained_and_left_alone(lab):
+    wait = ["-c", "import sys; print(1); sys.stdout.flush(); sys.stdin.read()"]
+    cases = [
+        (["sh", "-c", "echo; read line; true"], "holds no CPython"),
+        ([bare("2.7"), *wait], "older than 3.6"),
+        ([bare("3.12"), *wait], "PYTHONPERFSUPPORT=1"),
+    ]
+    for command, said in cases:
+        process = lab.start(*command)
+        process.read_line()
+        assert said in switch(lab, "attach", process, status=1)
+        assert process.finish().err == ""
+    assert "is not running" in switch(lab, "attach", process, status=1)
+
+
+def test_a_stopped_process_stays_stopped_and_a_bad_setting_changes_nothing(lab):
+    process = target(lab, "3.9", "threaded")
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: status(process, "State").startswith("T"), "the stop")
+    assert "kill -CONT" in switch(lab, "attach", process, status=1)
+    wait_until(lambda: status(process, "State").startswith("T"), "the stop")
+    process.send_signal(signal.SIGCONT)
+    said = switch(lab, "attach", process, env={"PERFTRAMP_MODE": "depe"}, status=1)
+    assert "use one of: mixed" in said
+    thread = max(os.listdir(f"/proc/{process.pid}/task"), key=lambda it: it != str(process.pid))
+    assert f"of process {process.pid}" in lab.run(perftramp(), "attach", thread, status=1).err
+    assert "already off" in switch(lab, "detach", process)
+    assert_right_results(process)
+
+
+def test_a_refused_ptrace_is_explained(lab):
+    process = target(lab, "3.9", "busy")
+    script = ["-ex", "shell echo attached; read line", "-ex", "detach"]
+    gdb = lab.start("gdb", "-batch", "-nx", "-readnever", "-p", process.pid, *script)
+    while gdb.read_line() != "attached":
+        pass
+    assert f"process {gdb.pid} is tracing it" in switch(lab, "attach", process, status=1)
+    gdb.finish()
+    if os.geteuid() == 0:
+        with ordinary_user() as (command, as_user):
+            said = command.run("attach", process.pid, status=1, **as_user).err
+        assert "was refused" in said and "as root" in said
+    assert_right_results(process)
+
+
+def test_the_example_can_be_attached_to(lab):
+    service = lab.start(bare("conda"), ROOT / "examples/service.py")
+    service.read_line()
+    switch(lab, "attach", service)
+    wait_until(lambda: b"py::Cart.total:" in map_path(service.pid).read_bytes(), "a name")

@@ -1,0 +1,194 @@
+"""Names in interpreters that have nothing installed: `perftramp run`, the preload and the C API."""
+
+import os
+import re
+import shutil
+
+import pytest
+from support.command import perftramp
+from support.files import names_in_output, qualnames, read_map
+from support.formats import read_folded, weight_under
+from support.install import (
+    INTERPRETERS,
+    PROGRAMS,
+    ROOT,
+    check,
+    compiled,
+    need,
+    python_with_wheel,
+    python_without_wheel,
+)
+from support.lab import MAP, map_path
+from support.perf import assert_nearly_all
+from support.preload import bare, library, libpython, linked, plain_c
+
+PLUGIN = PROGRAMS / "plugin.py"
+CHAIN = ["<module>", "Tool.apply", "leaf"]
+OFF = {"PYTHONPERFSUPPORT": None}
+
+
+def run(lab, *command, **options):
+    return lab.run(perftramp(), "run", "--", *command, **options)
+
+
+def names(lab, done):
+    assert done.err == ""
+    return set(qualnames(names_in_output(lab, MAP, done.pid)))
+
+
+def test_a_hosts_own_frames_stand_above_the_python_ones(lab, perf, version):
+    host = compiled(ROOT / "examples/embedding/host.c", version, embed=True)
+    perf.record(MAP, perftramp(), "run", "--", host, PLUGIN, env=OFF)
+    samples = perf.busy()
+    lab.pids.update(it.pid for it in samples)
+    above = [it.frames[: it.frames.index(it.python[0])] if it.python else [] for it in samples]
+    assert_nearly_all([it.chain for it in samples], CHAIN)
+    assert_nearly_all(["main" in frames and "run_plugin" in frames for frames in above], True)
+
+
+def test_record_reaches_an_embedded_interpreter(lab):
+    host = compiled(PROGRAMS / "hosts.c", "3.7", embed=True)
+    lab.run(perftramp(), "record", "-o", "out.folded", "--", host, "isolated", PLUGIN)
+    assert weight_under(read_folded(lab.folder / "out.folded"), *CHAIN) > 80
+
+
+def test_an_isolated_host_without_site_or_environment_is_named(lab, version):
+    host = compiled(PROGRAMS / "hosts.c", version, embed=True)
+    done = run(lab, host, "isolated", PLUGIN, env={"PERFTRAMP_DIR": None})
+    assert names(lab, done) >= set(CHAIN)
+
+
+def test_names_come_back_after_a_restart(lab, version):
+    host = compiled(PROGRAMS / "hosts.c", version, embed=True)
+    assert names(lab, run(lab, host, "restarted", PLUGIN)) >= {"JSONDecoder", *CHAIN}
+
+
+@pytest.mark.parametrize("scope", ["global", "local", "deep"])
+@pytest.mark.parametrize("version", ["3.6", "3.11"])
+def test_a_libpython_that_is_loaded_late_is_named(lab, version, scope):
+    host = plain_c(lab, PROGRAMS / "late_host.c", "-ldl")
+    assert names(lab, run(lab, host, libpython(version), scope, PLUGIN)) >= set(CHAIN)
+
+
+@pytest.mark.parametrize("version", [*INTERPRETERS, "3.12", "3.13"])
+def test_isolated_interpreters_are_named(lab, version):
+    assert names(lab, run(lab, bare(version), "-I", "-S", PLUGIN)) >= set(CHAIN)
+
+
+def test_the_plain_preload_takes_the_usual_settings_and_reaches_children(lab, perf, setup):
+    shell = ["sh", "-c", '"$@" & wait', "sh", bare("debian"), "-S", PLUGIN]
+    perf.record(setup, "env", f"LD_PRELOAD={library()}", *shell)
+    samples = perf.busy()
+    lab.pids.update(it.pid for it in samples)
+    assert_nearly_all([it.chain for it in samples], CHAIN)
+
+
+def test_without_a_switch_the_preload_does_nothing(lab):
+    done = lab.run(bare("3.9"), PLUGIN, env={"LD_PRELOAD": library(), "PYTHONPERFSUPPORT": "0"})
+    assert not map_path(done.pid).exists()
+
+
+def test_a_forked_child_that_calls_nothing_has_its_own_map(lab):
+    code = "import os\nif os.fork() == 0: os.write(1, b'%d' % os.getpid()); os._exit(0)\nos.wait()"
+    child = int(run(lab, bare("3.8"), "-c", code).out)
+    lab.pids.add(child)
+    assert "py::<module>:<string>" in names_in_output(lab, MAP, child)
+
+
+def test_a_program_without_python_runs_unchanged(lab):
+    # Its descriptors, threads and signal handlers, and then its input and status.
+    script = "ls /proc/$$/fd; grep -E '^(Threads|SigCgt|SigIgn)' /proc/$$/status; cat; exit 7"
+    plain, done = lab.run("sh", "-c", script, status=7), run(lab, "sh", "-c", script, status=7)
+    assert (done.out, done.err) == (plain.out, "")
+    assert not map_path(done.pid).exists() and not any(lab.files.iterdir())
+
+
+def test_a_program_with_address_sanitizer_still_starts(lab):
+    (lab.folder / "empty.c").write_text("int main(void) { return 0; }")
+    assert run(lab, plain_c(lab, lab.folder / "empty.c", "-fsanitize=address")).err == ""
+
+
+def test_an_old_interpreter_runs_on_with_one_line(lab):
+    done = run(lab, bare("2.7"), "-c", "print(6 * 7)")
+    assert done.out == "42\n"
+    assert re.fullmatch(r"perftramp: this is Python 2\.7.*3\.6-3\.11.*\n", done.err)
+
+
+def test_a_privileged_host_ignores_the_switch(lab):
+    need(os.geteuid() == 0, "root, to make a setgid program")
+    host = shutil.copy(linked(ROOT / "examples/embedding/host.c", "3.9"), lab.folder)
+    assert names(lab, lab.run(host, PLUGIN, env=MAP.env)) >= set(CHAIN)
+    os.chown(host, 0, 12345)
+    os.chmod(host, 0o2755)
+    need(not os.statvfs(host).f_flag & os.ST_NOSUID, "a folder that allows setgid")
+    assert not map_path(lab.run(host, PLUGIN, env=MAP.env).pid).exists()
+
+
+@pytest.mark.parametrize("version", ["3.6", "debian"])
+def test_a_preloaded_and_an_installed_copy_act_as_one(lab, python):
+    done = run(lab, python, PROGRAMS / "two_copies.py")
+    seen, lines = done.result, names_in_output(lab, MAP, done.pid)
+    assert (seen["copies"], seen["before"], seen["after"]) == (2, True, False)
+    assert seen["status"]["active"] and len(seen["status"]["images"]) == 1
+    assert qualnames(lines).count("first") == 1 and "second" not in qualnames(lines)
+
+
+def test_run_keeps_other_preloads_and_works_from_a_path_with_spaces(lab):
+    prefix = lab.folder / "my tools"
+    shutil.copytree(python_with_wheel("3.9").parents[1], prefix, symlinks=True)
+    code = "import os\ndef probe(): print(os.environ['LD_PRELOAD'])\nprobe()"
+    command = [prefix / "bin/perftramp", "run", python_without_wheel("3.9"), "-c", code]
+    done = lab.run(*command, env={"LD_PRELOAD": "libm.so.6"})
+    assert done.out.startswith("libm.so.6:") and "probe" in names(lab, done)
+
+
+def test_run_says_what_is_missing(lab):
+    assert "cannot run no-such-program" in run(lab, "no-such-program", status=127).err
+    (lab.folder / "bin").mkdir()
+    alone = shutil.copy(perftramp(), lab.folder / "bin")
+    assert "install the wheel" in lab.run(alone, "run", "true", status=1).err
+
+
+def test_a_linked_host_names_python_and_its_own_code(lab, perf):
+    perf.record(MAP, linked(ROOT / "examples/embedding/linked.c", "3.9"), PLUGIN, env=OFF)
+    samples = perf.samples()
+    lab.pids.update(it.pid for it in samples)
+    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert sum(it.frames[-1:] == ["generated::count_down"] for it in samples) >= 20
+
+
+def test_the_c_api_works_and_explains_misuse(lab, version):
+    packages = library(version).parents[1]
+    code = ["sh", "-c", 'echo "1000 10 stale" >/tmp/perf-$$.map; exec "$0"']
+    (lab.folder / "sitecustomize.py").write_text("import _perftramp_boot")
+    env = {"PYTHONPATH": f"{lab.folder}:{packages}"}
+    done = lab.run(*code, linked(PROGRAMS / "c_api.c", version), env=env)
+    rows = [line.split("|") for line in done.out.splitlines()]
+    results = {label: int(result) for label, result, _ in rows}
+    failures = {
+        "early": "after Py_Initialize",
+        "two lines": "line feed",
+        "no name": "3 to 65534 bytes",
+        "bad back end": "invalid backend: dtrace",
+        "no GIL": "PyGILState_Ensure",
+    }
+    assert {label for label, result in results.items() if result == -1} == set(failures)
+    assert {label for label, result in results.items() if result == 1} == {"exception kept", "on"}
+    for label, _, message in rows:
+        assert {**failures, "off": "not activated"}.get(label, "") in message
+    assert names(lab, done) & {"while_on", "while_off", "after_restart"} == {
+        "while_on",
+        "after_restart",
+    }
+    own = [name for _, _, name in read_map(map_path(done.pid)) if not name.startswith("py::")]
+    threads = [f"{prefix} {number}" for prefix in ["first", "second"] for number in range(500)]
+    assert sorted(own) == sorted(["before Python", *threads])
+
+
+def test_the_library_exports_only_its_entry_points():
+    symbols = check(["nm", "--dynamic", "--defined-only", "--format=just-symbols", library()])
+    declared = re.findall(
+        r"^\w.*?(perftramp_\w+)\(", library().with_name("perftramp.h").read_text(), re.M
+    )
+    private = {"PyInit__native", "__gmon_start__", "_perftramp_serve"}
+    assert set(symbols.split()) == {*declared, *private}
