@@ -33,7 +33,7 @@ impl Machine {
     }
 
     /// The largest page size in use: parts of a file that are mapped apart are aligned to it.
-    pub fn page_size(self) -> u64 {
+    pub const fn page_size(self) -> u64 {
         match self {
             Self::X86_64 => 4 << 10,
             Self::Aarch64 => 64 << 10,
@@ -41,7 +41,7 @@ impl Machine {
     }
 }
 
-/// A segment whose address equals its file offset.
+/// A segment whose address, counted from the file's base, equals its file offset.
 pub(crate) struct Segment {
     pub kind: elf::ProgramType,
     pub flags: elf::ProgramFlags,
@@ -103,8 +103,14 @@ pub(crate) const fn size(segments: usize, sections: usize) -> u64 {
         + SECTION_NAMES_SIZE) as u64
 }
 
-/// Encodes the headers of a shared object, adding the null section first and `.shstrtab` last.
-pub(crate) fn encode(machine: Machine, segments: &[Segment], sections: &[Section]) -> Vec<u8> {
+/// Encodes the headers of a shared object, adding the null section first and `.shstrtab` last. `base`
+/// is added to every address.
+pub(crate) fn encode(
+    machine: Machine,
+    base: u64,
+    segments: &[Segment],
+    sections: &[Section],
+) -> Vec<u8> {
     // There are a handful of headers and names, so every narrowing cast below is exact.
     let half = |value: usize| U16::new(ENDIAN, value as u16);
     let word = |value: u32| U32::new(ENDIAN, value);
@@ -143,8 +149,8 @@ pub(crate) fn encode(machine: Machine, segments: &[Segment], sections: &[Section
             p_type: U32::new(ENDIAN, segment.kind),
             p_flags: U32::new(ENDIAN, segment.flags),
             p_offset: long(segment.offset),
-            p_vaddr: long(segment.offset),
-            p_paddr: long(segment.offset),
+            p_vaddr: long(base + segment.offset),
+            p_paddr: long(base + segment.offset),
             p_filesz: long(segment.file_size),
             p_memsz: long(segment.memory_size),
             p_align: long(segment.align),
@@ -165,7 +171,7 @@ pub(crate) fn encode(machine: Machine, segments: &[Segment], sections: &[Section
             sh_name: word(names.len() as u32),
             sh_type: U32::new(ENDIAN, section.kind),
             sh_flags: U64::new(ENDIAN, section.flags),
-            sh_addr: long(section.address),
+            sh_addr: long(if section.address == 0 { 0 } else { base + section.address }),
             sh_offset: long(section.offset),
             sh_size: long(section.size),
             sh_link: word(section.link),

@@ -6,6 +6,8 @@ use object::elf;
 use crate::headers::{self, Section, Segment};
 use crate::{Capacity, Error, Machine, Symbols, UnwindRules};
 
+const HEADERS_SIZE: u64 = headers::size(2, 5);
+
 /// A new image: the bytes that it starts with, and where its parts lie.
 #[derive(Clone, Debug)]
 pub struct Image {
@@ -23,8 +25,7 @@ impl Image {
         capacity: Capacity,
     ) -> Result<Self, Error> {
         let page = machine.page_size();
-        let frame_at = headers::size(2, 5);
-        let code_offset = (frame_at + rules.encoded_size()?).next_multiple_of(page);
+        let (frame_at, code_offset) = (HEADERS_SIZE, Self::code_offset_for(machine, rules)?);
         let code_end = code_offset + code.len() as u64;
         let tables = rules.encode(code_offset..code_end, frame_at)?;
         let (frame_size, index_size) =
@@ -46,7 +47,7 @@ impl Image {
             strtab,
         ];
 
-        let mut head = headers::encode(machine, &segments, &sections);
+        let mut head = headers::encode(machine, 0, &segments, &sections);
         // `encode` has checked that these offsets are under 4 GiB.
         let head_size = code_end.next_multiple_of(page) as usize;
         head.try_reserve_exact(head_size - head.len()).map_err(std::io::Error::from)?;
@@ -56,6 +57,12 @@ impl Image {
         head.extend_from_slice(code);
         head.resize(head_size, 0);
         Ok(Self { head, code_offset, symbols })
+    }
+
+    /// The [`code_offset`](Self::code_offset) of any image with `rules`, for code that must know its
+    /// address before it is written.
+    pub fn code_offset_for(machine: Machine, rules: &UnwindRules) -> Result<u64, Error> {
+        Ok((HEADERS_SIZE + rules.encoded_size(1)?).next_multiple_of(machine.page_size()))
     }
 
     /// The start of the file, a whole number of pages that never change. Map all of it in one piece:

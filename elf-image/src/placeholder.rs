@@ -22,15 +22,29 @@ pub struct Placeholder {
 impl Placeholder {
     /// Encodes a library with `room` bytes of inaccessible memory, and `rules` for all of them.
     pub fn new(machine: Machine, room: u64, rules: &UnwindRules) -> Result<Self, Error> {
+        Self::of_cells(machine, 0, (room, 1), rules)
+    }
+
+    /// Encodes a library whose room is `count` cells of `size` bytes, with `rules` for each cell.
+    ///
+    /// It asks to be loaded at `base`, a page boundary, or anywhere if that is zero. The loader may put
+    /// it elsewhere. Its room then starts at the load bias + `base` + [`room_offset`](Self::room_offset).
+    pub fn of_cells(
+        machine: Machine,
+        base: u64,
+        (size, count): (u64, u32),
+        rules: &UnwindRules,
+    ) -> Result<Self, Error> {
+        let room = size.saturating_mul(count.into());
         // The loader wants symbol, string and hash tables; zeros serve as all three.
         let empty_at = headers::size(5, 2);
         let symbol_size = size_of::<Sym64<NativeEndian>>() as u64;
         let entries = [
-            (elf::DT_SYMTAB, empty_at),
+            (elf::DT_SYMTAB, base + empty_at),
             (elf::DT_SYMENT, symbol_size),
-            (elf::DT_STRTAB, empty_at),
+            (elf::DT_STRTAB, base + empty_at),
             (elf::DT_STRSZ, 1),
-            (elf::DT_HASH, empty_at),
+            (elf::DT_HASH, base + empty_at),
             (elf::DT_NULL, 0),
         ]
         .map(|(tag, value)| Dyn64 { d_tag: I64::new(ENDIAN, tag), d_val: U64::new(ENDIAN, value) });
@@ -38,9 +52,13 @@ impl Placeholder {
 
         let page = machine.page_size();
         let frame_at = dynamic_at + dynamic_size;
-        let end = frame_at + rules.encoded_size()?;
+        let end = frame_at + rules.encoded_size(count)?;
         let room_offset = end.next_multiple_of(page);
-        let tables = rules.encode(room_offset..room_offset.saturating_add(room), frame_at)?;
+        let tables = rules.encode_repeated(
+            room_offset..room_offset.saturating_add(size),
+            count,
+            frame_at,
+        )?;
         let index_size = tables.eh_frame_hdr.len() as u64;
 
         let (writable, inaccessible) = (elf::PF_R | elf::PF_W, elf::ProgramFlags::default());
@@ -64,7 +82,8 @@ impl Placeholder {
                 ..Section::loaded(".dynamic", dynamic_at, dynamic_size, 8)
             },
         ];
-        let mut bytes = headers::encode(machine, &segments, &sections);
+        let mut bytes = headers::encode(machine, base, &segments, &sections);
+        bytes.try_reserve_exact(end as usize - bytes.len()).map_err(std::io::Error::from)?;
         bytes.resize(bytes.len() + size_of::<Sym64<NativeEndian>>(), 0);
         bytes.extend(entries.iter().flat_map(bytes_of));
         bytes.extend_from_slice(&tables.eh_frame);

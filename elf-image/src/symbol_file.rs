@@ -5,7 +5,7 @@ use std::ops::Range;
 use object::elf;
 
 use crate::headers::{self, Section};
-use crate::{Capacity, Machine, Symbols};
+use crate::{Capacity, Error, Machine, Symbols, UnwindRules};
 
 /// A new file that names code at fixed addresses, as gdb's JIT interface wants it in memory.
 #[derive(Clone, Debug)]
@@ -17,15 +17,41 @@ pub struct SymbolFile {
 impl SymbolFile {
     /// Lays out a file for the code at the addresses `code`. gdb drops files whose ranges overlap.
     pub fn new(machine: Machine, code: Range<u64>, capacity: Capacity) -> Self {
-        let tables_at = headers::size(0, 3);
+        Self::lay_out(machine, code, capacity, &[])
+    }
+
+    /// The same with unwind rules, for code that keeps no frame pointer.
+    pub fn with_rules(
+        machine: Machine,
+        code: Range<u64>,
+        capacity: Capacity,
+        rules: &UnwindRules,
+    ) -> Result<Self, Error> {
+        let eh_frame = rules.encode(code.clone(), code.start)?.eh_frame;
+        Ok(Self::lay_out(machine, code, capacity, &eh_frame))
+    }
+
+    fn lay_out(machine: Machine, code: Range<u64>, capacity: Capacity, eh_frame: &[u8]) -> Self {
+        let count = if eh_frame.is_empty() { 3 } else { 4 };
+        let frame_at = headers::size(0, count);
+        let tables_at = (frame_at + eh_frame.len() as u64).next_multiple_of(8);
         let text = Section {
             kind: elf::SHT_NOBITS,
             address: code.start,
             ..Section::text(tables_at, code.end.saturating_sub(code.start))
         };
+        // It is not loaded. Its address is only what the distances in it count from.
+        let frames = Section {
+            flags: elf::SectionFlags::default(),
+            address: code.start,
+            ..Section::loaded(".eh_frame", frame_at, eh_frame.len() as u64, 1)
+        };
         let symbols = Symbols::new(tables_at, capacity, code.start..code.start + text.size);
         let [symtab, strtab] = symbols.sections(2);
-        Self { head: headers::encode(machine, &[], &[text, symtab, strtab]), symbols }
+        let sections = [text, symtab, strtab, frames];
+        let mut head = headers::encode(machine, 0, &[], &sections[..count]);
+        head.extend_from_slice(eh_frame);
+        Self { head, symbols }
     }
 
     /// The start of the file.

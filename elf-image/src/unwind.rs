@@ -10,6 +10,9 @@ use gimli::{Encoding, Format, NativeEndian, Register, constants};
 
 use crate::Error;
 
+const RELATIVE: constants::DwEhPe =
+    constants::DwEhPe(constants::DW_EH_PE_pcrel.0 | constants::DW_EH_PE_sdata4.0);
+
 /// How to step from any instruction in a range of code to its caller.
 ///
 /// Many functions of one shape can share one set of rules, if those are expressions on the low bits
@@ -25,7 +28,7 @@ pub struct UnwindRules {
 /// Encoded rules. Each table's length is a multiple of 4.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnwindTables {
-    /// One common entry, one entry for the code, and a terminator.
+    /// One common entry, one entry for each range of code, and a terminator.
     pub eh_frame: Vec<u8>,
     /// The search table, which must lie straight after `eh_frame`.
     pub eh_frame_hdr: Vec<u8>,
@@ -35,17 +38,51 @@ impl UnwindRules {
     /// Encodes the rules for `code`, with the tables at `address`. Only distances are stored, so code
     /// and tables may move together. The tables' lengths do not depend on either argument.
     pub fn encode(&self, code: Range<u64>, address: u64) -> Result<UnwindTables, Error> {
-        let length =
-            u32::try_from(code.end.saturating_sub(code.start)).map_err(|_| Error::TooFar)?;
-        let relative = constants::DW_EH_PE_pcrel | constants::DW_EH_PE_sdata4;
-        distance(address, code.start)?;
+        self.encode_repeated(code, 1, address)
+    }
 
+    /// As [`encode`](Self::encode), for `count` ranges like `first` that follow each other directly.
+    pub fn encode_repeated(
+        &self,
+        first: Range<u64>,
+        count: u32,
+        address: u64,
+    ) -> Result<UnwindTables, Error> {
+        let length =
+            u32::try_from(first.end.saturating_sub(first.start)).map_err(|_| Error::TooFar)?;
+        let mut eh_frame = self.entries(length)?;
+        let common_size = eh_frame.first_chunk().map_or(0, |&it| u32::from_ne_bytes(it)) + 4;
+        let entry = eh_frame.split_off(common_size as usize);
+        let size = eh_frame.len() + entry.len() * count as usize + 4;
+        let header = address + size as u64;
+
+        let from_header = constants::DW_EH_PE_datarel | constants::DW_EH_PE_sdata4;
+        let encodings = [1, RELATIVE.0, constants::DW_EH_PE_udata4.0, from_header.0];
+        let mut eh_frame_hdr =
+            [encodings, distance(header + 4, address)?, count.to_ne_bytes()].concat();
+        eh_frame.try_reserve_exact(size - eh_frame.len()).map_err(std::io::Error::from)?;
+        eh_frame_hdr.try_reserve_exact(8 * count as usize).map_err(std::io::Error::from)?;
+        for index in 0..u64::from(count) {
+            let start = first.start + index * u64::from(length);
+            let at = address + eh_frame.len() as u64;
+            // An entry opens with its length, the way back to the common entry, and its code's start.
+            eh_frame.extend(entry.iter().take(4));
+            eh_frame.extend(distance(address, at + 4)?);
+            eh_frame.extend(distance(at + 8, start)?);
+            eh_frame.extend(entry.iter().skip(12));
+            eh_frame_hdr.extend(distance(header, start)?);
+            eh_frame_hdr.extend(distance(header, at)?);
+        }
+        eh_frame.extend([0; 4]);
+        Ok(UnwindTables { eh_frame, eh_frame_hdr })
+    }
+
+    /// The common entry, and one entry for `length` bytes of code at no address in particular.
+    fn entries(&self, length: u32) -> Result<Vec<u8>, Error> {
         let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
         let mut common = CommonInformationEntry::new(encoding, 1, -8, self.return_address);
-        common.fde_address_encoding = relative;
-        // gimli counts from the start of the section.
-        let start = Address::Constant(code.start.wrapping_sub(address));
-        let mut entry = FrameDescriptionEntry::new(start, length);
+        common.fde_address_encoding = RELATIVE;
+        let mut entry = FrameDescriptionEntry::new(Address::Constant(0), length);
         for (offset, rule) in &self.rows {
             entry.add_instruction(*offset, rule.clone());
         }
@@ -54,27 +91,14 @@ impl UnwindRules {
         table.add_fde(common, entry);
         let mut section = EhFrame(EndianVec::new(NativeEndian::default()));
         table.write_eh_frame(&mut section).map_err(Error::Unwind)?;
-        let mut eh_frame = section.0.into_vec();
-        eh_frame.extend_from_slice(&[0; 4]);
-
-        let common_size =
-            eh_frame.first_chunk().map_or(0, |&length| u32::from_ne_bytes(length)) + 4;
-        let header = address + eh_frame.len() as u64;
-        let from_header = constants::DW_EH_PE_datarel | constants::DW_EH_PE_sdata4;
-        let eh_frame_hdr = [
-            [1, relative.0, constants::DW_EH_PE_udata4.0, from_header.0],
-            distance(header + 4, address)?,
-            1u32.to_ne_bytes(),
-            distance(header, code.start)?,
-            distance(header, address + u64::from(common_size))?,
-        ];
-        Ok(UnwindTables { eh_frame, eh_frame_hdr: eh_frame_hdr.concat() })
+        Ok(section.0.into_vec())
     }
 
-    /// The length of both tables together.
-    pub(crate) fn encoded_size(&self) -> Result<u64, Error> {
-        let tables = self.encode(0..1 << 30, 0)?;
-        Ok((tables.eh_frame.len() + tables.eh_frame_hdr.len()) as u64)
+    /// The length of both tables together, for `count` ranges.
+    pub(crate) fn encoded_size(&self, count: u32) -> Result<u64, Error> {
+        let entries = self.entries(1 << 30)?;
+        let common = u64::from(entries.first_chunk().map_or(0, |&it| u32::from_ne_bytes(it))) + 4;
+        Ok(common + (entries.len() as u64 - common + 8) * u64::from(count) + 4 + 12)
     }
 }
 

@@ -60,9 +60,17 @@ fn readelf_takes_every_kind_of_file_without_a_warning() {
     image.symbols().add(&mut named[..], 0..1, b"first").unwrap();
     let symbol_file = SymbolFile::new(Machine::Aarch64, 0x7000..0x7100, capacity);
     let placeholder = Placeholder::new(Machine::X86_64, 1 << 20, &rules()).unwrap();
-    let files =
-        [named, padded(symbol_file.head(), symbol_file.file_size()), placeholder.bytes().to_vec()];
-    for (bytes, expected) in files.iter().zip(["first", "NOBITS", "GNU_EH_FRAME"]) {
+    let unwound =
+        SymbolFile::with_rules(Machine::X86_64, 0x7000..0x7100, capacity, &rules()).unwrap();
+    let cells = Placeholder::of_cells(Machine::X86_64, 0x500000, (0x2000, 3), &rules()).unwrap();
+    let files = [
+        (named, "first"),
+        (padded(symbol_file.head(), symbol_file.file_size()), "NOBITS"),
+        (padded(unwound.head(), unwound.file_size()), "pc=0000000000007000..0000000000007100"),
+        (placeholder.bytes().to_vec(), "GNU_EH_FRAME"),
+        (cells.bytes().to_vec(), "0x0000000000501000"),
+    ];
+    for (bytes, expected) in &files {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(bytes).unwrap();
         let read = Command::new("readelf")
@@ -113,13 +121,15 @@ proptest! {
     }
 
     #[test]
-    fn the_search_table_leads_to_the_rules(start in 0..1u64 << 30, size in 2..1u64 << 24, at in 0..1u64 << 30) {
-        let tables = rules().encode(start..start + size, at).unwrap();
+    fn the_search_table_leads_to_the_rules(start in 0..1u64 << 30, size in 2..1u64 << 24, count in 1..9u32, at in 0..1u64 << 30) {
+        let tables = rules().encode_repeated(start..start + size, count, at).unwrap();
         let bases = BaseAddresses::default().set_eh_frame(at).set_eh_frame_hdr(at + tables.eh_frame.len() as u64);
         let frames = EhFrame::new(&tables.eh_frame, NativeEndian::default());
         let header = EhFrameHdr::new(&tables.eh_frame_hdr, NativeEndian::default()).parse(&bases, 8).unwrap();
         let (table, mut context) = (header.table().unwrap(), UnwindContext::new());
-        for (address, offset) in [(start, Some(8)), (start + size - 1, Some(16)), (start + size, None)] {
+        let starts = (0..u64::from(count)).map(|index| start + index * size);
+        let inside = starts.flat_map(|start| [(start, Some(8)), (start + size - 1, Some(16))]);
+        for (address, offset) in inside.chain([(start + size * u64::from(count), None)]) {
             let row = table.unwind_info_for_address(&frames, &bases, &mut context, address, EhFrame::cie_from_offset);
             let expected = offset.map(|offset| CfaRule::RegisterAndOffset { register: X86_64::RSP, offset });
             prop_assert_eq!(row.ok().map(|row| row.cfa().clone()), expected);

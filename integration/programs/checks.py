@@ -24,3 +24,9 @@ def new_function(name, file="<made>", body="pass", **names):
 def run_named(functions):
     """Call the named function with the other arguments, and print its result as JSON."""
     print(json.dumps(functions[sys.argv[1]](*sys.argv[2:])), flush=True)
+
+
+def deny_write_execute():
+    import ctypes
+
+    assert ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0, "the kernel lacks PR_SET_MDWE"

@@ -83,8 +83,10 @@ for number in range(10):
 client = Client()
 print(os.getpid(), flush=True)
 sys.stdin.readline()
-end = time.process_time() + float(sys.argv[1])
-while time.process_time() < end:
-    assert b"Book 9" in client.get("/").content
-print("done", flush=True)
-sys.stdin.readline()
+order = "again"
+while order == "again":
+    end = time.process_time() + float(sys.argv[1])
+    while time.process_time() < end:
+        assert b"Book 9" in client.get("/").content
+    print("done", flush=True)
+    order = sys.stdin.readline().strip()

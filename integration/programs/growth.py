@@ -8,6 +8,8 @@ import threading
 import perftramp
 from checks import new_function, run_named
 
+FLAT = perftramp.status()["mode"] == "flat"
+
 
 def usage():
     gc.collect()
@@ -27,10 +29,10 @@ def usage():
     }
 
 
-def growth(step, count):
-    """What `count` calls of `step` add, after some to warm up."""
+def growth(step, count, until_hot=False):
+    """What `count` calls of `step` add, after some to warm up. Flat mode copies what is hot."""
     usage()
-    for number in range(100):
+    for number in range(1100 if FLAT and until_hot else 100):
         step(-1 - number)
     before = usage()
     for number in range(int(count)):
@@ -39,7 +41,7 @@ def growth(step, count):
 
 
 def one_name(count):
-    return growth(lambda _: eval("(lambda: (lambda: 0)())()"), count)
+    return growth(lambda _: eval("(lambda: (lambda: 0)())()"), count, until_hot=True)
 
 
 def distinct(count):
@@ -54,7 +56,7 @@ def threads(count):
         thread.start()
         thread.join()
 
-    return growth(step, count)
+    return growth(step, count, until_hot=True)
 
 
 def forks(count):
@@ -68,7 +70,8 @@ def forks(count):
             status = perftramp.status()
             paths = filter(None, [*status["images"], status["map"], status["dump"]])
             own = [path for path in paths if f"-{os.getpid()}" in os.path.basename(path)]
-            small = sum(map(os.path.getsize, own)) < inherited + (130 << 10)
+            # The loop above has got a copy in flat mode, in an image of a megabyte.
+            small = sum(map(os.path.getsize, own)) < inherited + (130 << 10) + (FLAT << 20)
             for path in own:
                 os.unlink(path)
             os._exit(0 if own and small and status["active"] and not status["problems"] else 1)
@@ -86,7 +89,7 @@ def cycles(count):
             new_function("in_cycle")()
             sys.deactivate_stack_trampoline()
 
-    return growth(step, count)
+    return growth(step, count, until_hot=True)
 
 
 run_named(globals())

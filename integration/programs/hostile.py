@@ -12,7 +12,7 @@ import sys
 import threading
 
 import perftramp
-from checks import new_function, run_named
+from checks import deny_write_execute, new_function, run_named
 
 
 def call_new(count, stem="new"):
@@ -223,17 +223,11 @@ def fork_then_exec():
     return child
 
 
-def deny_write_execute():
-    assert ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0, "the kernel lacks PR_SET_MDWE"
-
-
-def no_executable_memory(when, switch):
+def no_executable_memory(when):
     from leaf import leaf
 
-    if when != "now":
+    if when == "after":
         deny_write_execute()
-    if when == "before":
-        then_exec(switch, "no_executable_memory", "now", switch)
     call_new(1100)
     new_function("last", body="leaf()", leaf=leaf)()
     return report()

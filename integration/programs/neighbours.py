@@ -11,9 +11,11 @@ from checks import new_function, run_named
 def both_see(name):
     import hooks
 
+    # Often enough for flat mode to want a copy of the evaluator.
     function, before = new_function(name), hooks.count()
-    function()
-    assert hooks.count() == before + 1 and perftramp.is_active()
+    for _ in range(1100):
+        function()
+    assert hooks.count() == before + 1100 and perftramp.is_active()
 
 
 def earlier_hook(backend):

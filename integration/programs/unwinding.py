@@ -9,7 +9,10 @@ from checks import new_function, run_named
 
 
 def outer(function):
-    return inner(function)
+    """The loop gives it a copy of the evaluator in flat mode."""
+    for _ in range(1):
+        result = inner(function)
+    return result
 
 
 def inner(function):

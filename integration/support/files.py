@@ -42,6 +42,18 @@ def names_in_output(lab, setup, pid):
     return [name for _, _, name in read_map(path)]
 
 
+def copies_in_map(pid):
+    """The entries for flat mode's copies of the evaluator, far larger than trampolines."""
+    return [entry for entry in read_map(map_path(pid)) if entry[1] > 1000]
+
+
+def names_of_trampolines(lab, setup, pid):
+    if setup.uses_dump:
+        return names_in_output(lab, setup, pid)
+    copies = set(copies_in_map(pid))
+    return [entry[2] for entry in read_map(map_path(pid)) if entry not in copies]
+
+
 def names_in_images(lab, pid):
     return [name for path in lab.files.glob(f"perftramp-{pid}-*.so") for name in read_image(path)]
 

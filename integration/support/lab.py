@@ -42,8 +42,9 @@ MAP = Setup("map")
 JITDUMP = Setup("jitdump", "perf_jit", record=("-k", "1", "--call-graph", "dwarf"))
 DEEP = Setup("deep", settings={"PERFTRAMP_MODE": "deep"}, record=("--call-graph", "dwarf,2048"))
 LINES = Setup("lines", settings={**DEEP.settings, "PERFTRAMP_LINES": "1"}, record=DEEP.record)
+FLAT = Setup("flat", settings={"PERFTRAMP_MODE": "flat"})
 #: What every failure case runs under. A new mode joins here.
-SETUPS = [MAP, JITDUMP, DEEP]
+SETUPS = [MAP, JITDUMP, DEEP, FLAT]
 #: These need an interpreter with frame pointers.
 FRAME_POINTERS = Setup("fp", record=("-g",))
 NO_IMAGE = Setup("fp-no-image", settings={"PERFTRAMP_IMAGE": "0"}, record=("-g",))

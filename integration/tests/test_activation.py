@@ -1,7 +1,7 @@
 """Switches, the `sys` functions and the package, as in CPython 3.12 and 3.13."""
 
 import pytest
-from support.files import names_in_output, qualnames
+from support.files import names_in_output, names_of_trampolines, qualnames
 from support.install import PROGRAMS, VERSIONS, python_with_wheel, python_without_wheel
 from support.lab import FRAME_POINTERS, JITDUMP, MAP, map_path
 from support.perf import assert_nearly_all
@@ -83,7 +83,7 @@ def test_a_with_block_restores_the_earlier_back_end(lab, python):
 
 def test_status_tells_the_files_and_the_count(lab, python, setup):
     done = lab.run(python, PROGRAMS / "status.py", env=setup.env)
-    status, names = done.result, names_in_output(lab, setup, done.pid)
+    status, names = done.result, names_of_trampolines(lab, setup, done.pid)
     files = [*status["images"], *filter(None, [status["dump"]])]
     assert sorted(files) == sorted(map(str, lab.files.iterdir()))
     assert qualnames(names).index("called") < status["names"] <= len(names)

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 from programs.odd_names import ODD
-from support.files import names_in_images, names_in_output, qualnames
+from support.files import names_in_images, names_in_output, names_of_trampolines, qualnames
 from support.install import PROGRAMS, VERSIONS, check, provisioned, wheel
 from support.lab import DEEP, MAP, map_path
 from support.perf import assert_nearly_all
@@ -84,7 +84,7 @@ def test_a_name_costs_under_300_bytes_and_its_text(lab, python, setup, count, re
 def test_past_the_cap_new_code_shares_one_name(lab, python, setup, cap, count):
     env = {**setup.env, "PERFTRAMP_MAX_NAMES": cap}
     done = lab.run(python, GROWTH, "distinct", count, env=env, timeout=900)
-    names = names_in_output(lab, setup, done.pid)
+    names = names_of_trampolines(lab, setup, done.pid)
     assert len(names) == (cap or 100_000) + 1 and names[-1] == "py::<too many names>:<perftramp>"
     (warning,) = done.err.splitlines()
     assert "PERFTRAMP_MAX_NAMES" in warning and done.result["memory"] < 350 * len(names) + (1 << 20)
@@ -136,9 +136,10 @@ def test_settings_are_read_generously(lab, python, variables, expected):
 @pytest.mark.parametrize(
     "name, value, choices",
     [
-        ("MODE", "depe", "mixed, deep"),
+        ("MODE", "depe", "mixed, deep, flat"),
         ("LINES", "2\n", "1, yes, true, on, 0, no, false, off"),
         ("MAX_NAMES", "-1", "a whole number"),
+        ("FLAT_MB", "4096", "from 1 to 1024"),
     ],
 )
 def test_a_bad_setting_gets_one_line_with_the_choices(lab, python, setup, name, value, choices):

@@ -6,6 +6,7 @@ import signal
 import stat
 
 import pytest
+from programs.checks import deny_write_execute
 from support.files import (
     names_in_images,
     names_in_output,
@@ -164,10 +165,14 @@ def test_running_out_of_memory_does_not_end_the_program(lab, python, setup, spar
     assert "out of memory" in warning
 
 
+def denying(when):
+    """The restriction is inherited, so it is in force before the interpreter starts."""
+    return {"preexec_fn": deny_write_execute} if when == "before" else {}
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, python, setup, when):
-    env = {setup.switch: None} if when == "before" else {}
-    done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, setup.switch, env=env)
+    done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, **denying(when))
     chain = ["<module>", "run_named", "no_executable_memory", "last", "leaf"]
     assert_nearly_all([it.chain for it in perf.busy()], chain)
     assert done.warnings == []
@@ -175,8 +180,8 @@ def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, py
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_with_no_route_to_executable_memory_the_program_runs_unprofiled(lab, python, setup, when):
-    env = {**(setup.env if when == "after" else {}), "PERFTRAMP_IMAGE": "0"}
-    done = lab.run(python, HOSTILE, "no_executable_memory", when, setup.switch, env=env)
+    env = {**setup.env, "PERFTRAMP_IMAGE": "0"}
+    done = lab.run(python, HOSTILE, "no_executable_memory", when, env=env, **denying(when))
     assert len(done.err.splitlines()) == 1 and "executable" in done.result["reason"]
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support.files import read_dump, read_map
 from support.install import PROGRAMS, compiled, need
-from support.lab import SETUPS, Setup, map_path
+from support.lab import FLAT, SETUPS, Setup, map_path
 
 UNWINDING = PROGRAMS / "unwinding.py"
 ANONYMOUS = Setup("no-image", settings={"PERFTRAMP_IMAGE": "0"})
@@ -46,6 +46,9 @@ def test_a_backtrace_is_whole_at_every_instruction(lab, unwind, setup):
         entries = read_map(map_path(done.pid))
     ((start, size),) = [(start, size) for start, size, name in entries if "::inner:" in name]
     assert lost == 0 and sum(start <= address < start + size for address in visited) >= 5
+    if setup == FLAT:
+        start, size = [(start, size) for start, size, name in entries if "::outer:" in name][1]
+        assert sum(start <= address < start + size for address in visited) >= 100
 
 
 def test_a_child_forked_while_a_thread_unwinds_can_unwind(unwind):

@@ -39,12 +39,12 @@ fn switch_on(py: Python, request: Request, insist: Insist) -> Result<(), Problem
     let mut settings = Settings::read(request)?;
     cpython::expect_unseen_code(py);
     hook::notice_fork(py);
-    if settings.flavor.lines && settings.flavor.mode == Mode::Mixed {
+    if settings.flavor.lines && settings.flavor.mode != Mode::Deep {
         let text = "line numbers need deep mode; set PERFTRAMP_MODE=deep";
         Problem::new(Kind::Setting, text).so("Going on without them.").note();
-        settings = settings.mixed();
+        settings.flavor.lines = false;
     }
-    let tag = registry::lock()?.select(settings, insist)?;
+    let tag = registry::lock()?.select(py, settings, insist)?;
     hook::switch_on(py, tag)
 }
 

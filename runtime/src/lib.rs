@@ -17,6 +17,8 @@
 //! To follow one call, read `arch/x86_64/entry.rs` (every call), `hook/mod.rs` (a function's first
 //! call), `registry/mod.rs`, and then `memory/mod.rs` and `files/outputs.rs`.
 //!
+//! Deep mode starts at `registry/tree.rs`, and flat mode at `flat/mod.rs`.
+//!
 //! This code runs in other people's processes. It never panics, starts no thread, handles no signal,
 //! and holds no lock and no value with a destructor while Python code runs.
 
@@ -31,6 +33,7 @@ mod arch;
 mod c_api;
 mod cpython;
 mod files;
+mod flat;
 mod hook;
 mod loaded;
 mod memory;

@@ -27,6 +27,7 @@ pub enum Topic {
     Failure,
     NameLimit,
     NodeLimit,
+    CopyLimit,
     /// For `status()` alone: the program does nothing wrong, and its output must stay as it is.
     Unannounced,
 }

@@ -98,6 +98,8 @@ fn describe(Status { why_off, summary, problems }: Status) -> Value {
         ("lines", Value::Bool(flavor.is_some_and(|flavor| flavor.lines))),
         ("names", Value::Count(summary.names)),
         ("nodes", Value::Count(summary.nodes)),
+        ("copies", Value::Count(summary.copies)),
+        ("flat_mb", Value::Count(summary.flat_mb)),
         ("map", summary.map.into()),
         ("dump", summary.dump.into()),
         ("images", summary.images.into()),

@@ -9,6 +9,9 @@ use crate::problem::{Kind, Problem};
 
 const DEFAULT_MAX_NAMES: u32 = 100_000;
 const DEFAULT_MAX_NODES: u32 = 500_000;
+const DEFAULT_FLAT_MB: u32 = 64;
+/// Copies must lie within 2 GB of the interpreter.
+const MOST_FLAT_MB: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -20,10 +23,12 @@ pub enum Backend {
 pub enum Mode {
     Mixed,
     Deep,
+    Flat,
 }
 
 const BACKENDS: [(&str, Backend); 2] = [("perf", Backend::Map), ("perf_jit", Backend::JitDump)];
-const MODES: [(&str, Mode); 2] = [("mixed", Mode::Mixed), ("deep", Mode::Deep)];
+const MODES: [(&str, Mode); 3] =
+    [("mixed", Mode::Mixed), ("deep", Mode::Deep), ("flat", Mode::Flat)];
 const SWITCH: [(&str, bool); 8] = [
     ("1", true),
     ("yes", true),
@@ -81,6 +86,7 @@ pub struct Settings {
     pub directory: PathBuf,
     pub max_names: u32,
     pub max_nodes: u32,
+    pub flat_mb: u32,
 }
 
 /// The arguments of `activate()`. What they leave open comes from the environment.
@@ -145,8 +151,11 @@ impl Settings {
             None => switch("PERFTRAMP_LINES")?.unwrap_or(false),
         };
         let image = switch("PERFTRAMP_IMAGE")?.unwrap_or(true);
-        let max_names = word("PERFTRAMP_MAX_NAMES").map_or(Ok(DEFAULT_MAX_NAMES), count)?;
-        let max_nodes = word("PERFTRAMP_MAX_NODES").map_or(Ok(DEFAULT_MAX_NODES), count)?;
+        let limit =
+            |name, default, most| word(name).map_or(Ok(default), |given| count(given, most));
+        let max_names = limit("PERFTRAMP_MAX_NAMES", DEFAULT_MAX_NAMES, u32::MAX)?;
+        let max_nodes = limit("PERFTRAMP_MAX_NODES", DEFAULT_MAX_NODES, u32::MAX)?;
+        let flat_mb = limit("PERFTRAMP_FLAT_MB", DEFAULT_FLAT_MB, MOST_FLAT_MB)?;
         let directory =
             variable("PERFTRAMP_DIR").filter(|path| !path.is_empty()).unwrap_or("/tmp".into());
         let directory = std::path::absolute(&directory).unwrap_or(directory.into());
@@ -155,6 +164,7 @@ impl Settings {
             directory,
             max_names,
             max_nodes,
+            flat_mb,
         })
     }
 }
@@ -167,9 +177,8 @@ fn choose<T: Copy>((name, word): (&str, String), choices: &[(&str, T)]) -> Resul
     })
 }
 
-fn count((name, word): (&str, String)) -> Result<u32, Problem> {
-    word.replace('_', "").parse().ok().filter(|&count| count > 0).ok_or_else(|| {
-        let most = u32::MAX;
+fn count((name, word): (&str, String), most: u32) -> Result<u32, Problem> {
+    word.replace('_', "").parse().ok().filter(|count| (1..=most).contains(count)).ok_or_else(|| {
         Problem::new(
             Kind::Setting,
             format_args!("{name} is {word:?}; use a whole number from 1 to {most}"),

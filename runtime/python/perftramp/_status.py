@@ -16,6 +16,8 @@ def bare_status(reason: "Optional[str]") -> "Status":
         "lines": False,
         "names": 0,
         "nodes": 0,
+        "copies": 0,
+        "flat_mb": 0,
         "map": None,
         "dump": None,
         "images": [],

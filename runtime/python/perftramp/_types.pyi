@@ -10,6 +10,8 @@ class Status(TypedDict):
     lines: bool
     names: int
     nodes: int
+    copies: int
+    flat_mb: int
     map: Optional[str]
     dump: Optional[str]
     images: List[str]

@@ -1,5 +1,5 @@
-//! The only place that knows machine code. Each architecture provides the hook's entry and the
-//! trampolines, each beside its unwind rules.
+//! The only place that knows machine code. Each architecture provides the hook's entry, the
+//! trampolines, each beside its unwind rules, and the plan for copying an evaluator.
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
 compile_error!("perftramp supports only Linux on x86-64");
@@ -7,7 +7,9 @@ compile_error!("perftramp supports only Linux on x86-64");
 mod x86_64;
 
 use elf_image::UnwindRules;
-pub use x86_64::{LINK_OFFSET, MACHINE, deep_trampoline, entry, plain_trampoline};
+pub use x86_64::{
+    LINK_OFFSET, MACHINE, Module, Plan, TRAP, deep_trampoline, entry, plain_trampoline,
+};
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.
 pub struct Trampoline {

@@ -33,6 +33,21 @@ pub enum Position {
     Pointer { code_instructions: usize },
 }
 
+/// The instructions that can close a loop.
+#[derive(Clone, Copy)]
+pub enum Jumps {
+    /// Their argument is the target, in units of so many bytes.
+    Absolute { opcodes: &'static [u8], bytes: usize },
+    /// They always do.
+    Backward(&'static [u8]),
+}
+
+/// `JUMP_ABSOLUTE`, `POP_JUMP_IF_FALSE`, `POP_JUMP_IF_TRUE` and, where it exists, `CONTINUE_LOOP`.
+const JUMPS_WITH_CONTINUE: &[u8] = &[113, 114, 115, 119];
+const JUMPS: &[u8] = &[113, 114, 115];
+/// `JUMP_BACKWARD`, `JUMP_BACKWARD_QUICK` and the four `POP_JUMP_BACKWARD_IF_*`.
+const BACKWARD_JUMPS: &[u8] = &[140, 38, 173, 174, 175, 176];
+
 /// For versions in which, with no hook, a call from Python to Python uses no C stack.
 #[derive(Clone, Copy)]
 pub struct Inlining {
@@ -65,6 +80,7 @@ pub struct Layout {
     pub code_name: usize,
     pub code_extra: usize,
     pub qualname: Qualname,
+    pub jumps: Jumps,
 }
 
 const PY36: Layout = Layout {
@@ -83,6 +99,7 @@ const PY36: Layout = Layout {
     code_name: 104,
     code_extra: 136,
     qualname: Qualname::Derived { code_bytecode: 40, function_code: 16, function_qualname: 104 },
+    jumps: Jumps::Absolute { opcodes: JUMPS_WITH_CONTINUE, bytes: 1 },
 };
 const PY37: Layout = Layout { minor: 7, interpreter_hook: Some(464), frame_position: 104, ..PY36 };
 const PY38: Layout = Layout {
@@ -95,6 +112,7 @@ const PY38: Layout = Layout {
     code_name: 112,
     code_extra: 144,
     qualname: Qualname::Derived { code_bytecode: 48, function_code: 16, function_qualname: 104 },
+    jumps: Jumps::Absolute { opcodes: JUMPS, bytes: 1 },
     ..PY37
 };
 const PY39: Layout = Layout { minor: 9, hook_takes_thread: true, interpreter_hook: None, ..PY38 };
@@ -103,6 +121,7 @@ const PY310: Layout = Layout {
     frame_position: 96,
     position: Position::Index { bytes: 2 },
     qualname: Qualname::Derived { code_bytecode: 48, function_code: 48, function_qualname: 40 },
+    jumps: Jumps::Absolute { opcodes: JUMPS, bytes: 2 },
     ..PY39
 };
 const PY311: Layout = Layout {
@@ -127,6 +146,7 @@ const PY311: Layout = Layout {
     code_name: 120,
     code_extra: 176,
     qualname: Qualname::Field(128),
+    jumps: Jumps::Backward(BACKWARD_JUMPS),
     ..PY310
 };
 

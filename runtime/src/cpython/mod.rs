@@ -7,6 +7,7 @@ mod frame;
 pub mod host;
 mod interpreter;
 mod layout;
+mod loops;
 mod module;
 mod note;
 mod object;

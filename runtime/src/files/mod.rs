@@ -7,5 +7,5 @@ mod owned;
 mod stale;
 
 pub use host_entries::add_host_entry;
-pub use outputs::{Output, Record};
+pub use outputs::{Output, Record, Shape};
 pub use owned::{OwnedFile, check_size_limit};

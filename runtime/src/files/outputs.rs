@@ -14,7 +14,7 @@ use crate::memory::Address;
 use crate::problem::Problem;
 use crate::settings::Backend;
 
-/// A trampoline and its name.
+/// A trampoline or a copy of the evaluator, and its name.
 #[derive(Clone, Copy)]
 pub struct Record {
     pub address: Address,
@@ -22,6 +22,16 @@ pub struct Record {
     /// Where in `text` the file name starts.
     pub file_start: u32,
     pub line: u32,
+}
+
+/// What lies at the records' addresses.
+#[derive(Clone, Copy)]
+pub enum Shape<'a> {
+    Trampoline(&'a Trampoline),
+    /// Of the evaluator. Only a map can name these.
+    Copy {
+        size: usize,
+    },
 }
 
 pub enum Output {
@@ -61,18 +71,29 @@ impl Output {
         }
     }
 
-    pub fn append(&mut self, records: &[Record], trampoline: &Trampoline) -> Result<(), Problem> {
-        let size = trampoline.slot.len() as u64;
-        let (result, movable) = match self {
-            Self::Map(map) => {
-                let entries = records
-                    .iter()
-                    .filter_map(|it| Entry::new(it.address.into(), size, it.text).ok());
-                (map.append(entries), false)
+    pub fn append(&mut self, records: &[Record], shape: Shape) -> Result<(), Problem> {
+        let (result, movable) = match (&mut *self, shape) {
+            (Self::Map(map), _) => {
+                let entry = |it: &Record| Entry::new(it.address.into(), shape.size(), it.text).ok();
+                (map.append(records.iter().filter_map(entry)), false)
             }
-            Self::Dump { dump, .. } => (append_to_dump(dump, records, trampoline), true),
+            (Self::Dump { dump, .. }, Shape::Trampoline(trampoline)) => {
+                (append_to_dump(dump, records, trampoline), true)
+            }
+            (Self::Dump { .. }, Shape::Copy { .. }) => {
+                (Err(io::ErrorKind::Unsupported.into()), true)
+            }
         };
         result.map_err(|error| Problem::file("write", self.path(), &error, movable))
+    }
+}
+
+impl Shape<'_> {
+    fn size(self) -> u64 {
+        match self {
+            Self::Trampoline(trampoline) => trampoline.slot.len() as u64,
+            Self::Copy { size } => size as u64,
+        }
     }
 }
 

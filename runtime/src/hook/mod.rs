@@ -3,6 +3,7 @@
 
 mod callers;
 mod chain;
+mod flat;
 pub mod gate;
 mod per_thread;
 pub mod running;
@@ -61,13 +62,15 @@ fn choose(py: Python, frame: Frame) -> Option<Dispatch> {
     notice_fork(py);
     let tag = chain::reached(py)?;
     let allowance = stack::allowance();
-    GATE.open(&allowance, tag, chain::next());
+    let fast_tag = flat::fast_tag(py, tag);
+    GATE.open(&allowance, fast_tag, chain::next());
     if !allowance.contains(&stack::pointer()) {
         stack::note_shortage();
         return chain::without_stack(py).map(Dispatch::to);
     }
     let code = frame.code()?;
-    let address = trampoline_for(py, code)?;
+    let address =
+        if fast_tag == tag { trampoline_for(py, code) } else { flat::code_for(py, tag, frame) }?;
     // Naming may have changed the mode, and the trampoline is for the new one.
     let tag = chain::tag()?;
     let mut dispatch = Dispatch::to(address.0);

@@ -4,37 +4,27 @@
 use std::io;
 use std::path::Path;
 
-use elf_image::{Capacity, Image, Symbols};
+use elf_image::{Image, Symbols};
 
-use super::space::Space;
+use super::Blank;
 use super::store::{Store, Writable};
-use crate::arch::{MACHINE, Trampoline};
+use crate::arch::MACHINE;
 use crate::problem::Problem;
-
-/// Typical of a function in an installed package. An image of longer names fills up sooner.
-const BYTES_PER_NAME: u32 = 128;
 
 pub struct ImageNames {
     symbols: Symbols,
     store: Store,
 }
 
-/// Makes an image of `code` in `directory`, maps it, and returns the address of the code.
-pub fn create(
-    space: &mut Space,
-    trampoline: &Trampoline,
-    code: &[u8],
-    slots: u32,
-    directory: &Path,
-) -> Result<(usize, ImageNames), Problem> {
+/// Makes an image of `blank` in `directory`, maps it, and returns the address of the code.
+pub fn create(blank: Blank, directory: &Path) -> Result<(usize, ImageNames), Problem> {
     let problem = |error| Problem::file("create an image in", directory, &error, true);
-    let capacity = Capacity { symbols: slots, name_bytes: slots * BYTES_PER_NAME };
-    let image = Image::new(MACHINE, code, &trampoline.image_rules, capacity);
+    let image = Image::new(MACHINE, &blank.code, blank.rules, blank.capacity);
     let image = image.map_err(|error| problem(io::Error::other(error)))?;
     let (head, size) = (image.head(), image.file_size());
     let map = |file: &_, writable| {
         let tail = if writable { size as usize - head.len() } else { 0 };
-        let (start, lent) = space.map_file(file, (head.len(), tail), &trampoline.rules)?;
+        let (start, lent) = blank.space.map_file(file, (head.len(), tail))?;
         Ok((start, lent.map(|lent| Writable { bytes: Box::new(lent), offset: head.len() as u64 })))
     };
     let (store, start) = Store::create(directory, ".so", (head, size), map).map_err(problem)?;

@@ -1,29 +1,28 @@
-//! Memory for trampolines.
+//! Memory for trampolines, and for flat mode's copies of the evaluator.
 //!
-//! It comes in chunks, each filled with copies of one trampoline before it becomes executable, and
-//! never written or unmapped after that. Handing out a trampoline only gives the next copy a name. A
-//! chunk is an image, whose file names it for perf, or anonymous memory, which needs a map or a dump.
+//! It comes in chunks, each filled with slots of the same code before it becomes executable, and never
+//! written or unmapped after that. Handing out a slot only gives the next one a name. A chunk is an
+//! image, whose file names it for perf, or anonymous memory, which needs a map or a dump.
 
 mod image;
 mod nodes;
+mod repeated;
+mod reserve;
 mod space;
 mod store;
 
 use std::path::{Path, PathBuf};
 
+use elf_image::{Capacity, UnwindRules};
+
 use self::image::ImageNames;
 pub use self::nodes::{Node, NodeMemory};
-use self::space::Space;
-use crate::arch::Trampoline;
+pub use self::repeated::Repeated;
+pub use self::reserve::{Cells, reserve};
+pub use self::space::Space;
 use crate::problem::Problem;
 
-/// Chunks grow fourfold from the first to the largest.
-const FIRST_CHUNK_SLOTS: u32 = 1 << 10;
-/// A forked child often runs little that is new. This still makes whole pages.
-const FIRST_CHUNK_SLOTS_IN_CHILD: u32 = 1 << 8;
-const LARGEST_CHUNK_SLOTS: u32 = 1 << 16;
-
-/// The address of a trampoline.
+/// The address of a trampoline, or of a copy of the evaluator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Address(pub usize);
@@ -40,7 +39,29 @@ pub enum Backing {
     Anonymous,
 }
 
-/// A trampoline that has just been handed out.
+/// What chunks are filled with, and where they go.
+pub trait Filling {
+    fn slot_size(&self) -> usize;
+    fn next_chunk(&mut self, backing: Backing) -> Result<Blank<'_>, Problem>;
+    /// Says that the chunk last asked for has been mapped.
+    fn mapped(&mut self);
+    /// Says that the last chunk was left before it was full.
+    fn start_small(&mut self) {}
+}
+
+/// A chunk that is yet to be mapped.
+pub struct Blank<'a> {
+    /// Whole pages.
+    pub code: Vec<u8>,
+    /// With one symbol for each slot.
+    pub capacity: Capacity,
+    /// What an image tells perf.
+    pub rules: &'a UnwindRules,
+    /// The chunk goes at the start of this.
+    pub space: &'a mut Space,
+}
+
+/// A slot that has just been handed out.
 pub struct Slot {
     pub address: Address,
     /// The end of the run of slots that it lies in.
@@ -56,49 +77,42 @@ struct Chunk {
     names: Option<ImageNames>,
 }
 
-pub struct CodeMemory {
-    pub trampoline: Trampoline,
+pub struct CodeMemory<F> {
+    pub filling: F,
     /// The kinds of chunk to try, in order.
     backings: &'static [Backing],
-    space: Space,
     chunk: Option<Chunk>,
-    next_slots: u32,
     /// Every image that the process maps, its ancestors' included.
     pub images: Vec<PathBuf>,
-    /// Whether some trampolines lie in anonymous memory.
+    /// Whether some slots lie in anonymous memory.
     pub has_anonymous: bool,
 }
 
-impl CodeMemory {
-    pub fn new(trampoline: Trampoline, backings: &'static [Backing]) -> Self {
-        let space = Space::default();
-        Self {
-            trampoline,
-            backings,
-            space,
-            chunk: None,
-            next_slots: FIRST_CHUNK_SLOTS,
-            images: Vec::new(),
-            has_anonymous: false,
-        }
+impl<F: Filling> CodeMemory<F> {
+    pub fn new(filling: F, backings: &'static [Backing]) -> Self {
+        Self { filling, backings, chunk: None, images: Vec::new(), has_anonymous: false }
     }
 
     /// Gives up the rest of the current chunk. A forked child must: its parent goes on naming those
     /// slots, and perf looks them up in the parent's files.
     pub fn start_afresh(&mut self) {
-        (self.chunk, self.next_slots) = (None, FIRST_CHUNK_SLOTS_IN_CHILD);
+        self.chunk = None;
+        self.filling.start_small();
+    }
+
+    /// Whether `name` can have a slot without a new chunk.
+    pub fn has_room_for(&self, name: &[u8]) -> bool {
+        self.chunk.as_ref().is_some_and(|chunk| {
+            chunk.next < chunk.end && chunk.names.as_ref().is_none_or(|it| it.has_room_for(name))
+        })
     }
 
     /// Makes sure that there is a slot for `name`, and says what kind.
     pub fn prepare(&mut self, name: &[u8], directory: &Path) -> Result<Backing, Problem> {
-        let has_room = |chunk: &Chunk| {
-            chunk.next < chunk.end && chunk.names.as_ref().is_none_or(|it| it.has_room_for(name))
-        };
-        if !self.chunk.as_ref().is_some_and(has_room) {
+        if !self.has_room_for(name) {
             // The old chunk first gives back the addresses that it was lent.
             self.chunk = None;
             self.chunk = Some(self.new_chunk(directory)?);
-            self.next_slots = (self.next_slots * 4).min(LARGEST_CHUNK_SLOTS);
         }
         let is_image = self.chunk.as_ref().is_some_and(|chunk| chunk.names.is_some());
         Ok(if is_image { Backing::Image } else { Backing::Anonymous })
@@ -107,7 +121,7 @@ impl CodeMemory {
     pub fn allocate(&mut self, name: &[u8], directory: &Path) -> Result<Slot, Problem> {
         self.prepare(name, directory)?;
         let chunk = self.chunk.as_mut().ok_or_else(Problem::out_of_memory)?;
-        let (address, size) = (chunk.next, self.trampoline.slot.len());
+        let (address, size) = (chunk.next, self.filling.slot_size());
         if let Some(names) = &mut chunk.names
             && let Err(problem) = names.add(address - chunk.start, size, name)
         {
@@ -126,20 +140,14 @@ impl CodeMemory {
     }
 
     fn new_chunk(&mut self, directory: &Path) -> Result<Chunk, Problem> {
-        let slots = self.next_slots;
-        let code =
-            repeated(&self.trampoline.slot, slots as usize).ok_or_else(Problem::out_of_memory)?;
         let mut failure = None::<(Backing, Problem)>;
+        let size = self.filling.slot_size();
         for &backing in self.backings {
+            let blank = self.filling.next_chunk(backing)?;
+            let length = blank.capacity.symbols as usize * size;
             let made = match backing {
-                Backing::Anonymous => self
-                    .space
-                    .map_anonymous(&code, &self.trampoline.rules)
-                    .map(|start| (start, None)),
-                Backing::Image => {
-                    image::create(&mut self.space, &self.trampoline, &code, slots, directory)
-                        .map(|(start, names)| (start, Some(names)))
-                }
+                Backing::Anonymous => blank.space.map_anonymous(&blank.code).map(|it| (it, None)),
+                Backing::Image => image::create(blank, directory).map(|(at, it)| (at, Some(it))),
             };
             match made {
                 Ok((start, names)) => {
@@ -147,20 +155,14 @@ impl CodeMemory {
                     if let Some((Backing::Image, problem)) = failure {
                         problem.so("Using the map alone, so dwarf call graphs stop at the first Python frame.").note();
                     }
+                    self.filling.mapped();
                     self.has_anonymous |= names.is_none();
                     self.images.extend(names.as_ref().map(|names| names.path().to_owned()));
-                    return Ok(Chunk { start, next: start, end: start + code.len(), names });
+                    return Ok(Chunk { start, next: start, end: start + length, names });
                 }
                 Err(problem) => _ = failure.get_or_insert((backing, problem)),
             }
         }
         Err(failure.map_or_else(Problem::out_of_memory, |(_, problem)| problem))
     }
-}
-
-fn repeated(slot: &[u8], count: usize) -> Option<Vec<u8>> {
-    let mut code = Vec::new();
-    code.try_reserve_exact(slot.len() * count).ok()?;
-    (0..count).for_each(|_| code.extend_from_slice(slot));
-    Some(code)
 }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
-use elf_image::{Capacity, Storage, SymbolFile, Symbols};
+use elf_image::{Capacity, Storage, SymbolFile, Symbols, UnwindRules};
 
 use crate::arch::MACHINE;
 use crate::memory::Slot;
@@ -66,6 +66,8 @@ pub struct DebuggerNames {
     open: Option<OpenFile>,
     count: usize,
     total_bytes: usize,
+    /// For a run of slots that keep no frame pointer, which gdb could not otherwise step over.
+    rules: Option<UnwindRules>,
 }
 
 /// The file that takes the next names.
@@ -83,6 +85,10 @@ struct Listed(*mut Entry);
 unsafe impl Send for Listed {}
 
 impl DebuggerNames {
+    pub fn with_rules(rules: UnwindRules) -> Self {
+        Self { rules: Some(rules), ..Self::default() }
+    }
+
     /// Names the `size` bytes of `slot`, and returns the lasting copy of `name`; `None` without memory.
     pub fn add(&mut self, slot: &Slot, size: usize, name: &[u8]) -> Option<&'static [u8]> {
         let (start, size) = (u64::from(slot.address), size as u64);
@@ -92,7 +98,7 @@ impl DebuggerNames {
         let fits = |open: &OpenFile| open.code.contains(&start) && open.symbols.has_room_for(name);
         if !self.open.as_ref().is_some_and(fits) {
             if let Some(full) = self.open.take() {
-                full.end_before(start);
+                full.end_before(start, self.rules.as_ref());
             }
             let name_bytes = (self.total_bytes / self.count * NAMES_PER_FILE).max(name.len() + 1);
             let capacity = Capacity {
@@ -100,7 +106,7 @@ impl DebuggerNames {
                 name_bytes: name_bytes.try_into().ok()?,
             };
             let end = u64::from(slot.chunk_end).min(start + size * NAMES_PER_FILE as u64);
-            self.open = Some(OpenFile::new(start..end, capacity)?);
+            self.open = Some(OpenFile::new(start..end, capacity, self.rules.as_ref())?);
         }
         let open = self.open.as_mut()?;
         let offset = start - open.code.start;
@@ -114,8 +120,8 @@ impl DebuggerNames {
 }
 
 impl OpenFile {
-    fn new(code: Range<u64>, capacity: Capacity) -> Option<Self> {
-        let layout = SymbolFile::new(MACHINE, code.clone(), capacity);
+    fn new(code: Range<u64>, capacity: Capacity, rules: Option<&UnwindRules>) -> Option<Self> {
+        let layout = lay_out(code.clone(), capacity, rules)?;
         let mut entry = Listed::new(layout.file_size())?;
         entry.store(0, layout.head()).ok()?;
         entry.tell(JIT_REGISTER);
@@ -123,13 +129,24 @@ impl OpenFile {
     }
 
     /// Gives up the addresses from `next` on, so that the next file does not overlap this one.
-    fn end_before(mut self, next: u64) {
-        if self.code.contains(&next) {
-            let _ = self
-                .entry
-                .store(0, SymbolFile::new(MACHINE, self.code.start..next, self.capacity).head());
+    fn end_before(mut self, next: u64, rules: Option<&UnwindRules>) {
+        if self.code.contains(&next)
+            && let Some(shorter) = lay_out(self.code.start..next, self.capacity, rules)
+        {
+            let _ = self.entry.store(0, shorter.head());
             self.entry.reload();
         }
+    }
+}
+
+fn lay_out(
+    code: Range<u64>,
+    capacity: Capacity,
+    rules: Option<&UnwindRules>,
+) -> Option<SymbolFile> {
+    match rules {
+        Some(rules) => SymbolFile::with_rules(MACHINE, code, capacity, rules).ok(),
+        None => Some(SymbolFile::new(MACHINE, code, capacity)),
     }
 }
 

@@ -4,6 +4,7 @@
 //! every file that is open, so that a sudden death loses nothing.
 
 mod debugger;
+mod modes;
 mod tag;
 mod trampolines;
 mod tree;
@@ -12,14 +13,16 @@ use std::path::PathBuf;
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::debugger::DebuggerNames;
 pub use self::tag::Tag;
 use self::trampolines::Trampolines;
 use self::tree::Tree;
-use crate::files::Output;
-use crate::memory::{Address, Backing, Node};
+use crate::cpython::Python;
+use crate::files::{Output, Record, Shape};
+use crate::memory::{Address, Backing};
 use crate::name::Name;
 use crate::problem::{Kind, Problem, Topic};
-use crate::settings::{Backend, Mode, Settings};
+use crate::settings::{Backend, Settings};
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     settings: None,
@@ -65,6 +68,9 @@ pub struct Summary {
     pub settings: Option<Settings>,
     pub names: usize,
     pub nodes: usize,
+    /// Flat mode's copies, and how much of its budget they take.
+    pub copies: usize,
+    pub flat_mb: usize,
     pub map: Option<PathBuf>,
     pub dump: Option<PathBuf>,
     /// With the files of the tree.
@@ -73,9 +79,14 @@ pub struct Summary {
 }
 
 impl Registry {
-    /// Gets ready to name code under `settings`, or in mixed mode if deep mode cannot work. On failure
+    /// Gets ready to name code under `settings`, or in mixed mode if theirs cannot work. On failure
     /// the earlier settings stand.
-    pub fn select(&mut self, settings: Settings, insist: Insist) -> Result<Tag, Problem> {
+    pub fn select(
+        &mut self,
+        py: Python,
+        settings: Settings,
+        insist: Insist,
+    ) -> Result<Tag, Problem> {
         // The dump must be known to perf before any code is mapped.
         let unopened = match self.open_output(&settings) {
             Err(problem)
@@ -89,7 +100,7 @@ impl Registry {
         let (lost, known) = (self.sets.iter().position(lost), self.sets.len());
         self.retire(lost, true);
         let earlier = self.settings.replace(settings);
-        let prepared = self.prepare().and_then(|backing| {
+        let prepared = self.prepare(py).and_then(|backing| {
             unopened
                 .map_or(Ok(()), |problem| go_on_without_output(problem, backing == Backing::Image))
         });
@@ -106,46 +117,6 @@ impl Registry {
         if let Some(set) = set.and_then(|index| self.sets.get_mut(index)) {
             set.retired = retired;
         }
-    }
-
-    fn prepare(&mut self) -> Result<Backing, Problem> {
-        let (settings, set, _) = self.current()?;
-        if settings.flavor.mode == Mode::Mixed {
-            return set.memory.prepare(b"", &settings.directory);
-        }
-        self.prepare_deep()
-            .map(|()| Backing::Image)
-            .or_else(|problem| self.prepare_mixed_instead(problem))
-    }
-
-    fn prepare_deep(&mut self) -> Result<(), Problem> {
-        let refuse = |text| Err(Problem::new(Kind::Setting, text));
-        let flavor = self.current()?.0.flavor;
-        if flavor.backend == Backend::JitDump {
-            return refuse("deep mode cannot work with a jitdump; use PYTHONPERFSUPPORT=1 instead");
-        } else if !flavor.image {
-            return refuse("deep mode needs an image; unset PERFTRAMP_IMAGE");
-        }
-        let marker =
-            self.register(&Name::marker("<more callers>").ok_or_else(Problem::out_of_memory)?)?;
-        let (settings, set, _) = self.current()?;
-        match &mut set.tree {
-            Some(tree) => tree.try_again(),
-            none => *none = Some(Tree::new(marker, &settings.directory)?),
-        }
-        Ok(())
-    }
-
-    fn prepare_mixed_instead(&mut self, cause: Problem) -> Result<Backing, Problem> {
-        self.settings = self.settings.as_ref().map(Settings::mixed);
-        let backing = self.prepare()?;
-        cause.so("Using mixed mode.").note();
-        Ok(backing)
-    }
-
-    /// For when deep mode has failed with `cause`.
-    pub fn drop_to_mixed(&mut self, cause: Problem) -> Result<Tag, Problem> {
-        self.prepare_mixed_instead(cause).and_then(|_| self.tag())
     }
 
     fn tag(&mut self) -> Result<Tag, Problem> {
@@ -167,13 +138,10 @@ impl Registry {
     /// Lets go of the parent's files in a forked child. With `active`, sees to the child's own.
     pub fn after_fork(&mut self, active: bool) -> Result<(), Problem> {
         self.outputs = Outputs::default();
-        for set in &mut self.sets {
-            set.memory.start_afresh();
-            set.tree.iter_mut().for_each(Tree::start_afresh);
-        }
+        self.sets.iter_mut().for_each(Trampolines::start_afresh);
         let Some(settings) = self.settings.clone().filter(|_| active) else { return Ok(()) };
         // Images name all that the child has inherited, so one that goes on to `exec` needs no file.
-        let in_images = self.sets.iter().all(|set| !set.memory.has_anonymous);
+        let in_images = !self.sets.iter().any(Trampolines::has_anonymous);
         if settings.flavor.backend == Backend::Map && in_images {
             self.outputs.map_is_owed = true;
             return Ok(());
@@ -190,7 +158,7 @@ impl Registry {
         if place.is_none() {
             let mut output = Output::open(backend, &settings.directory)?;
             for set in self.sets.iter().filter(|set| set.flavor.backend == backend) {
-                output.append(set.records(), &set.memory.trampoline)?;
+                set.write_to(&mut output)?;
             }
             *place = Some(output);
         }
@@ -215,42 +183,29 @@ impl Registry {
         if let Some(address) = self.current()?.1.find(name) {
             return Ok(address);
         }
-        if self.outputs.map_is_owed {
-            let settings = self.current()?.0.clone();
-            self.open_output(&settings).or_else(|problem| go_on_without_output(problem, true))?;
-        }
+        self.open_owed_map()?;
         let (settings, set, place) = self.current()?;
         let (record, in_image) = set.add(name, &settings.directory)?;
-        match place.as_mut().map(|output| output.append(&[record], &set.memory.trampoline)) {
-            Some(Ok(())) => {}
-            Some(Err(problem)) => {
-                *place = None;
-                set.missing_file().map_or(Ok(()), Err)?;
-                go_on_without_output(problem, in_image && settings.flavor.backend == Backend::Map)?;
-            }
-            None if in_image => {}
-            None => {
-                let text = "neither an image nor the map can be written; see perftramp.status()";
-                return Err(Problem::new(Kind::System, text));
-            }
-        }
-        Ok(record.address)
+        tell(place, set, (record, set.shape()), in_image).map(|()| record.address)
     }
 
-    /// Deep mode's node for the chain of `caller` and then `rest`, and the size of the tree.
-    pub fn node(&mut self, caller: Address, rest: Node) -> Result<(Node, usize), Problem> {
-        let (settings, set, _) = self.current()?;
-        Ok(set
-            .tree
-            .as_mut()
-            .map_or((Node::NO_CALLERS, 0), |tree| (tree.node(caller, rest, settings), tree.len())))
+    /// Call this before making a new name.
+    fn open_owed_map(&mut self) -> Result<(), Problem> {
+        if !self.outputs.map_is_owed {
+            return Ok(());
+        }
+        let settings = self.current()?.0.clone();
+        self.open_output(&settings).or_else(|problem| go_on_without_output(problem, true))
     }
 
     pub fn summary(&self) -> Summary {
         let path = |output: &Option<Output>| output.as_ref().map(|output| output.path().to_owned());
         let flavor = self.settings.as_ref().map(|settings| settings.flavor);
         let current = self.sets.iter().find(|set| flavor.is_some_and(|flavor| set.serves(flavor)));
+        let copies = current.and_then(|set| set.copies.as_ref());
         Summary {
+            copies: copies.map_or(0, |copies| copies.records().len()),
+            flat_mb: copies.map_or(0, |copies| copies.memory.filling.made() as usize),
             settings: self.settings.clone(),
             names: current.map_or(0, |set| set.records().len()),
             nodes: current.and_then(|set| set.tree.as_ref()).map_or(0, Tree::len),
@@ -273,6 +228,28 @@ impl Outputs {
         match backend {
             Backend::Map => &mut self.map,
             Backend::JitDump => &mut self.dump,
+        }
+    }
+}
+
+/// Writes a new name of `set` to the output in `place`, which is closed if that fails.
+fn tell(
+    place: &mut Option<Output>,
+    set: &Trampolines,
+    (record, shape): (Record, Shape),
+    in_image: bool,
+) -> Result<(), Problem> {
+    match place.as_mut().map(|output| output.append(&[record], shape)) {
+        Some(Ok(())) => Ok(()),
+        Some(Err(problem)) => {
+            *place = None;
+            set.missing_file().map_or(Ok(()), Err)?;
+            go_on_without_output(problem, in_image && set.flavor.backend == Backend::Map)
+        }
+        None if in_image => Ok(()),
+        None => {
+            let text = "neither an image nor the map can be written; see perftramp.status()";
+            Err(Problem::new(Kind::System, text))
         }
     }
 }

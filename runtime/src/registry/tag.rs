@@ -12,6 +12,8 @@ const DUMP: u32 = 1 << 1;
 const IMAGE: u32 = 1 << 2;
 const DEEP: u32 = 1 << 3;
 const LINES: u32 = 1 << 4;
+const FLAT: u32 = 1 << 5;
+const SETTLED: u32 = 1 << 6;
 
 impl Tag {
     pub fn of(set: usize, Flavor { backend, mode, lines, image }: Flavor) -> Self {
@@ -20,6 +22,7 @@ impl Tag {
             (image, IMAGE),
             (mode == Mode::Deep, DEEP),
             (lines, LINES),
+            (mode == Mode::Flat, FLAT),
         ];
         Self(
             bits.iter()
@@ -30,6 +33,15 @@ impl Tag {
 
     pub fn is_deep(self) -> bool {
         self.0 & DEEP != 0
+    }
+
+    pub fn is_flat(self) -> bool {
+        self.0 & FLAT != 0
+    }
+
+    /// In flat mode, marks code whose calls need no longer be counted.
+    pub fn settled(self) -> Self {
+        Self(self.0 | SETTLED)
     }
 
     pub fn has_lines(self) -> bool {

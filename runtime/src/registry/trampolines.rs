@@ -9,8 +9,9 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use super::debugger::DebuggerNames;
 use super::tree::Tree;
 use crate::arch;
-use crate::files::Record;
-use crate::memory::{Address, Backing, CodeMemory};
+use crate::files::{Output, Record, Shape};
+use crate::flat::Copies;
+use crate::memory::{Address, Backing, CodeMemory, Filling, Repeated};
 use crate::name::Name;
 use crate::problem::{Kind, Problem};
 use crate::settings::{Backend, Flavor, Mode};
@@ -19,9 +20,11 @@ pub struct Trampolines {
     pub flavor: Flavor,
     /// Set once its files are gone, and another set has taken its place.
     pub retired: bool,
-    pub memory: CodeMemory,
+    pub memory: CodeMemory<Repeated>,
     /// In deep mode.
     pub tree: Option<Tree>,
+    /// In flat mode.
+    pub copies: Option<Copies>,
     /// In order of registration.
     records: Vec<Record>,
     /// Indexes into `records`.
@@ -35,18 +38,12 @@ impl Trampolines {
     pub fn new(flavor: Flavor) -> Self {
         let is_deep = flavor.mode == Mode::Deep;
         let trampoline = if is_deep { arch::deep_trampoline() } else { arch::plain_trampoline() };
-        let backings: &[_] = match (flavor.image, flavor.backend) {
-            _ if is_deep => &[Backing::Image],
-            (false, _) => &[Backing::Anonymous],
-            (true, Backend::Map) => &[Backing::Image, Backing::Anonymous],
-            // A dump needs no image, but a process that may not make memory executable can map one.
-            (true, Backend::JitDump) => &[Backing::Anonymous, Backing::Image],
-        };
         Self {
             flavor,
             retired: false,
-            memory: CodeMemory::new(trampoline, backings),
+            memory: CodeMemory::new(Repeated::new(trampoline), backings(flavor)),
             tree: None,
+            copies: None,
             records: Vec::new(),
             by_name: HashTable::new(),
             hasher: DefaultHashBuilder::default(),
@@ -60,7 +57,30 @@ impl Trampolines {
 
     /// The images and the files of the tree, inherited ones included.
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.memory.images.iter().chain(self.tree.iter().flat_map(Tree::files))
+        let copies = self.copies.iter().flat_map(|copies| &copies.memory.images);
+        self.memory.images.iter().chain(self.tree.iter().flat_map(Tree::files)).chain(copies)
+    }
+
+    /// Whether some of the code lies in anonymous memory, and so needs a map or a dump.
+    pub fn has_anonymous(&self) -> bool {
+        self.memory.has_anonymous || self.copies.as_ref().is_some_and(|it| it.memory.has_anonymous)
+    }
+
+    /// Gives up the rest of each open file, as a forked child must.
+    pub fn start_afresh(&mut self) {
+        self.memory.start_afresh();
+        self.tree.iter_mut().for_each(Tree::start_afresh);
+        self.copies.iter_mut().for_each(|copies| copies.memory.start_afresh());
+    }
+
+    pub fn shape(&self) -> Shape<'_> {
+        Shape::Trampoline(&self.memory.filling.trampoline)
+    }
+
+    /// Writes every name so far.
+    pub fn write_to(&self, output: &mut Output) -> Result<(), Problem> {
+        output.append(&self.records, self.shape())?;
+        self.copies.iter().try_for_each(|copies| output.append(copies.records(), copies.shape()))
     }
 
     /// Says so if one of the files has been deleted. perf then has no names for these trampolines: it
@@ -99,7 +119,7 @@ impl Trampolines {
         let slot = self.memory.allocate(name.text(), directory)?;
         let text = self
             .names
-            .add(&slot, self.memory.trampoline.slot.len(), name.text())
+            .add(&slot, self.memory.filling.slot_size(), name.text())
             .ok_or_else(Problem::out_of_memory)?;
         // Names are a few kilobytes at most.
         let record = Record {
@@ -111,5 +131,16 @@ impl Trampolines {
         by_name.insert_unique(hasher.hash_one((text, name.line)), index, hash);
         records.push(record);
         Ok((record, slot.named))
+    }
+}
+
+/// The kinds of memory to try, in order.
+pub fn backings(flavor: Flavor) -> &'static [Backing] {
+    match (flavor.image, flavor.backend) {
+        _ if flavor.mode == Mode::Deep => &[Backing::Image],
+        (false, _) => &[Backing::Anonymous],
+        (true, Backend::Map) => &[Backing::Image, Backing::Anonymous],
+        // A dump needs no image, but a process that may not make memory executable can map one.
+        (true, Backend::JitDump) => &[Backing::Anonymous, Backing::Image],
     }
 }

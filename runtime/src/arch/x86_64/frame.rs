@@ -11,7 +11,7 @@ use elf_image::gimli::{DwOp, X86_64, constants as dw};
 
 use crate::arch::Trampoline;
 
-const TRAP: u8 = 0xcc;
+pub const TRAP: u8 = 0xcc;
 
 pub type Assembler = VecAssembler<X64Relocation>;
 

@@ -1,12 +1,15 @@
 //! x86-64, with the System V calling convention.
 
+mod copy;
 mod deep;
 mod entry;
 mod frame;
 mod trampoline;
 
+pub use copy::{Module, Plan};
 pub use deep::{LINK_OFFSET, deep_trampoline};
 pub use entry::entry;
+pub use frame::TRAP;
 pub use trampoline::plain_trampoline;
 
 pub const MACHINE: elf_image::Machine = elf_image::Machine::X86_64;

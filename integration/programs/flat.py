@@ -1,0 +1,150 @@
+"""Programs for flat mode."""
+
+import ctypes
+import os
+import sys
+import time
+
+import perftramp
+from checks import new_function, run_named
+
+#: The same work in each function. It allocates nothing, so that most of it is bytecode.
+WORK = "for item in items: total = item; total = item; total = item"
+
+
+def rename(name):
+    with open("/proc/thread-self/comm", "w") as file:
+        file.write(name)
+
+
+def worker(name):
+    names = {}
+    exec("def {}(items):\n    {}".format(name, WORK), names)
+    return names[name]
+
+
+def ratio(seconds):
+    """Work in the ratio 1:3:6, in short turns, each under a thread name that says whose it is."""
+    shares = {"one": 1, "three": 3, "six": 6}
+    turns = [(name, worker(name), [None] * 30000 * share) for name, share in shares.items()]
+    end = time.process_time() + float(seconds)
+    while time.process_time() < end:
+        for name, function, items in turns:
+            rename(name)
+            function(items)
+    rename("python")
+
+
+def once(*imports):
+    """One long call, after `imports`."""
+    for name in imports:
+        __import__(name)
+    before = perftramp.status()
+    rename("busy-leaf")
+    worker("called_once")([None] * 10**7)
+    rename("python")
+    return before
+
+
+def forever():
+    function = worker("spinning")
+    function([])
+    print("ready", flush=True)
+    while True:
+        function([None] * 1000)
+
+
+def evaluator():
+    """Say where the evaluator is; then activate; then wait."""
+    function = ctypes.pythonapi._PyEval_EvalFrameDefault
+    print(ctypes.cast(function, ctypes.c_void_p).value, flush=True)
+    sys.stdin.readline()
+    perftramp.activate(mode="flat")
+    for number in range(30):
+        worker("copied_%d" % number)([])
+    print("active", flush=True)
+    sys.stdin.readline()
+    return perftramp.status()
+
+
+def crowded():
+    """Activate with no free addresses near the interpreter."""
+    mmap = ctypes.CDLL(None).mmap
+    mmap.argtypes = [ctypes.c_size_t] * 6
+    here = ctypes.cast(ctypes.pythonapi._PyEval_EvalFrameDefault, ctypes.c_void_p).value
+    private_anonymous_no_replace = 0x100022
+    for start in range(max(here - (1 << 31), 0) >> 24, (here + (1 << 31)) >> 24):
+        mmap(start << 24, 4096, 0, private_anonymous_no_replace, 0, 0)
+    perftramp.activate(mode="flat")
+    return perftramp.status()
+
+
+def many_hot(count):
+    """Each function adds its own number."""
+    functions = [new_function("hot_%d" % it, body="return %d" % it) for it in range(int(count))]
+    total = 0
+    for function in functions:
+        for _ in range(1100):
+            total += function()
+    return dict(perftramp.status(), total=total)
+
+
+def many_loops(count):
+    for number in range(int(count)):
+        worker("loop_%d" % number)([])
+    return many_hot(3)
+
+
+def in_child():
+    """Parent and child each get a copy after the fork."""
+    child = os.fork()
+    rename("busy-leaf" if child == 0 else "python")
+    worker("of_parent" if child else "of_child")([None] * 10**7)
+    if child == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    return child
+
+
+def with_for(items=()):
+    for _ in items:
+        pass
+
+
+def with_while(count=0):
+    while count:
+        count -= 1
+
+
+def with_continue(items=()):
+    for _ in items:
+        try:
+            continue
+        finally:
+            pass
+
+
+def with_branches(flag=False):
+    try:
+        return 1 if flag and not flag or flag is None else 2
+    except ValueError:
+        return 3
+
+
+def often():
+    pass
+
+
+def kinds():
+    long_start = "x = 1; " * 300
+    names = {}
+    exec("def with_far_loop(n=0):\n " + long_start + "\n while n: n -= 1", names)
+    exec("def with_far_branch(n=0):\n " + long_start + "\n if n: n -= 1\n return n", names)
+    for function in with_for, with_while, with_continue, with_branches:
+        function()
+    names["with_far_loop"](), names["with_far_branch"]()
+    for _ in range(1000):
+        often()
+
+
+run_named(globals())

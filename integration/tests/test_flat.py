@@ -1,0 +1,174 @@
+"""Flat mode: Python names with no call graph. The failure cases run in it too; see `SETUPS`."""
+
+import re
+import signal
+from collections import Counter
+
+import pytest
+from support import disassembly
+from support.files import copies_in_map, names_in_images, qualnames
+from support.install import INTERPRETERS, PROGRAMS, mostly_long, python_with_wheel
+from support.lab import FLAT, JITDUMP, Setup
+from support.perf import BUILDS, BUSY, Perf
+
+PROGRAM = PROGRAMS / "flat.py"
+PLAIN = Setup("plain", settings=FLAT.settings, record=())
+OFTEN = ("-e", "cpu-clock", "-F", "9999")
+#: Shared and static, position-independent or not, stripped or not, with and without cold parts.
+BUILDS_OF_PYTHON = [*INTERPRETERS, "frame-pointers"]
+
+
+def evaluating(perf):
+    """The thread's name and the function's, for each sample that is in an evaluator."""
+    lines = perf.read("script", "-F", "comm,ip,sym").splitlines()
+    samples = [re.fullmatch(r"\s*(.*?) +[0-9a-f]{4,} (.*)", line).groups() for line in lines]
+    return [
+        (thread, qualnames([symbol])[0] if symbol.startswith("py::") else "unnamed")
+        for thread, symbol in samples
+        if symbol.startswith(("py::", "_PyEval_EvalFrameDefault"))
+    ]
+
+
+def assert_named(names, expected):
+    assert len(names) > 100 and names.count(expected) >= 0.9 * len(names), Counter(names)
+
+
+@pytest.mark.parametrize("version", BUILDS_OF_PYTHON)
+def test_three_functions_get_their_shares(perf, python, record_property):
+    assert perf.record(PLAIN, python, PROGRAM, "ratio", 0.8, event=OFTEN).warnings == []
+    expected = {"one": 0.1, "three": 0.3, "six": 0.6}
+    samples = [(thread, name) for thread, name in evaluating(perf) if thread in expected]
+    right = Counter(name for thread, name in samples if thread == name)
+    shares = {name: count / right.total() for name, count in right.items()}
+    record_property("share", right.total() / len(samples))
+    record_property("shares", shares)
+    assert len(samples) > 2000 and right.total() >= 0.9 * len(samples)
+    assert shares == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("version", ["3.8", "debian"])
+@pytest.mark.parametrize("image", ["1", "0"])
+def test_perf_report_starts_with_the_function(lab, build, python, image):
+    perf = Perf(lab, build)
+    perf.record(PLAIN, python, PROGRAM, "once", env={"PERFTRAMP_IMAGE": image}, event=OFTEN)
+    report = perf.read("report", "--stdio", "-q", "--comms", BUSY, "--sort", "symbol")
+    assert "py::called_once:<string>" in report.splitlines()[0]
+
+
+@pytest.mark.parametrize("version", mostly_long("3.6", "debian", among=INTERPRETERS))
+def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
+    python = python_with_wheel(version, "django", "numpy")
+    program = lab.start(python, PROGRAMS / "django_loop.py", 1.5, env=FLAT.env)
+    pid = program.read_line()
+    program.write_line()
+    program.read_line()
+    with perf.attached(PLAIN, pid, event=OFTEN):
+        program.write_line("again")
+        program.read_line()
+    names = [name for _, name in evaluating(perf)]
+    share = 1 - names.count("unnamed") / len(names)
+    record_property("share", share)
+    record_property("copies", len(copies_in_map(pid)))
+    assert len(names) > 1000 and share >= 0.9 and "Variable._resolve_lookup" in names
+    assert program.finish().warnings == []
+
+
+@pytest.mark.parametrize("version", mostly_long("3.6", "debian", among=INTERPRETERS))
+def test_imports_leave_room_for_one_long_call(perf, version, record_property):
+    python = python_with_wheel(version, "django", "numpy")
+    imports = ["django.test", "django.contrib.admin", "numpy"]
+    done = perf.record(PLAIN, python, PROGRAM, "once", *imports, event=OFTEN)
+    assert_named([name for thread, name in evaluating(perf) if thread == BUSY], "called_once")
+    record_property("megabytes", done.result["flat_mb"])
+    assert done.result["flat_mb"] <= 64 // 3 and done.warnings == []
+
+
+def test_loops_and_hot_code_get_copies_and_other_code_does_not(lab, python):
+    done = lab.run(python, PROGRAM, "kinds", env=FLAT.env)
+    names = qualnames(name for _, _, name in copies_in_map(done.pid))
+    found = {name for name in names if name.startswith("with_") or name == "often"}
+    assert found == {"with_for", "with_while", "with_continue", "with_far_loop", "often"}
+
+
+@pytest.mark.parametrize("version", ["3.7", "debian"])
+def test_perf_top_shows_a_warm_process(lab, perf, python):
+    program = lab.start(python, PROGRAM, "forever", env=FLAT.env)
+    program.read_line()
+    command = ["top", "--stdio", "-e", "cpu-clock", "-d", 1, "-E", 5, "-p", program.pid]
+    top = lab.start(perf.program, *command, env={"COLUMNS": 200, "LINES": 20})
+    assert any("py::spinning:<string>" in top.read_line() for _ in range(100))
+    top.send_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("version", ["3.10", "debian"])
+def test_a_child_has_copies_of_its_own(lab, perf, python):
+    done = perf.record(PLAIN, python, PROGRAM, "in_child", event=OFTEN)
+    assert_named([name for thread, name in evaluating(perf) if thread == BUSY], "of_child")
+    assert "of_parent" not in qualnames(names_in_images(lab, done.result))
+
+
+@pytest.mark.parametrize("version", BUILDS_OF_PYTHON)
+@pytest.mark.parametrize("step", [14, pytest.param(1, marks=pytest.mark.long)])
+def test_a_copy_is_the_original_instruction_for_instruction(lab, python, step, record_property):
+    program = lab.start(python, PROGRAM, "evaluator")
+    original = int(program.read_line())
+    program.write_line()
+    program.read_line()
+    code, copies = disassembly.Code(program.pid), copies_in_map(program.pid)
+    assert len(copies) >= 30, "more than one image holds"
+    for start, size, _ in copies[::step]:
+        compared, leaving = disassembly.compare(code, original, start, size)
+        record_property("compared", [compared, size])
+        # The rest is padding and tables.
+        assert compared > 0.8 * size and leaving == 0
+
+
+@pytest.mark.parametrize("version", ["3.6", "3.11", "debian"])
+def test_past_the_budget_code_runs_unnamed_with_one_warning(lab, python):
+    done = lab.run(python, PROGRAM, "many_hot", 100, env={**FLAT.env, "PERFTRAMP_FLAT_MB": "2"})
+    (warning,) = done.err.splitlines()
+    assert "PERFTRAMP_FLAT_MB" in warning and done.result["total"] == 1100 * sum(range(100))
+    copies = copies_in_map(done.pid)
+    assert (done.result["flat_mb"], done.result["copies"]) == (2, len(copies))
+    assert 1.8 * 2**20 < sum(size for _, size, _ in copies) <= 2 * 2**20
+
+
+@pytest.mark.parametrize("version", ["3.9"])
+def test_loops_that_run_once_leave_room_for_hot_code(lab, python):
+    done = lab.run(python, PROGRAM, "many_loops", 200, env={**FLAT.env, "PERFTRAMP_FLAT_MB": "4"})
+    names = qualnames(name for _, _, name in copies_in_map(done.pid))
+    assert {"loop_0", "hot_2"} <= set(names) and "loop_199" not in names
+    assert len(done.warnings) == 1
+
+
+def assert_mixed_instead(done, cause):
+    (warning,) = done.err.splitlines()
+    assert cause in warning and "Using mixed mode" in warning
+    assert done.result.items() >= {"active": True, "mode": "mixed", "copies": 0}.items()
+
+
+@pytest.mark.parametrize("version", ["3.9"])
+def test_an_evaluator_with_a_breakpoint_is_refused(lab, python):
+    program = lab.start(python, PROGRAM, "evaluator")
+    code = disassembly.Code(program.pid)
+    listing = list(code.decode(int(program.read_line()), 20000).items())
+    padding = next(
+        (at, it.length)
+        for (_, before), (at, it) in zip(listing, listing[1:])
+        if before.text.startswith("jmp") and "nop" in it.text
+    )
+    code.write(padding[0], b"\xcc" * padding[1])
+    program.write_line()
+    assert_mixed_instead(program.finish(), "breakpoint")
+
+
+@pytest.mark.parametrize("version", ["3.9", "debian", "conda"])
+def test_without_addresses_near_the_interpreter_it_is_refused(lab, python):
+    assert_mixed_instead(lab.run(python, PROGRAM, "crowded"), "within 2 GB")
+
+
+@pytest.mark.parametrize("version", ["3.11"])
+def test_with_a_jitdump_it_is_refused(lab, python):
+    done = lab.run(python, PROGRAMS / "status.py", env={**FLAT.env, **JITDUMP.env})
+    assert_mixed_instead(done, "jitdump")

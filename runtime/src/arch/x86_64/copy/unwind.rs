@@ -1,0 +1,125 @@
+//! Reading the original's unwind rules, and stating them again for a copy.
+
+use std::ops::Range;
+
+use elf_image::gimli::write::CallFrameInstruction as Rule;
+use gimli::{
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
+    ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow, X86_64,
+};
+
+use super::{Module, Refusal};
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+/// What a function may have saved for its caller.
+const SAVED: [Register; 7] =
+    [X86_64::RA, X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
+/// The frame's address as a function starts, when only the return address is on the stack.
+const NO_FRAME: (Register, i32) = (X86_64::RSP, 8);
+
+/// The whole state from one offset in a part on.
+#[derive(Clone, Copy)]
+pub struct Row {
+    offset: u32,
+    frame: (Register, i32),
+    /// Where in the frame each of [`SAVED`] is, if it has been saved.
+    saved: [Option<i32>; SAVED.len()],
+}
+
+/// A module's unwind tables.
+pub struct Frames<'a> {
+    index: ParsedEhFrameHdr<Bytes<'a>>,
+    entries: EhFrame<Bytes<'a>>,
+    bases: BaseAddresses,
+}
+
+impl<'a> Frames<'a> {
+    pub fn of(module: &'a impl Module) -> Option<Self> {
+        let at = module.unwind_index()?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(at);
+        let index = EhFrameHdr::new(module.read(at, usize::MAX)?, LittleEndian);
+        let index = index.parse(&bases, 8).ok()?;
+        let at = index.eh_frame_ptr().direct().ok()?;
+        let entries = EhFrame::new(module.read(at, usize::MAX)?, LittleEndian);
+        Some(Self { index, entries, bases: bases.set_eh_frame(at) })
+    }
+
+    fn entry(&self, address: u64) -> Option<FrameDescriptionEntry<Bytes<'a>>> {
+        let table = self.index.table()?;
+        table.fde_for_address(&self.entries, &self.bases, address, EhFrame::cie_from_offset).ok()
+    }
+
+    /// Whether the code at `address` expects a frame on the stack.
+    pub fn is_mid_function(&self, address: u64) -> bool {
+        let mut context = UnwindContext::new();
+        let row = self.entry(address).and_then(|entry| {
+            entry.unwind_info_for_address(&self.entries, &self.bases, &mut context, address).ok()
+        });
+        row.and_then(frame).is_some_and(|frame| frame != NO_FRAME)
+    }
+
+    /// The range of code that holds `address`, and its rules.
+    pub fn around(&self, address: u64) -> Result<(Range<u64>, Vec<Row>), Refusal> {
+        let entry = self.entry(address).ok_or(Refusal("no unwind rules for the code", address))?;
+        let start = entry.initial_address();
+        if entry.lsda().is_some() || entry.personality().is_some() {
+            return Err(Refusal("exception handlers in the function", start));
+        }
+        let unusual = |at| Refusal("an unusual unwind rule", at);
+        let (mut context, mut rows) = (UnwindContext::new(), Vec::new());
+        let mut table =
+            entry.rows(&self.entries, &self.bases, &mut context).map_err(|_| unusual(start))?;
+        while let Some(row) = table.next_row().map_err(|_| unusual(start))? {
+            rows.push(Row::new(row, start).ok_or(unusual(row.start_address()))?);
+        }
+        rows.retain(|row| u64::from(row.offset) < entry.len());
+        Ok((start..entry.end_address(), rows))
+    }
+}
+
+fn frame(row: &UnwindTableRow<usize>) -> Option<(Register, i32)> {
+    match *row.cfa() {
+        CfaRule::RegisterAndOffset { register, offset } => {
+            Some((register, offset.try_into().ok()?))
+        }
+        CfaRule::Expression(_) => None,
+    }
+}
+
+impl Row {
+    fn new(row: &UnwindTableRow<usize>, start: u64) -> Option<Self> {
+        let mut saved = [None; SAVED.len()];
+        for (register, rule) in row.registers() {
+            let (place, _) = saved.iter_mut().zip(SAVED).find(|(_, it)| it == register)?;
+            match *rule {
+                RegisterRule::Offset(offset) => *place = Some(offset.try_into().ok()?),
+                RegisterRule::SameValue => {}
+                _ => return None,
+            }
+        }
+        let offset = row.start_address().checked_sub(start)?.try_into().ok()?;
+        Some(Self { offset, frame: frame(row)?, saved })
+    }
+}
+
+/// The rules for a part that lies at `at` in a copy. They assume nothing of the rules before them.
+pub fn moved(rows: &[Row], at: usize) -> Vec<(u32, Rule)> {
+    let (mut rules, mut before) = (Vec::new(), None::<&Row>);
+    for row in rows {
+        // A copy is far smaller than 4 GB.
+        let mut add = |rule| rules.push((at as u32 + row.offset, rule));
+        match before.map(|before| before.frame) {
+            Some(frame) if frame == row.frame => {}
+            Some((register, _)) if register == row.frame.0 => add(Rule::CfaOffset(row.frame.1)),
+            _ => add(Rule::Cfa(row.frame.0, row.frame.1)),
+        }
+        for (index, (register, place)) in SAVED.into_iter().zip(row.saved).enumerate() {
+            if before.and_then(|before| before.saved.get(index)) != Some(&place) {
+                add(place.map_or(Rule::SameValue(register), |it| Rule::Offset(register, it)));
+            }
+        }
+        before = Some(row);
+    }
+    rules
+}
