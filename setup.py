@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from functools import lru_cache
 from pathlib import Path
-from typing import Dict, Tuple
+from typing import Dict, List, Tuple
 
 from setuptools import Command, Distribution, setup
 from setuptools.command.build_py import build_py
@@ -46,13 +46,20 @@ class BuildPackage(build_py):
         # Modules of an earlier build must not get into this one.
         shutil.rmtree(self.build_lib, ignore_errors=True)
         super().run()
-        shutil.copy(
-            cargo_build()["cdylib"], os.path.join(self.build_lib, "perftramp", "_native.so")
-        )
-        shutil.copy(
-            str(ROOT / "runtime/include/perftramp.h"), os.path.join(self.build_lib, "perftramp")
-        )
-        shutil.copy(str(ROOT / "runtime/python/perftramp.pth"), self.build_lib)
+        for target, source in self.extra_files().items():
+            shutil.copy(source, target)
+
+    def extra_files(self) -> Dict[str, str]:
+        sources = {
+            "perftramp/_native.so": cargo_build()["cdylib"],
+            "perftramp/perftramp.h": str(ROOT / "runtime/include/perftramp.h"),
+            "perftramp.pth": str(ROOT / "runtime/python/perftramp.pth"),
+        }
+        return {os.path.join(self.build_lib, name): path for name, path in sources.items()}
+
+    def get_outputs(self, include_bytecode: bool = True) -> List[str]:
+        """An old pip installs without a wheel, and later removes only what is listed here."""
+        return super().get_outputs(include_bytecode) + list(self.extra_files())
 
 
 class BuildProgram(Command):
