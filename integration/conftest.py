@@ -36,12 +36,13 @@ def pytest_sessionfinish(session):
         remove_maps_of_descendants(STARTED)
 
 
+def given_parameters(test):
+    marks = test.iter_markers("parametrize")
+    return {name.strip() for mark in marks for name in mark.args[0].split(",")}
+
+
 def pytest_generate_tests(metafunc):
-    given = {
-        name.strip()
-        for mark in metafunc.definition.iter_markers("parametrize")
-        for name in mark.args[0].split(",")
-    }
+    given = given_parameters(metafunc.definition)
     for name, values in [("version", install.VERSIONS), ("setup", SETUPS)]:
         if name in metafunc.fixturenames and name not in given:
             metafunc.parametrize(name, values)
@@ -51,10 +52,21 @@ def pytest_make_parametrize_id(val):
     return val.name if isinstance(val, Setup) else None
 
 
+def is_long(item):
+    """Of a test that runs on every version with every set-up, the default suite has every other
+    pair, as on a chessboard, so that it still meets each version and each set-up."""
+    if item.get_closest_marker("long"):
+        return True
+    if not {"version", "setup"} <= set(item.fixturenames) - given_parameters(item):
+        return False
+    version, setup = (item.callspec.params[name] for name in ["version", "setup"])
+    return (install.VERSIONS.index(version) + SETUPS.index(setup) + len(item.originalname)) % 2 == 1
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("long")])
-        items[:] = [it for it in items if not it.get_closest_marker("long")]
+        config.hook.pytest_deselected(items=[it for it in items if is_long(it)])
+        items[:] = [it for it in items if not is_long(it)]
 
 
 @pytest.fixture

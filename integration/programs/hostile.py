@@ -188,7 +188,9 @@ def out_of_memory(spare):
     functions = [eval(compile("lambda: 0", f"file {number}", "eval")) for number in range(1200)]
     go, done = threading.Lock(), threading.Lock()
     go.acquire(), done.acquire(), functions[0]()
-    steps = [functools.partial(it) for it in [done.release, go.acquire, functions[0], done.release]]
+    # The thread then waits for good: before 3.9, ending it takes memory.
+    calls = [done.release, go.acquire, functions[0], done.release, go.acquire]
+    steps = [functools.partial(it) for it in calls]
     _thread.start_new_thread(list, (map(functools.partial.__call__, steps),))
     done.acquire()
 

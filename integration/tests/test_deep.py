@@ -35,7 +35,8 @@ def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, re
     assert depth <= len(expected) <= depth + 1
     samples = perf.busy(*(["--max-stack", "1000"] if depth == 900 else []))
     record_property("share", assert_nearly_all([places(it) for it in samples], expected))
-    assert samples[len(samples) // 2].frames[len(expected)].startswith("_PyEval_EvalFrameDefault")
+    below = ["".join(it.frames[len(expected) :]) for it in samples]
+    assert_nearly_all([it.startswith("_PyEval_EvalFrameDefault") for it in below], True)
 
 
 @pytest.mark.parametrize("how", ["late", "fork"])

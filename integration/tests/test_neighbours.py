@@ -127,6 +127,8 @@ def test_debugpy_stops_at_a_breakpoint_in_a_named_function(lab, version, setup):
             connection.settimeout(TIMEOUT)
             editor = Editor(connection)
             editor.ask("initialize", adapterID="test", pathFormat="path", linesStartAt1=True)
+            # Without this, the last debugpy for 3.6 stops and does not say so.
+            editor.ask("setDebuggerProperty", multiThreadsSingleNotification=True)
             editor.ask("attach")
             lines = [{"line": breakpoint_line()}]
             editor.ask("setBreakpoints", source={"path": str(DEBUGGED)}, breakpoints=lines)

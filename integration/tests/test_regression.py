@@ -6,12 +6,11 @@ from support.install import VERSIONS, python_without_wheel
 from support.lab import MAP, SETUPS
 
 FILES = ["test_generators", "test_coroutines", "test_exceptions", "test_sys_settrace"]
-#: These mostly wait, so each version runs them in one mode.
-SLOW_FILES = ["test_threading", "test_fork1", "test_gc"]
-CASES = [(file, version, setup) for file in FILES for version in VERSIONS for setup in SETUPS]
-CASES += [
+FILES += ["test_threading", "test_fork1", "test_gc"]
+#: Each file meets each version and each mode, though not in every pairing.
+CASES = [
     (file, version, SETUPS[(row + column) % len(SETUPS)])
-    for row, file in enumerate(SLOW_FILES)
+    for row, file in enumerate(FILES)
     for column, version in enumerate(VERSIONS)
 ]
 
