@@ -61,11 +61,22 @@ def exclusively(name):
         yield
 
 
+def build_wheel():
+    """Build the wheel from the checkout as it is, or take the one in PERFTRAMP_TEST_WHEEL."""
+    folder, given = WORK / "wheel", os.environ.get("PERFTRAMP_TEST_WHEEL")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    if given:
+        # The pip that comes with 3.6 knows no manylinux2014, and reads the tag from the name alone.
+        shutil.copy(given, folder / (Path(given).name.rpartition("-")[0] + "-linux_x86_64.whl"))
+    else:
+        pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
+        check([*pip_wheel, "-w", folder, ROOT], env={**os.environ, "SOURCE_DATE_EPOCH": "1"})
+
+
 def build():
-    """Build the wheel and the helper programs from the checkout as it is."""
-    shutil.rmtree(WORK / "wheel", ignore_errors=True)
-    pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
-    check([*pip_wheel, "-w", WORK / "wheel", ROOT], env={**os.environ, "SOURCE_DATE_EPOCH": "1"})
+    """Build the wheel and the helper programs."""
+    build_wheel()
     check(["cargo", "build", "--locked", "-p", "perftramp-integration"], cwd=ROOT)
 
 
