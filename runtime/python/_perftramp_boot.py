@@ -4,7 +4,8 @@ It gives `sys` the three functions of Python 3.12, and looks for a switch. The p
 only when one of them is used, and the native library only when names are asked for.
 """
 
-import os
+# Not `os`: a reference to it that lasts until exit costs more than all of this module's own work.
+import posix
 import sys
 
 
@@ -37,8 +38,8 @@ vars(sys).update(
 
 if (
     sys._xoptions
-    or os.environb.get(b"PYTHONPERFSUPPORT")
-    or os.environb.get(b"PYTHON_PERF_JIT_SUPPORT")
+    or posix.environ.get(b"PYTHONPERFSUPPORT")
+    or posix.environ.get(b"PYTHON_PERF_JIT_SUPPORT")
 ):
     from perftramp import _startup
 
