@@ -2,7 +2,7 @@
 //! are passed on to the profiled program unless the terminal has sent them there itself.
 
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
 
 use anyhow::{Result, ensure};
 
@@ -10,11 +10,14 @@ const CAUGHT: [libc::c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, lib
 
 /// The last signal, or 0.
 static RECEIVED: AtomicI32 = AtomicI32::new(0);
+/// How many have come.
+static COUNT: AtomicU32 = AtomicU32::new(0);
 /// The profiled program, or 0.
 static PROGRAM: AtomicI32 = AtomicI32::new(0);
 
 extern "C" fn note(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     RECEIVED.store(signal, SeqCst);
+    COUNT.fetch_add(1, SeqCst);
     let program = PROGRAM.load(SeqCst);
     // SAFETY: the kernel passes a valid siginfo, and these calls are allowed in a handler.
     unsafe {
@@ -49,6 +52,10 @@ pub fn pass_on_to(program: Option<u32>) {
 
 pub fn received() -> Option<i32> {
     Some(RECEIVED.load(SeqCst)).filter(|&signal| signal != 0)
+}
+
+pub fn count() -> u32 {
+    COUNT.load(SeqCst)
 }
 
 /// The signals so far have had their effect.

@@ -1,6 +1,7 @@
 /* Loops that hold the GIL, until the first byte of the file `stop` is set. Each returns 1 if all is well. */
 #include <Python.h>
 #include <sys/mman.h>
+#include <ucontext.h>
 
 static volatile char *flag(int stop) { return mmap(NULL, 1, PROT_READ, MAP_SHARED, stop, 0); }
 
@@ -14,6 +15,26 @@ int spin(int stop) {
         __asm__ volatile("" : "+x"(up), "+x"(down));
     }
     return up == -down && *(volatile int *)&errno == 77;
+}
+
+static volatile char *awaited;
+
+static void await_flag(void) {
+    while (!*awaited) {
+    }
+}
+
+/* Waits on a small stack, as a goroutine does, with other data right below it. */
+int on_small_stack(int stop) {
+    static char memory[1 << 16], untouched[sizeof memory - 512];
+    static ucontext_t caller, coroutine;
+    getcontext(&coroutine);
+    coroutine.uc_stack = (stack_t){.ss_sp = memory + sizeof untouched, .ss_size = 512};
+    coroutine.uc_link = &caller;
+    makecontext(&coroutine, await_flag, 0);
+    awaited = flag(stop);
+    swapcontext(&caller, &coroutine);
+    return memcmp(memory, untouched, sizeof untouched) == 0;
 }
 
 static int count(void *counter) { return ++*(long *)counter, 0; }

@@ -105,15 +105,21 @@ def native_loop(library, function):
     print(result)
 
 
-def held_up(library):
-    """Sleeps until SIGINT. After a line of input, another thread holds the GIL in a native loop."""
+def held_up(library, more_threads, *native_call):
+    """Sleeps. After SIGUSR1, another thread holds the GIL in a native loop."""
 
     def hold():
-        sys.stdin.readline()
+        signal.sigwait([signal.SIGUSR1])
         ctypes.PyDLL(library).spin(os.open("stop", os.O_RDONLY))
 
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     threading.Thread(target=hold).start()
-    python_sleep()
+    if more_threads == "refused":
+        libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        libc.pthread_attr_init(attributes)
+        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+        libc.pthread_setattr_default_np(attributes)
+    native_sleep(*native_call) if native_call else python_sleep()
 
 
 def family():

@@ -106,6 +106,11 @@ def ordinary_user():
             own.close()
 
 
+def heed_ctrl_c():
+    """For `preexec_fn`. Tests that a shell has started in the background ignore SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def on_terminal(lab, *command):
     """Start `command` with a terminal of its own. Returns it, and the terminal's other end."""
     ours, theirs = os.openpty()
@@ -114,7 +119,7 @@ def on_terminal(lab, *command):
 
     def take_terminal():
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        heed_ctrl_c()
 
     process = lab.start(*command, **streams, preexec_fn=take_terminal, env={"TERM": "xterm"})
     os.close(theirs)

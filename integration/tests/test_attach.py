@@ -3,10 +3,11 @@
 import ctypes
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support.command import ordinary_user, perftramp, warnings, with_own_tmp
+from support.command import heed_ctrl_c, ordinary_user, perftramp, warnings, with_own_tmp
 from support.files import names_in_output, qualnames
 from support.formats import read_folded, weight_under
 from support.install import INTERPRETERS, PROGRAMS, ROOT, compiled, need, python_with_wheel
@@ -108,8 +109,10 @@ def test_detach_restores_the_interpreters_own_evaluator(lab, version):
 @pytest.mark.parametrize("version", SOME)
 def test_busy_and_threaded_targets_get_names(lab, version, kind):
     process = target(lab, version, kind)
+    threads = status(process, "Threads")
     switch(lab, "attach", process)
     wait_until(lambda: b"py::step:" in map_path(process.pid).read_bytes(), "a name")
+    wait_until(lambda: status(process, "Threads") == threads, "the helper thread's end")
     assert_right_results(process)
 
 
@@ -201,23 +204,69 @@ def test_a_target_without_a_safe_point_runs_on_and_is_not_switched_later(lab, ve
     assert not map_path(process.pid).exists()
 
 
-def test_a_signal_for_a_sleeper_that_waits_for_the_gil_still_ends_its_sleep(lab):
+def test_ctrl_c_takes_the_request_back(lab):
+    process, finish = native_loop(lab, "3.9", "spin")
+    command = lab.start(
+        perftramp(), "attach", process.pid, "--timeout", 600, preexec_fn=heed_ctrl_c
+    )
+    memory = Path(f"/proc/{process.pid}/maps")
+    wait_until(lambda: "6a5c0e7f0000-" in memory.read_text(), "the mailbox")
+    command.send_signal(signal.SIGINT)
+    assert "runs on as it was" in command.finish(status=128 + signal.SIGINT).err
+    finish()
+    assert not map_path(process.pid).exists()
+
+
+def test_a_thread_on_a_coroutines_small_stack_is_left_alone(lab):
+    process, finish = native_loop(lab, "3.9", "on_small_stack")
+    assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
+    finish()
+
+
+@contextmanager
+def held_up(lab, *arguments):
+    """A process whose main thread sleeps, and to which an attach has failed for want of the GIL."""
     (lab.folder / "stop").write_bytes(b"\0")
-    process = target(lab, "3.9", "held-up", compiled(PROGRAMS / "native_loops.c", "3.9"))
+    library = compiled(PROGRAMS / "native_loops.c", "3.9")
+    process = target(lab, "3.9", "held-up", library, *arguments)
     wait_for_sleep(process)
-    process.write_line()
+    process.send_signal(signal.SIGUSR1)
     wait_until(lambda: "/stop" in Path(f"/proc/{process.pid}/maps").read_text(), "the loop")
     assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
-    assert ctypes.CDLL(None).tgkill(process.pid, process.pid, signal.SIGINT) == 0
+    yield process
     with open(lab.folder / "stop", "r+b") as file:
         file.write(b"\1")
+
+
+def signal_held_back(process, number):
+    assert int(status(process, "SigBlk"), 16) >> (number - 1) & 1
+    assert ctypes.CDLL(None).tgkill(process.pid, process.pid, number) == 0
+
+
+def test_a_signal_wakes_the_main_thread_while_the_request_waits_for_the_gil(lab):
+    with held_up(lab, "allowed") as process:
+        process.send_signal(signal.SIGINT)
     assert process.finish().err == "" and not map_path(process.pid).exists()
+
+
+def test_a_signal_for_a_sleeper_that_waits_for_the_gil_still_ends_its_sleep(lab):
+    with held_up(lab, "refused") as process:
+        signal_held_back(process, signal.SIGINT)
+    assert process.finish().err == "" and not map_path(process.pid).exists()
+
+
+def test_a_signal_without_a_handler_does_not_end_it(lab):
+    with held_up(lab, "refused", "read") as process:
+        signal_held_back(process, signal.SIGCHLD)
+    process.write_line("hi")
+    assert process.finish().result[:2] == [3, 77]
 
 
 def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
     process = target(lab, "debian", "family")
     early = int(process.read_line())
-    recording = lab.start(perftramp(), "record", "-p", process.pid, "-o", "out.folded")
+    record = [perftramp(), "record", "-p", process.pid, "-o", "out.folded"]
+    recording = lab.start(*record, preexec_fn=heed_ctrl_c)
     assert "recording process" in recording.stderr.readline().decode()
     process.write_line()
     late = int(process.read_line())
@@ -236,7 +285,7 @@ def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
         assert "already off" in lab.run(perftramp(), "detach", pid).err
 
     switch(lab, "attach", process)
-    lab.run(perftramp(), "record", "-p", process.pid, "--duration", 0.2, "-o", "out.folded")
+    lab.run(*record, "--duration", 0.2)
     assert "already on" in switch(lab, "attach", process)
     assert "already off" in lab.run(perftramp(), "detach", early).err
 

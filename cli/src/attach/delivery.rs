@@ -4,6 +4,9 @@
 //! allocates nothing, and serves the request between two bytecodes. But only the main thread runs
 //! pending calls, and it may sleep for hours. So a Python thread that is asleep is made to take the GIL
 //! and serve the request there, much as Python runs a signal handler, and then sleeps on.
+//!
+//! Where there are other threads, the sleeper only starts a helper thread for that. The GIL may be long
+//! in coming, and another thread would meanwhile take the signals that are meant to wake the sleeper.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -12,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::MOMENT;
+use super::deadline::{Deadline, MOMENT, wait};
 use super::mailbox::{self, Layout, Mailbox};
 use super::process::{Process, SystemCall};
 use super::target::Target;
@@ -25,16 +28,19 @@ const ROUND: Duration = Duration::from_millis(5);
 const MAIN_ROUNDS: u32 = 20;
 /// How long a request that has started may take beyond the time limit.
 const GRACE: Duration = Duration::from_secs(2);
+/// The stack that a thread must have left to make one small call, and to load and start the library.
+const STACK_TO_CALL: u64 = 16 << 10;
+const STACK_TO_SERVE: u64 = 64 << 10;
 
 pub struct Courier<'a> {
     process: &'a Process,
     target: &'a Target,
     stub: Stub,
-    deadline: Instant,
+    deadline: Deadline,
 }
 
 impl<'a> Courier<'a> {
-    pub fn new(process: &'a Process, target: &'a Target, deadline: Instant) -> Result<Self> {
+    pub fn new(process: &'a Process, target: &'a Target, deadline: Deadline) -> Result<Self> {
         let usable = Stub::code().filter(|_| !x86_64::has_shadow_stack(|it| process.status(it)));
         let code = usable.context(
             "attaching needs a processor with XSAVE and a process without a shadow stack; start it \
@@ -50,7 +56,7 @@ impl<'a> Courier<'a> {
         let Some(mailbox) = self.mailbox()? else { return Ok(None) };
         // An earlier run may have been killed, and have left its request.
         mailbox.withdraw()?;
-        if !wait(self.deadline, || Ok(!mailbox.is_busy()?))? {
+        if !self.deadline.wait(|| Ok(!mailbox.is_busy()?))? {
             return Ok(None);
         }
         let before = mailbox.served()?;
@@ -59,7 +65,7 @@ impl<'a> Courier<'a> {
         let sent = self.send(&mailbox, is_served);
         mailbox.withdraw()?;
         sent?;
-        if !wait(Instant::now() + GRACE, || Ok(!mailbox.is_busy()?))? {
+        if !wait(GRACE, || Ok(!mailbox.is_busy()?))? {
             bail!(
                 "process {} has started on the request but not finished; run this again to see how \
                  it stands",
@@ -77,11 +83,12 @@ impl<'a> Courier<'a> {
         let mut is_asked = false;
         loop {
             let found = Mailbox::find(self.process)?;
-            if found.is_some() || Instant::now() >= self.deadline {
+            if found.is_some() || self.deadline.has_passed() {
                 return Ok(found);
             }
-            is_asked = is_asked || self.divert(self.process.pid, &call, |_| true)?.is_some();
-            sleep(MOMENT);
+            let main = self.process.pid;
+            is_asked = is_asked || self.divert(main, &call, STACK_TO_CALL, |_| true)?.is_some();
+            sleep(if is_asked { MOMENT } else { ROUND });
         }
     }
 
@@ -107,34 +114,43 @@ impl<'a> Courier<'a> {
             earlier = sleeps;
             let pause = if round < 2 * MAIN_ROUNDS { ROUND } else { 10 * ROUND };
             let is_started = || Ok(mailbox.is_busy()? || is_served()?);
-            if wait(Instant::now() + pause, is_started)? || Instant::now() >= self.deadline {
+            if mailbox.has_helper()? || wait(pause, is_started)? || self.deadline.has_passed() {
                 break;
             }
         }
-        wait(self.deadline, is_served).map(drop)
+        self.deadline.wait(is_served).map(drop)
     }
 
-    /// Returns whether the thread was still asleep, and so has been sent.
+    /// Returns whether the thread was still asleep, and so has had its turn.
     fn serve_on(&self, mailbox: &Mailbox, thread: u32) -> Result<bool> {
         mailbox.expect_return()?;
-        let is_safe = |call: Option<_>| call.is_some_and(|call| self.target.is_safe_sleep(call));
-        let is_sent = self.divert(thread, &with_mailbox(self.stub.direct()), is_safe)?.is_some();
-        // Stopping it while it waits for the GIL would make the kernel forget its sleep's time limit.
-        Ok(is_sent && wait(self.deadline, || mailbox.has_returned()).map(|_| true)?)
+        let mut was_asleep = false;
+        let is_safe = |call: Option<_>| {
+            was_asleep = call.is_some_and(|call| self.target.is_safe_sleep(call));
+            was_asleep
+        };
+        let call = with_mailbox(self.stub.direct());
+        if self.divert(thread, &call, STACK_TO_SERVE, is_safe)?.is_some() {
+            // Stopping it while it waits for the GIL would make the kernel forget its sleep's time limit.
+            self.deadline.wait(|| mailbox.has_returned())?;
+        }
+        Ok(was_asleep)
     }
 
     fn queue(&self, mailbox: &Mailbox) -> Result<()> {
         let main = self.process.pid;
         mailbox.expect_return()?;
-        let Some(frame) = self.divert(main, &with_mailbox(self.stub.queue()), |_| true)? else {
+        let call = with_mailbox(self.stub.queue());
+        let Some(frame) = self.divert(main, &call, STACK_TO_CALL, |_| true)? else {
             return Ok(());
         };
         // The function takes the queue's lock, which the thread itself may have held when we stopped it.
-        // That is its only way to sleep, and it has changed nothing by then.
+        // That is its only way to sleep, and it has changed nothing by then. Only we can free it, so
+        // Ctrl-C does not end this wait.
         let is_stuck =
             |call: Option<SystemCall>| call.is_some_and(|it| it.number == libc::SYS_futex);
-        let limit = self.deadline + GRACE;
-        while !wait(Instant::now() + ROUND, || mailbox.has_returned())? && Instant::now() < limit {
+        let limit = self.deadline.time + GRACE;
+        while !wait(ROUND, || mailbox.has_returned())? && Instant::now() < limit {
             let turn_back = || {
                 while_stopped(self.process, main, limit, |stopped| {
                     let is_stuck = is_stuck(stopped.asleep_in()) && !mailbox.has_returned()?;
@@ -155,26 +171,17 @@ impl<'a> Courier<'a> {
         &self,
         thread: u32,
         call: &Call,
+        stack: u64,
         accept: impl FnOnce(Option<SystemCall>) -> bool + Send,
     ) -> Result<Option<u64>> {
-        while_stopped(self.process, thread, self.deadline, |stopped| {
-            let accepted = accept(stopped.asleep_in());
-            Ok(accepted.then(|| stopped.divert(self.process, self.stub, call)).flatten())
+        let (mappings, caught) = (self.process.mappings()?, self.process.caught_signals());
+        while_stopped(self.process, thread, self.deadline.time, |stopped| {
+            let accepted = accept(stopped.asleep_in()) && stopped.has_stack(stack, &mappings);
+            Ok(accepted.then(|| stopped.divert(self.process, self.stub, call, caught)).flatten())
         })
     }
 }
 
 fn with_mailbox(function: u64) -> Call {
     Call { function, arguments: [mailbox::ADDRESS, 0, 0, 0, 0, 0], returned: mailbox::RETURNED }
-}
-
-/// Returns whether `condition` came true by `deadline`.
-pub fn wait(deadline: Instant, condition: impl Fn() -> Result<bool>) -> Result<bool> {
-    while !condition()? {
-        if Instant::now() >= deadline {
-            return Ok(false);
-        }
-        sleep(MOMENT);
-    }
-    Ok(true)
 }

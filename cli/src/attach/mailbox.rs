@@ -34,6 +34,10 @@ pub struct Layout {
     pub returned: u64,
     /// The frame of the detour that is queueing it.
     pub frame: u64,
+    /// Whether the process has more than one thread.
+    pub has_threads: u64,
+    /// The stub sets this when it has started a thread to serve the request.
+    pub has_helper: u64,
     /// Of `serve`, as an `int`.
     pub result: u64,
     /// The text of `dlerror`, if the library could not be loaded.
@@ -46,6 +50,9 @@ pub struct Layout {
     pub add_pending_call: u64,
     pub is_initialized: u64,
     pub this_thread_state: u64,
+    pub has_gil: u64,
+    pub create_thread: u64,
+    pub detach_thread: u64,
     pub take_gil: u64,
     pub release_gil: u64,
     pub symbol: [u8; 32],
@@ -98,6 +105,8 @@ impl<'a> Mailbox<'a> {
         }
         [
             (at!(load_error), 0),
+            (at!(has_threads), (self.0.threads().len() > 1).into()),
+            (at!(has_helper), 0),
             (at!(serve), target.serve.unwrap_or(0)),
             (at!(dlopen), target.dlopen),
             (at!(dlsym), target.dlsym),
@@ -105,6 +114,9 @@ impl<'a> Mailbox<'a> {
             (at!(add_pending_call), target.add_pending_call),
             (at!(is_initialized), target.is_initialized),
             (at!(this_thread_state), target.this_thread_state),
+            (at!(has_gil), target.has_gil),
+            (at!(create_thread), target.create_thread),
+            (at!(detach_thread), target.detach_thread),
             (at!(take_gil), target.take_gil),
             (at!(release_gil), target.release_gil),
             (at!(wanted), self.get(at!(started))? + 1),
@@ -130,6 +142,10 @@ impl<'a> Mailbox<'a> {
 
     pub fn is_queued(&self) -> Result<bool> {
         Ok(self.get(at!(queued))? != 0)
+    }
+
+    pub fn has_helper(&self) -> Result<bool> {
+        Ok(self.get(at!(has_helper))? != 0)
     }
 
     pub fn has_returned(&self) -> Result<bool> {

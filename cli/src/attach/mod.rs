@@ -2,8 +2,9 @@
 //!
 //! We put a stub of a few hundred bytes into the process (`x86_64`), write a request to a `mailbox`
 //! there, and have one `thread` call the stub so that the request is served at a safe point
-//! (`delivery`). The stub loads the library, which does the rest. The process never waits for us.
+//! (`delivery`). The stub loads the library, which does the rest.
 
+mod deadline;
 mod delivery;
 mod mailbox;
 mod process;
@@ -18,21 +19,21 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use self::delivery::{Courier, wait};
+use self::deadline::Deadline;
+use self::delivery::Courier;
 use self::process::Process;
 pub use self::target::NoPython;
 use self::target::Target;
+use crate::perf::Perf;
 use crate::text::tell;
-use crate::{leftovers, library};
+use crate::{kernel, leftovers, library, processes, signals};
 
 const DEFAULT_SECONDS: u32 = 10;
 pub const DEFAULT_LIMIT: Duration = Duration::from_secs(DEFAULT_SECONDS as u64);
-/// The time between two looks at the process.
-const MOMENT: Duration = Duration::from_micros(500);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -54,17 +55,30 @@ pub struct Names {
 }
 
 pub fn attach(Arguments { pid, timeout }: Arguments) -> Result<ExitCode> {
+    signals::catch();
     let names = switch_on(pid, Duration::from_secs(timeout.into()), &settings())?;
-    let (already, mode) = (if names.were_on { " already" } else { "" }, names.mode);
-    let clock = if names.uses_dump { " -k 1" } else { "" };
+    let (already, perf) = (if names.were_on { " already" } else { "" }, perf_command(&names));
     tell(format_args!(
-        "names are{already} on in process {pid}, in {mode} mode; record it with \
-         `perf record{clock} --call-graph dwarf -p {pid}`"
+        "names are{already} on in process {pid}, in {} mode; record it with `{perf} -p {pid}`",
+        names.mode
     ));
     Ok(ExitCode::SUCCESS)
 }
 
+/// The start of a command with which this user can record those names.
+fn perf_command(names: &Names) -> String {
+    let mut words = vec!["perf record"];
+    words.extend(names.uses_dump.then_some("-k 1"));
+    if names.mode != "flat" {
+        words.push("--call-graph dwarf");
+        let limited = kernel::access().ok().filter(|&it| it == kernel::Access::UserOnly);
+        words.extend(limited.and_then(|access| Perf::find().ok()?.flag_for(access)));
+    }
+    words.join(" ")
+}
+
 pub fn detach(Arguments { pid, timeout }: Arguments) -> Result<ExitCode> {
+    signals::catch();
     let were_on = switch_off(pid, Duration::from_secs(timeout.into()))?;
     tell(format_args!("names are{} off in process {pid}", if were_on { "" } else { " already" }));
     Ok(ExitCode::SUCCESS)
@@ -111,9 +125,9 @@ pub fn has_been_attached(pid: u32) -> bool {
     mappings.is_ok_and(|all| all.iter().any(|it| it.addresses.start == mailbox::ADDRESS))
 }
 
-fn reach(pid: u32, limit: Duration) -> Result<(Process, Target, Instant)> {
-    let (deadline, process) = (Instant::now() + limit, Process::open(pid)?);
-    if !wait(deadline, || Ok(process.try_lock()))? {
+fn reach(pid: u32, limit: Duration) -> Result<(Process, Target, Deadline)> {
+    let (deadline, process) = (Deadline::after(limit), Process::open(pid)?);
+    if !deadline.wait(|| Ok(process.try_lock()))? {
         bail!("another perftramp is attaching to process {pid}; wait until it has ended");
     }
     let target = Target::find(&process)?;
@@ -124,7 +138,7 @@ fn reach(pid: u32, limit: Duration) -> Result<(Process, Target, Instant)> {
 fn ask(
     process: &Process,
     target: &Target,
-    deadline: Instant,
+    deadline: Deadline,
     request: &[u8],
 ) -> Result<(bool, String)> {
     let pid = process.pid;
@@ -132,6 +146,7 @@ fn ask(
     match Courier::new(process, target, deadline)?.deliver(&library, request)? {
         Some((..0, text)) => bail!("process {pid} runs on as it was: {text}"),
         Some((result, text)) => Ok((result > 0, text)),
+        None if deadline.is_interrupted() => bail!("interrupted; process {pid} runs on as it was"),
         None => bail!(
             "process {pid} reached no safe point in time, and runs on as it was: it is in a long \
              native call, or is not running Python; try again, or raise --timeout"
@@ -143,8 +158,7 @@ fn ask(
 /// container gets a copy in its `/tmp`, which stays for perf to read.
 fn library_for(process: &Process) -> Result<PathBuf> {
     let library = library::find()?;
-    // SAFETY: geteuid has no preconditions.
-    if process.user()? == unsafe { libc::geteuid() } && process.sees(&library) {
+    if process.user()? == processes::user() && process.sees(&library) {
         return Ok(library);
     }
     let folder = process.path(&format!("root{}", leftovers::MAP_FOLDER));

@@ -19,6 +19,8 @@ pub struct Mapping {
     pub addresses: Range<u64>,
     /// The file's name without its folder, if this maps the start of a file privately.
     pub starts_file: Option<String>,
+    /// Whether this is the stack that the program started on, which grows as needed.
+    pub is_first_stack: bool,
 }
 
 /// The system call that a thread is blocked in.
@@ -92,6 +94,11 @@ impl Process {
         field(self.pid, self.pid, name)
     }
 
+    /// The mask of the signals for which it has a handler.
+    pub fn caught_signals(&self) -> u64 {
+        self.status("SigCgt").and_then(|it| u64::from_str_radix(&it, 16).ok()).unwrap_or(u64::MAX)
+    }
+
     pub fn user(&self) -> Result<u32> {
         let user = self.status("Uid").and_then(|it| it.split_whitespace().nth(1)?.parse().ok());
         user.with_context(|| format!("process {} has ended", self.pid))
@@ -124,7 +131,11 @@ impl Mapping {
             && rights.ends_with('p')
             && (!path.starts_with("/dev/") || path.starts_with("/dev/shm/"));
         let name = path.rsplit_once('/').filter(|_| is_start).map(|(_, name)| name.to_owned());
-        Some(Self { addresses: hex(start)?..hex(end)?, starts_file: name })
+        Some(Self {
+            addresses: hex(start)?..hex(end)?,
+            starts_file: name,
+            is_first_stack: path == "[stack]",
+        })
     }
 }
 

@@ -74,6 +74,10 @@ pub struct Target {
     pub add_pending_call: u64,
     pub is_initialized: u64,
     pub this_thread_state: u64,
+    /// 3.6 makes the GIL only with its second Python thread, and no other thread may enter before.
+    pub has_gil: u64,
+    pub create_thread: u64,
+    pub detach_thread: u64,
     pub take_gil: u64,
     pub release_gil: u64,
     /// The entry point of a copy of the library that the process holds already.
@@ -119,7 +123,8 @@ impl Target {
             })
         };
         let from_libc = |name| {
-            let symbol = named(&["libc.so", "libc-", "libdl"]).find_map(|it| it.export(name));
+            let symbol =
+                named(&["libc.so", "libc-", "libdl", "libpthread"]).find_map(|it| it.export(name));
             symbol.map(|symbol| symbol.start).with_context(|| {
                 format!(
                     "process {pid} has no {name} from glibc; use a build that is linked to glibc"
@@ -143,6 +148,9 @@ impl Target {
             add_pending_call: from_python("Py_AddPendingCall")?,
             is_initialized: from_python("Py_IsInitialized")?,
             this_thread_state: from_python("PyGILState_GetThisThreadState")?,
+            has_gil: from_python("PyEval_ThreadsInitialized")?,
+            create_thread: from_libc("pthread_create")?,
+            detach_thread: from_libc("pthread_detach")?,
             take_gil: from_python("PyGILState_Ensure")?,
             release_gil: from_python("PyGILState_Release")?,
             serve: all().find_map(|it| Some(it.export(super::mailbox::SERVE)?.start)),

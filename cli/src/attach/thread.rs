@@ -11,7 +11,8 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use libc::{c_int, c_uint, user_regs_struct as Registers};
 
-use super::process::{Process, SystemCall, refusal};
+use super::deadline::MOMENT;
+use super::process::{Mapping, Process, SystemCall, refusal};
 use super::x86_64::{self, Call, Stub};
 
 /// The signals of faults, and the two with which glibc cancels threads and changes user ids. A detour
@@ -54,7 +55,7 @@ fn stop(pid: u32, thread: u32, deadline: Instant) -> Result<Option<Stopped>> {
             unsafe { libc::waitpid(thread as i32, &mut status, libc::__WALL | libc::WNOHANG) };
         let signal = libc::WSTOPSIG(status);
         match found {
-            0 if Instant::now() < deadline => std::thread::sleep(super::MOMENT / 20),
+            0 if Instant::now() < deadline => std::thread::sleep(MOMENT / 20),
             ..=0 => return Ok(None),
             _ if !libc::WIFSTOPPED(status) => return Ok(None),
             _ if status >> 16 != libc::PTRACE_EVENT_STOP => {
@@ -85,12 +86,23 @@ impl Stopped {
         x86_64::interrupted_call(&self.registers)
     }
 
+    /// Whether the thread is on its own stack, with `bytes` to spare. A coroutine's stack, or a signal
+    /// handler's, may end anywhere, with other data right below it.
+    pub fn has_stack(&self, bytes: u64, mappings: &[Mapping]) -> bool {
+        let (top, thread_block) = x86_64::stack_and_thread_pointers(&self.registers);
+        mappings.iter().find(|it| it.addresses.contains(&top)).is_some_and(|mapping| {
+            // glibc puts a thread's own data at the upper end of its stack.
+            let is_own = (top..mapping.addresses.end).contains(&thread_block);
+            mapping.is_first_stack || (is_own && top - mapping.addresses.start >= bytes)
+        })
+    }
+
     /// Has the thread make `call` when it goes on. Returns the address of the detour's frame, or `None`
     /// if nothing has changed, because the stack has no room just now or the thread has been killed.
-    pub fn divert(&self, process: &Process, stub: Stub, call: &Call) -> Option<u64> {
+    pub fn divert(&self, process: &Process, stub: Stub, call: &Call, caught: u64) -> Option<u64> {
         let mut mask = 0_u64;
         request(libc::PTRACE_GETSIGMASK, self.thread, 8, &raw mut mask as usize).ok()?;
-        let detour = stub.detour(&self.registers, mask, call);
+        let detour = stub.detour(&self.registers, mask, caught, call);
         process.write(detour.address, &detour.frame).ok()?;
         self.set(&detour.registers)?;
         let held =

@@ -24,6 +24,8 @@ const DIRECTION_FLAG: u64 = 1 << 10;
 /// The kernel's results for a system call that it is going to start again.
 const RESTARTS: [i64; 3] = [-512, -513, -514];
 const RESUMES: i64 = -516;
+/// The one of them that no signal turns into `EINTR`.
+const ALWAYS_RESTARTS: i64 = -513;
 const SYSCALL_LENGTH: u64 = 2;
 
 /// The words of a detour's frame, on the thread's stack. The registers to go back to follow them.
@@ -32,8 +34,8 @@ mod word {
     pub const ERRNO_LOCATION: usize = 1;
     pub const RETURNED: usize = 2;
     pub const SIGNAL_MASK: usize = 3;
-    /// How far back the thread goes to repeat a system call, or zero.
-    pub const REWIND: usize = 4;
+    /// The signals that end the system call which the thread is to repeat, if there is one.
+    pub const WAKING: usize = 4;
     pub const ARGUMENTS: usize = 5;
     pub const RAX: usize = 11;
     pub const RIP: usize = RAX + 16;
@@ -80,19 +82,15 @@ global_asm!(
     "jz 2f",
     "mov byte ptr [rax], 1",
     "2:",
-    // A signal that came meanwhile would have ended the thread's sleep, and so it must.
+    // A handled signal that came meanwhile would have ended the thread's sleep, and so it must.
     "mov rdi, rsp",
     "mov esi, 8",
     "mov eax, {sigpending}",
     "syscall",
-    "mov rax, [rbx + 8*{signal_mask}]",
-    "not rax",
+    "mov rax, [rbx + 8*{waking}]",
     "and rax, [rsp]",
     "jz 3f",
-    "mov rax, [rbx + 8*{rewind}]",
-    "test eax, eax",
-    "jz 3f",
-    "add [rbx + 8*{saved_rip}], rax",
+    "add qword ptr [rbx + 8*{saved_rip}], {syscall_length}",
     "mov qword ptr [rbx + 8*{saved_rax}], -{eintr}",
     "3:",
     "mov edi, {set_mask}",
@@ -141,6 +139,31 @@ global_asm!(
     "call [rbx + {this_thread_state}]",
     "test rax, rax",
     "jz 5f",
+    "cmp byte ptr [rbx + {has_threads}], 0",
+    "je 24f",
+    "call [rbx + {has_gil}]",
+    "test eax, eax",
+    "jz 24f",
+    "push rax",
+    "push rax",
+    "mov rdi, rsp",
+    "xor esi, esi",
+    "lea rdx, [rip + 23f]",
+    "mov rcx, rbx",
+    "call [rbx + {create_thread}]",
+    "pop rdi",
+    "pop rcx",
+    "test eax, eax",
+    "jnz 24f",
+    "call [rbx + {detach_thread}]",
+    "mov byte ptr [rbx + {has_helper}], 1",
+    "jmp 5f",
+
+    // The helper thread, which inherits the detour's signal mask.
+    "23:",
+    "push rbx",
+    "mov rbx, rdi",
+    "24:",
     "call [rbx + {take_gil}]",
     "push rax",
     "push rax",
@@ -202,7 +225,8 @@ global_asm!(
     errno_location = const word::ERRNO_LOCATION,
     returned = const word::RETURNED,
     signal_mask = const word::SIGNAL_MASK,
-    rewind = const word::REWIND,
+    waking = const word::WAKING,
+    syscall_length = const SYSCALL_LENGTH,
     arguments = const word::ARGUMENTS,
     saved_rax = const word::RAX,
     saved_rip = const word::RIP,
@@ -227,6 +251,11 @@ global_asm!(
     add_pending_call = const offset_of!(Layout, add_pending_call),
     is_initialized = const offset_of!(Layout, is_initialized),
     this_thread_state = const offset_of!(Layout, this_thread_state),
+    has_threads = const offset_of!(Layout, has_threads),
+    has_helper = const offset_of!(Layout, has_helper),
+    has_gil = const offset_of!(Layout, has_gil),
+    create_thread = const offset_of!(Layout, create_thread),
+    detach_thread = const offset_of!(Layout, detach_thread),
     take_gil = const offset_of!(Layout, take_gil),
     release_gil = const offset_of!(Layout, release_gil),
     symbol = const offset_of!(Layout, symbol),
@@ -283,13 +312,13 @@ impl Stub {
         self.address + offset(&raw const perftramp_stub_queue) as u64
     }
 
-    /// The function that takes the GIL and serves the mailbox.
+    /// The function that takes the GIL and serves the mailbox, or starts a helper thread to do so.
     pub fn direct(self) -> u64 {
         self.address + offset(&raw const perftramp_stub_direct) as u64
     }
 
-    /// For a thread that has stopped with `now` and `signal_mask`.
-    pub fn detour(self, now: &Registers, signal_mask: u64, call: &Call) -> Detour {
+    /// For a thread that has stopped with `now` and `signal_mask`, and has handlers for `caught`.
+    pub fn detour(self, now: &Registers, signal_mask: u64, caught: u64, call: &Call) -> Detour {
         // The kernel would restart an interrupted system call as the thread goes on; now we must.
         let (rewind, rax) = match now.rax as i64 {
             _ if (now.orig_rax as i64) < 0 => (0, now.rax),
@@ -297,8 +326,10 @@ impl Stub {
             result if RESTARTS.contains(&result) => (SYSCALL_LENGTH, now.orig_rax),
             _ => (0, now.rax),
         };
+        let can_wake = rewind != 0 && now.rax as i64 != ALWAYS_RESTARTS;
+        let waking = if can_wake { caught & !signal_mask } else { 0 };
         let words = [
-            &[call.function, self.errno_location, call.returned, signal_mask, rewind][..],
+            &[call.function, self.errno_location, call.returned, signal_mask, waking][..],
             &call.arguments,
             &[rax, now.rbx, now.rcx, now.rdx, now.rsi, now.rdi, now.rbp, now.r8, now.r9, now.r10],
             &[now.r11, now.r12, now.r13, now.r14, now.r15, now.eflags, now.rip - rewind],
@@ -325,6 +356,10 @@ impl Stub {
 /// The stack of the function that a thread is in, on the detour whose frame is at `frame`.
 pub fn stack_of_call(now: &Registers, frame: u64) -> Range<u64> {
     now.rsp..((frame - u64::from(VECTOR_BYTES)) & !63) - 16
+}
+
+pub fn stack_and_thread_pointers(now: &Registers) -> (u64, u64) {
+    (now.rsp, now.fs_base)
 }
 
 /// The registers with which a thread's sleep ends as if by a signal.

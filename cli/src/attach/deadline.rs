@@ -1,0 +1,53 @@
+//! Waiting for the process, which is done by looking again and again.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::signals;
+
+/// The time between two looks at the process.
+pub const MOMENT: Duration = Duration::from_micros(500);
+
+/// When to give up: at a time, or at the next Ctrl-C. An earlier one may be why we are detaching.
+#[derive(Clone, Copy)]
+pub struct Deadline {
+    pub time: Instant,
+    earlier_signals: u32,
+}
+
+impl Deadline {
+    pub fn after(limit: Duration) -> Self {
+        Self { time: Instant::now() + limit, earlier_signals: signals::count() }
+    }
+
+    pub fn is_interrupted(self) -> bool {
+        signals::count() != self.earlier_signals
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.is_interrupted() || Instant::now() >= self.time
+    }
+
+    /// Returns whether `condition` came true in time.
+    pub fn wait(self, condition: impl Fn() -> Result<bool>) -> Result<bool> {
+        wait_unless(|| self.has_passed(), condition)
+    }
+}
+
+/// Returns whether `condition` came true within `limit`, which no signal cuts short.
+pub fn wait(limit: Duration, condition: impl Fn() -> Result<bool>) -> Result<bool> {
+    let start = Instant::now();
+    wait_unless(|| start.elapsed() >= limit, condition)
+}
+
+fn wait_unless(is_over: impl Fn() -> bool, condition: impl Fn() -> Result<bool>) -> Result<bool> {
+    while !condition()? {
+        if is_over() {
+            return Ok(false);
+        }
+        sleep(MOMENT);
+    }
+    Ok(true)
+}
