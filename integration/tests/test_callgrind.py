@@ -26,6 +26,7 @@ class Profile:
         assert annotated.err == ""
         self.text = annotated.out
         self.own, self.calls, self.spent = Counter(), Counter(), Counter()
+        self.python = set(re.findall(r":py::([^:]+):", self.text))
         for row in filter(None, map(ROW.fullmatch, self.text.splitlines())):
             name = row[3].partition(":py::")[2].partition(":")[0] or row[3].partition(":")[2]
             if row[2] == "*":
@@ -55,7 +56,7 @@ def check_layers(profile):
     turns = {"a": 20 * 1000, "b": 40 * 2000, "c": 120 * 3000}
     each = [profile.own[name] / count for name, count in turns.items()]
     assert max(each) / min(each) < 1.15, each
-    assert not profile.reached_from("c") & {"a", "b", "c"}
+    assert not profile.reached_from("c") & profile.python
     for caller, name in edges:
         below = sum(cost for (source, _), cost in profile.spent.items() if source == name)
         assert profile.spent[caller, name] == pytest.approx(profile.own[name] + below, rel=0.001)
@@ -88,7 +89,7 @@ def test_a_stripped_interpreter_gives_the_same_edges(lab):
     assert any(name.startswith("0x") for name in profile.reached_from("c"))
     edges = [("<module>", "a"), ("a", "b"), ("b", "c")]
     assert [profile.calls[edge] for edge in edges] == [20, 40, 120]
-    assert not profile.reached_from("c") & {"a", "b", "c"}
+    assert not profile.reached_from("c") & profile.python
 
 
 @pytest.mark.parametrize("version", ["3.6", pytest.param("3.11", marks=pytest.mark.long)])

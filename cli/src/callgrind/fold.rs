@@ -6,7 +6,8 @@
 //!
 //! A *bridge* is a C function on the way from one Python function, its *owner*, to another. One that is
 //! mere plumbing becomes part of its owner. Any other stays, once for each owner: `builtin_sum'total`.
-//! All other functions lose their callers' names again. No cost is lost or counted twice.
+//! One whose owner is out of sight is still kept apart from the calls of it that lead to no Python
+//! function: `object_vacall'...`. All other functions lose their callers' names again. No cost is lost or counted twice.
 
 use std::collections::{HashMap, HashSet};
 
@@ -59,22 +60,30 @@ enum Role<'a> {
     Python(&'a PythonFunction),
     PartOf(&'a PythonFunction),
     BridgeOf(&'a PythonFunction),
+    /// It leads to Python, and none of the callers that we know is a Python function.
+    Bridge,
     Native,
 }
 
 /// Adds `raw` to `result`, and returns the number of Python functions that ran.
 pub fn fold(raw: &Graph, trampolines: &Trampolines, result: &mut Graph) -> usize {
     let roles = roles(raw, trampolines);
+    let own_name = |function| frames(raw, function).next().unwrap_or_default();
+    let natives = roles.iter().filter(|(_, role)| matches!(role, Role::Native));
+    let natives: HashSet<_> = natives.map(|(&it, _)| (it.object, own_name(it))).collect();
     let mut renamed = HashMap::new();
     for (&function, role) in &roles {
-        let own = frames(raw, function).next().unwrap_or_default();
+        let own = own_name(function);
         let [object, file] = [function.object, function.file].map(|text| raw.texts.get(text));
         let (object, file, name, line) = match role {
             Role::Python(it) | Role::PartOf(it) => {
                 (PYTHON_OBJECT, &*it.file, it.name.clone(), Some(it.line))
             }
             Role::BridgeOf(owner) => (object, file, [own, owner.qualname()].join(&b'\''), None),
-            Role::Native => (object, file, own.to_vec(), None),
+            Role::Bridge if natives.contains(&(function.object, own)) => {
+                (object, file, [own, b"'..."].concat(), None)
+            }
+            Role::Bridge | Role::Native => (object, file, own.to_vec(), None),
         };
         let [object, file, name] = [object, file, &name].map(|text| result.texts.add(text));
         renamed.insert(function, (Function { object, file, name }, line));
@@ -133,6 +142,7 @@ fn roles<'a>(raw: &Graph, trampolines: &'a Trampolines) -> HashMap<Function, Rol
     };
 
     let mut roles: HashMap<_, _> = callers.keys().map(|&it| (it, Role::Native)).collect();
+    roles.extend(leading_to_python.iter().map(|&it| (it, Role::Bridge)));
     let mut owned: Vec<_> =
         leading_to_python.into_iter().filter_map(|it| Some((owner(it)?, it))).collect();
     // Callers first, since only what its owner calls directly can be made a part of it.
