@@ -59,13 +59,22 @@ def test_3_12_without_frame_pointers_is_told_its_limit(lab):
     assert "only the innermost" in finding(done, "note", "stacks")
 
 
-@pytest.mark.parametrize(
-    "name, topic, words",
-    [("3.8", "names", "not installed.*pip install"), ("2.7", "interpreter", "2.7.*use CPython 3")],
-)
-def test_an_interpreter_that_cannot_give_names_fails(lab, name, topic, words):
-    done = lab.run(perftramp(), "doctor", "--python", provisioned(f"python/{name}"), status=1)
-    assert re.search(words, finding(done, "FAIL", topic))
+def test_an_interpreter_without_the_package_is_told_to_use_run(lab):
+    doctor = [perftramp(), "doctor", "--python", provisioned("python/3.8")]
+    done = lab.run(*doctor)
+    assert re.search("not installed.*pip install", finding(done, "note", "names"))
+    assert "every Python caller" in finding(done, "ok", "stacks")
+    assert "\n    perftramp run -- perf record --call-graph dwarf " in done.out
+    assert "PERFTRAMP_MODE=flat" in done.out
+
+    done = lab.run(*doctor, env={"PERFTRAMP_MODE": "depe"}, status=1)
+    assert 'PERFTRAMP_MODE is "depe"' in finding(done, "note", "names")
+    assert "no Python names" in finding(done, "FAIL", "stacks")
+
+
+def test_an_interpreter_that_cannot_give_names_fails(lab):
+    done = lab.run(perftramp(), "doctor", "--python", provisioned("python/2.7"), status=1)
+    assert re.search("2.7.*use CPython 3", finding(done, "FAIL", "interpreter"))
     assert "perf record" not in done.out
 
 

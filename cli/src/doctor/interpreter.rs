@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::findings::Findings;
-use super::probe::Facts;
+use super::probe::{Facts, Probe};
 use crate::text::quoted;
 
-pub fn check(findings: &mut Findings, python: &Path, facts: &Facts) {
+pub fn check(findings: &mut Findings, python: &Path, probe: &mut Probe, facts: &Facts) {
     let (python, [major, minor, micro]) = (quoted(python), facts.version);
     let what = format!("{python} is {} {major}.{minor}.{micro}", facts.implementation);
     if facts.implementation != "CPython" || facts.version < [3, 6, 0] {
@@ -16,7 +16,11 @@ pub fn check(findings: &mut Findings, python: &Path, facts: &Facts) {
     if facts.version >= [3, 12, 0] {
         return check_own_support(findings, facts);
     }
-    check_package(findings, &python, facts);
+    if facts.needs_preload() {
+        check_preload(findings, &python, probe);
+    } else {
+        check_package(findings, &python, facts);
+    }
     if ([3, 11, 0]..[3, 11, 4]).contains(&facts.version) {
         findings.note(
             "interpreter",
@@ -43,14 +47,28 @@ fn check_own_support(findings: &mut Findings, facts: &Facts) {
     }
 }
 
+fn how_to_install(python: &str) -> String {
+    format!("run `{python} -m pip install` on perftramp's wheel or source folder")
+}
+
+fn check_preload(findings: &mut Findings, python: &str, probe: &mut Probe) {
+    let Some(complaints) = findings.require("names", probe.preload()) else { return };
+    findings.note(
+        "names",
+        format!(
+            "perftramp is not installed in this interpreter, so names need `perftramp record`, `run` \
+             or `attach`; for the switches and the API, {}",
+            how_to_install(python)
+        ),
+    );
+    complaints.iter().for_each(|complaint| findings.note("names", complaint));
+}
+
 fn check_package(findings: &mut Findings, python: &str, facts: &Facts) {
-    let install = format!("run `{python} -m pip install` on perftramp's wheel or source folder");
+    let install = how_to_install(python);
     let Some(status) = &facts.status else {
-        let cause = match &facts.import_error {
-            Some(error) => format!("perftramp cannot be imported: {error}"),
-            None => "perftramp is not installed in this interpreter".to_owned(),
-        };
-        return findings.fail("names", format!("{cause}; {install}"));
+        let error = facts.import_error.as_deref().unwrap_or_default();
+        return findings.fail("names", format!("perftramp cannot be imported: {error}; {install}"));
     };
     if !facts.active {
         return match status.reason.as_deref() {

@@ -32,10 +32,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let python = arguments.python.unwrap_or_else(default_python);
     let findings = &mut Findings::default();
 
-    let probe = findings.require("files", Probe::new(&python));
+    let mut probe = findings.require("files", Probe::new(&python));
     let facts = probe.as_ref().and_then(|probe| findings.require("interpreter", probe.facts()));
-    if let Some(facts) = &facts {
-        interpreter::check(findings, &python, facts);
+    if let (Some(probe), Some(facts)) = (&mut probe, &facts) {
+        interpreter::check(findings, &python, probe, facts);
     }
     let perf = machine::check_perf(findings);
     let access = findings.require("permissions", kernel::access());
@@ -52,16 +52,16 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
                 findings.fail("stacks", format!("{error}; check that `perf record true` works"));
                 None
             });
-            method.map(|method| (method, method.flags(&perf, access)))
+            method.map(|method| (method, method.flags(&perf, access), facts))
         }
         _ => None,
     };
     signals::check()?;
-    let Some((method, flags)) = method else {
+    let Some((method, flags, facts)) = method else {
         writeln!(io::stdout(), "\nProfiling cannot work until each FAIL is put right.")?;
         return Ok(ExitCode::FAILURE);
     };
-    print_commands(&python, method, &flags)?;
+    print_commands(&python, &facts, method, &flags)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -122,16 +122,24 @@ fn choose(
     Ok(with_names)
 }
 
-fn print_commands(python: &Path, method: Method, flags: &[&str]) -> io::Result<()> {
-    let (switch, flags, python) = (method.switch(), flags.join(" "), quoted(python));
+fn print_commands(python: &Path, facts: &Facts, method: Method, flags: &[&str]) -> io::Result<()> {
+    let (flags, python) = (flags.join(" "), quoted(python));
+    let switch = match facts.needs_preload() {
+        true => "perftramp run --".to_owned(),
+        false => format!("{}=1", method.switch()),
+    };
     let mut out = io::stdout();
     writeln!(out, "\nFor a flame graph of app.py:\n\n    perftramp record -- {python} app.py")?;
     writeln!(out, "\nWith perf alone:\n")?;
-    writeln!(out, "    {switch}=1 perf record {flags} -- {python} app.py")?;
+    writeln!(out, "    {switch} perf record {flags} -- {python} app.py")?;
     if method == Method::JitDump {
         writeln!(out, "    perf inject --jit -i perf.data -o perf.jit.data")?;
-        writeln!(out, "    perf report -i perf.jit.data")
+        writeln!(out, "    perf report -i perf.jit.data")?;
     } else {
-        writeln!(out, "    perf report")
+        writeln!(out, "    perf report")?;
     }
+    if facts.version < [3, 12, 0] {
+        writeln!(out, "\nWith PERFTRAMP_MODE=flat, hot functions are named with no call graph.")?;
+    }
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! Running `probe.py` in the user's interpreter, alone or under perf, and leaving nothing behind.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
@@ -9,9 +10,9 @@ use serde::Deserialize;
 use tempfile::TempDir;
 
 use crate::kernel::Access;
-use crate::leftovers;
 use crate::perf::Perf;
 use crate::text::{last_words, quoted};
+use crate::{leftovers, library};
 
 const BUSY_THREAD: &str = "perftramp-trial";
 const CHAIN: [&str; 3] = ["leaf", "middle", "outer"];
@@ -34,6 +35,15 @@ pub struct Status {
     pub mode: Option<String>,
     pub images: Vec<String>,
     pub problems: Vec<String>,
+}
+
+impl Facts {
+    /// Whether names can come only from `perftramp run`.
+    pub fn needs_preload(&self) -> bool {
+        let is_ours = ([3, 6, 0]..[3, 12, 0]).contains(&self.version);
+        let is_absent = self.status.is_none() && self.import_error.is_none();
+        self.implementation == "CPython" && is_ours && is_absent
+    }
 }
 
 /// One way to record.
@@ -82,6 +92,7 @@ impl Trial {
 pub struct Probe<'a> {
     python: &'a Path,
     folder: TempDir,
+    preloading: Vec<(&'static str, OsString)>,
 }
 
 /// A run of the probe. Its files go when this does.
@@ -108,9 +119,17 @@ impl<'a> Probe<'a> {
             fs::write(it.path().join("probe.py"), include_str!("probe.py")).map(|()| it)
         });
         match folder {
-            Ok(folder) => Ok(Self { python, folder }),
+            Ok(folder) => Ok(Self { python, folder, preloading: Vec::new() }),
             Err(error) => bail!("cannot run a trial: {error}; set TMPDIR to a writable folder"),
         }
+    }
+
+    /// Loads the library into every later run, as `perftramp run` does. Returns what it complains of.
+    pub fn preload(&mut self) -> Result<Vec<String>> {
+        self.preloading = library::preloading()?;
+        let run = self.run(Command::new(self.python), Method::Dwarf, false)?;
+        let said = String::from_utf8_lossy(&run.0.stderr);
+        Ok(said.lines().filter_map(|it| it.strip_prefix("perftramp: ")).map(String::from).collect())
     }
 
     fn run(&self, mut command: Command, method: Method, busy: bool) -> std::io::Result<Run> {
@@ -119,6 +138,7 @@ impl<'a> Probe<'a> {
             .arg(self.folder.path().join("probe.py"))
             .args(busy.then_some(BUSY_THREAD));
         command.env_remove(Method::JitDump.switch()).env(method.switch(), "1");
+        command.envs(self.preloading.iter().cloned());
         command.stdin(Stdio::null()).output().map(Run)
     }
 
