@@ -1,4 +1,4 @@
-"""A small program to count: a calls b, b calls c, and each call of them loops as often as it says."""
+"""A small program to count: a calls b, b calls c, and each loops as often as it says."""
 
 
 def c() -> None:

@@ -1,4 +1,4 @@
-"""A program to attach to: a worker thread serves customers until Ctrl-C, while the main one sleeps."""
+"""A program to attach to: a thread serves customers until Ctrl-C, while the main one sleeps."""
 
 import itertools
 import os

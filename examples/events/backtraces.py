@@ -1,9 +1,13 @@
 """Prints the mixed Python and C backtrace of each event: perf script -s backtraces.py"""
 
 import os
+import signal
 from typing import Any, Dict
 
 Fields = Dict[str, Any]
+
+# So that perf ends quietly when `head` or `less` has seen enough.
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 
 def describe(frame: Fields) -> str:
@@ -16,10 +20,10 @@ def describe(frame: Fields) -> str:
 
 def process_event(event: Fields) -> None:
     """perf calls this for each event that is not a tracepoint."""
-    print(f"{event['ev_name']} in thread {event['sample']['tid']}")
-    for frame in event["callchain"]:
-        print(f"    {describe(frame)}")
-    print()
+    frames = [f"    {describe(frame)}" for frame in event["callchain"]]
+    # perftramp's own events: it writes each function's name at the first call.
+    if not any("perftramp::" in frame for frame in frames):
+        print(f"{event['ev_name']} in thread {event['sample']['tid']}", *frames, "", sep="\n")
 
 
 def trace_unhandled(name: str, context: object, fields: Fields, event: Fields) -> None:

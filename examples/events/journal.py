@@ -1,4 +1,4 @@
-"""A program whose functions each cause one kind of event: writes, page faults, or calls of getenv."""
+"""Each function here causes one kind of event: writes, page faults, or calls of getenv."""
 
 import ctypes
 import mmap

@@ -19,8 +19,8 @@ from support.install import (
     python_without_wheel,
 )
 from support.lab import MAP, map_path
-from support.perf import assert_nearly_all
-from support.preload import bare, library, libpython, linked, plain_c
+from support.perf import CPU_CLOCK, assert_nearly_all
+from support.preload import bare, libpython, library, linked, plain_c
 
 PLUGIN = PROGRAMS / "plugin.py"
 CHAIN = ["<module>", "Tool.apply", "leaf"]
@@ -38,12 +38,14 @@ def names(lab, done):
 
 def test_a_hosts_own_frames_stand_above_the_python_ones(lab, perf, version):
     host = compiled(ROOT / "examples/embedding/host.c", version, embed=True)
-    perf.record(MAP, perftramp(), "run", "--", host, PLUGIN, env=OFF)
+    perf.data = lab.folder / "perf.data"
+    record = [perf.program, "record", "--no-bpf-event", "-N", *CPU_CLOCK, *MAP.record]
+    run(lab, *record, "-o", perf.data, "--", host, PLUGIN)
     samples = perf.busy()
     lab.pids.update(it.pid for it in samples)
     above = [it.frames[: it.frames.index(it.python[0])] if it.python else [] for it in samples]
     assert_nearly_all([it.chain for it in samples], CHAIN)
-    assert_nearly_all(["main" in frames and "run_plugin" in frames for frames in above], True)
+    assert_nearly_all([{"_start", "main", "run_plugin"} <= set(it) for it in above], True)
 
 
 def test_record_reaches_an_embedded_interpreter(lab):
@@ -88,9 +90,9 @@ def test_without_a_switch_the_preload_does_nothing(lab):
     assert not map_path(done.pid).exists()
 
 
-def test_a_forked_child_that_calls_nothing_has_its_own_map(lab):
+def test_a_forked_child_that_calls_nothing_and_has_no_image_gets_its_own_map(lab):
     code = "import os\nif os.fork() == 0: os.write(1, b'%d' % os.getpid()); os._exit(0)\nos.wait()"
-    child = int(run(lab, bare("3.8"), "-c", code).out)
+    child = int(run(lab, bare("3.8"), "-c", code, env={"PERFTRAMP_IMAGE": "0"}).out)
     lab.pids.add(child)
     assert "py::<module>:<string>" in names_in_output(lab, MAP, child)
 

@@ -35,7 +35,7 @@ def tracing():
 
 @pytest.fixture
 def event(request, lab, perf, tracing):
-    """The name for perf. A probe is set on a private copy of libc, so it touches no other process."""
+    """The name for perf. A probe is on a private copy of libc, so no other process meets it."""
     if request.param != "uprobe":
         yield request.param, {}
         return
@@ -59,8 +59,8 @@ def assert_counts(found, kind):
 def test_the_handler_prints_each_events_mixed_backtrace(lab, perf, tracing, version, event, kind):
     name, env = event
     record = ["record", "--no-bpf-event", "-N", "-m", "32M", "-c", "1", "--call-graph", "dwarf"]
-    program = [perftramp(), "run", bare(version), "-S", JOURNAL]
-    lab.run(*tracing, perf.program, *record, "-o", "perf.data", "-e", name, "--", *program, env=env)
+    record = [perftramp(), "run", "--", perf.program, *record, "-o", "perf.data", "-e", name]
+    lab.run(*tracing, *record, "--", bare(version), "-S", JOURNAL, env=env)
     lab.pids.update(int(it.name.split("-")[1]) for it in lab.files.iterdir())
     need(
         "libpython: [ on" in check([perf.program, "version", "--build-options"]), "perf with Python"
@@ -80,9 +80,11 @@ def test_record_counts_by_event(lab, tracing, event, kind):
     name, env = event
     record = [perftramp(), "record", "--event", name, "-o", "out.folded"]
     record += ["--perf-arg=-c1"] if kind == "page-faults" else []
-    lab.run(*tracing, *record, "--", bare("3.9"), "-S", JOURNAL, env=env)
+    done = lab.run(*tracing, *record, "--", bare("3.9"), "-BS", JOURNAL, env=env)
     found = Counter()
     for stack, count in read_folded(lab.folder / "out.folded").items():
         python = functions(frame for frame in stack if JOURNAL.name in frame)
         found.update(dict.fromkeys(python[-1:], count))
     assert_counts(found, kind)
+    if kind == WRITES:
+        assert "40 samples" in done.err and "own work are left out" in done.err

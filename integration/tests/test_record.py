@@ -173,8 +173,10 @@ def test_lines_and_depth(command):
 def test_rate_and_event(command):
     _, stacks = command.record([command.python, PROGRAMS / "chain.py"], "--rate", 200)
     assert 24 <= weight_under(stacks, "leaf") <= 45
-    _, stacks = command.record(command.profiled("faults"), "-e", "page-faults", "--perf-arg=-c10")
+    _, stacks = command.record(command.profiled("faults"), "-e", "page-faults")
     assert weight_under(stacks, "faults", "touch") == pytest.approx(500, abs=40)
+    done, _ = command.record([command.python, PROGRAMS / "chain.py"], "--perf-arg=-c5000000")
+    assert 24 <= int(re.search(r"(\d+) samples", done.err)[1]) <= 90
 
 
 @pytest.mark.parametrize(
@@ -211,6 +213,29 @@ def test_the_printed_command_makes_the_recording(lab, command):
     assert weight_under(command.report()[1], *CHAIN) > MOST_OF_A_LEAF
 
 
+@pytest.mark.parametrize("flags, mode", [(["--mode=flat"], None), ([], " Flat")])
+def test_flat_mode_is_recorded_without_a_call_graph(command, flags, mode):
+    words, env = [*flags, "--", command.python, PROGRAMS / "chain.py"], {"PERFTRAMP_MODE": mode}
+    done = command.run("record", "-f", "table", *words, env=env)
+    assert re.search(r"^  self  function\n *[\d.]+%  leaf \(", done.out, re.M), done.out
+    assert warnings(done) == ""
+
+
+def test_a_running_process_is_recorded_in_flat_mode(lab, command):
+    target = lab.start(*command.profiled("forever"))
+    target.read_line()
+    done = command.run("record", "-p", target.pid, "-d", 1, "--mode=flat", "-f", "table")
+    assert "  self  function\n" in done.out and "%  leaf (" in done.out
+    advice = command.run("attach", target.pid, env={"PERFTRAMP_MODE": "flat"}).err
+    assert f"`perf record -p {target.pid}`" in advice
+
+
+def test_flat_mode_says_when_it_names_little(command):
+    unnamed = "import perftramp\nperftramp.deactivate()\nexec('for _ in range(10**7): pass')"
+    done, _ = command.record([command.python, "-c", unnamed], "--mode=flat")
+    assert re.search(r"\d+% of the time in bytecode has no Python name", warnings(done))
+
+
 @pytest.mark.parametrize(
     "arguments, status, words",
     [
@@ -222,6 +247,7 @@ def test_the_printed_command_makes_the_recording(lab, command):
         (["--keep-data", "out.svg", "--", "touch", "ran"], 1, "name the same file"),
         (["--keep-data", "no/where", "--", "touch", "ran"], 1, "folder does not exist"),
         (["--lines", "--mode=mixed", "--", "touch", "ran"], 1, "only deep mode has lines"),
+        (["--lines", "--mode=flat", "--", "touch", "ran"], 1, "only deep mode has lines"),
         (["--duration=nan", "--", "touch", "ran"], 2, "number of seconds"),
         (["--rate", 1, "--", "true"], 1, "no samples.*next to no CPU time"),
         (["--rate", 1, "--", "sh", "-c", "exit 3"], 3, "no samples"),

@@ -65,6 +65,16 @@ def test_a_map_alone_in_another_users_recording(lab):
     assert weight_under(command.report("--python-only")[1], *CHAIN) > 120
 
 
+def test_without_stacks_the_table_is_one_list_of_the_functions_that_ran(command):
+    stock(command, Setup("plain", record=()))
+    table = command.run("report").out
+    *rows, python = re.findall(r"^ *([\d.]+)%  (.*)", table, re.M)
+    assert "\n  self  function\n" in table and "(thread)" not in table
+    assert rows[0][1].startswith("_PyEval_EvalFrameDefault (")
+    assert sum(float(share) for share, _ in rows) == pytest.approx(100, abs=3)
+    assert python[1] == "in Python functions' own bytecode" and float(python[0]) < 5
+
+
 def test_events_are_not_mixed(command):
     events = ["-e", "cpu-clock/freq=999/", "-e", "page-faults/period=10/"]
     stock(command, DEEP, *events, program=command.profiled("faults"))
@@ -107,7 +117,7 @@ def test_lost_samples_are_reported(command):
     "setup, env, words",
     [
         (MAP, {"PYTHONPERFSUPPORT": "0"}, "no Python frames; record with PYTHONPERFSUPPORT=1"),
-        (Setup("flat", record=()), {}, "no stacks.*--call-graph dwarf"),
+        (Setup("plain", record=()), {}, "no stacks.*--call-graph dwarf.*PERFTRAMP_MODE=flat"),
         (Setup("no clock", "perf_jit"), {}, "jitdump are left out.*-k 1"),
         (DEEP, {"PERFTRAMP_MAX_NODES": "4"}, "<more callers>.*PERFTRAMP_MAX_NODES"),
         (DEEP, {"PERFTRAMP_MAX_NAMES": "4"}, "<too many names>.*PERFTRAMP_MAX_NAMES"),

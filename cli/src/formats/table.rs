@@ -1,5 +1,5 @@
 //! A table for the terminal: each Python function's self and total share, and under it the native
-//! functions in which its self time was spent.
+//! functions in which its self time was spent. Without callers, it is one list of both kinds.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -27,6 +27,35 @@ struct Row {
 }
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "{}: {}\n", profile.title, profile.summary())?;
+    if profile.has_callers { write_nested(profile, out) } else { write_flat(profile, out) }
+}
+
+fn write_flat(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    let (mut weights, mut in_python) = (HashMap::<String, u64>::new(), 0);
+    for stack in &profile.stacks {
+        let Some(leaf) = stack.frames.last().map(|&id| &profile.frames[id]) else { continue };
+        *weights.entry(leaf.function()).or_default() += stack.tally.weight;
+        in_python += if leaf.frame.is_python() { stack.tally.weight } else { 0 };
+    }
+    let mut rows: Vec<_> = weights.into_iter().map(|(name, it)| (Reverse(it), name)).collect();
+    rows.sort();
+
+    let whole = profile.total().weight.max(1) as f64;
+    let percent = |weight: u64| 100.0 * weight as f64 / whole;
+    let (shown, rest) = rows.split_at(rows.partition_point(|(it, _)| percent(it.0) >= LEAST_SELF));
+    writeln!(out, "  self  function")?;
+    for (weight, name) in shown {
+        writeln!(out, "{:5.1}%  {name}", percent(weight.0))?;
+    }
+    if !rest.is_empty() {
+        let own = percent(rest.iter().map(|(weight, _)| weight.0).sum());
+        writeln!(out, "{own:5.1}%  in {} more", rest.len())?;
+    }
+    writeln!(out, "\n{:5.1}%  in Python functions' own bytecode", percent(in_python))
+}
+
+fn write_nested(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     // Frames that differ only in their line are one function.
     let mut names = IndexSet::new();
     let functions: Vec<_> =
@@ -39,7 +68,7 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let percent = |weight: u64| 100.0 * weight as f64 / whole;
     let (shown, rest): (Vec<_>, Vec<_>) = (rows.iter())
         .partition(|(_, row)| percent(row.own) >= LEAST_SELF || percent(row.total) >= LEAST_TOTAL);
-    writeln!(out, "{}: {}\n\n  self   total  function", profile.title, profile.summary())?;
+    writeln!(out, "  self   total  function")?;
     for (id, row) in shown {
         writeln!(out, "{:5.1}%  {:5.1}%  {}", percent(row.own), percent(row.total), names[*id])?;
         let mut leaves: Vec<_> =

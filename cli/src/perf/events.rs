@@ -16,6 +16,8 @@ pub struct Event {
     pub stack_copy: Option<u64>,
     /// Whether it was recorded with `-k`, as a jitdump requires.
     pub has_clock: bool,
+    /// Whether it is a tracepoint or a probe.
+    is_traced: bool,
     sample_type: String,
 }
 
@@ -37,6 +39,7 @@ impl Event {
             period: period.unwrap_or(1).max(1),
             stack_copy: number("sample_stack_user"),
             has_clock: value("use_clockid").is_some(),
+            is_traced: value("type").is_some_and(|it| it.split(' ').next() == Some("2")),
             sample_type: value("sample_type")?.to_owned(),
         })
     }
@@ -44,6 +47,11 @@ impl Event {
     /// Whether samples have `field`, such as `TIME`.
     pub fn has(&self, field: &str) -> bool {
         self.sample_type.split('|').any(|it| it == field)
+    }
+
+    /// Whether it counts things that a program does, and not time or the processor's work.
+    pub fn is_trace_or_fault(&self) -> bool {
+        self.is_traced || is_page_fault(&self.name)
     }
 
     /// perf adds such an event to collect mappings. It has no samples.
@@ -66,6 +74,10 @@ fn without_core(name: &str) -> &str {
 /// Whether the event called `name` counts nanoseconds.
 pub fn is_clock(name: &str) -> bool {
     name.starts_with("cpu-clock") || name.starts_with("task-clock")
+}
+
+pub fn is_page_fault(name: &str) -> bool {
+    ["page-faults", "faults", "minor-faults"].iter().any(|it| name.starts_with(it))
 }
 
 pub fn list(perf: &Perf, data: &Path) -> Result<Vec<Event>> {

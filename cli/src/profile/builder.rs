@@ -6,6 +6,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::frame::{Frame, Kind, UNKNOWN};
 use super::{FrameId, Moment, Profile, Reach, ShownFrame, Stack, Tally, Thread, paths, plumbing};
+use crate::perf::events::{Event, is_clock};
 use crate::perf::script::{FrameText, Header, Sink};
 use crate::text::printable;
 
@@ -22,6 +23,10 @@ type Timeline = IndexMap<(u32, u32), (u32, Vec<Moment>), DefaultHashBuilder>;
 
 pub struct Builder {
     view: View,
+    /// Naming a function takes little time, but its writes would swamp those of a small program.
+    drops_our_work: bool,
+    /// The samples that were dropped as that.
+    pub dropped: u64,
     frames: IndexSet<Frame, DefaultHashBuilder>,
     /// By frame.
     is_plumbing: Vec<bool>,
@@ -49,6 +54,11 @@ impl Sink for Builder {
     }
 
     fn sample(&mut self, header: &Header) {
+        let frames = self.current.iter().map(|&id| &self.frames[id as FrameId]);
+        if self.drops_our_work && plumbing::is_our_work(frames) {
+            self.dropped += 1;
+            return self.current.clear();
+        }
         let thread = self.threads_by_name.get(&header.thread[..]).copied().unwrap_or_else(|| {
             let id = self.intern(Frame::thread(&header.thread));
             self.threads_by_name.insert(header.thread[..].into(), id);
@@ -76,9 +86,11 @@ impl Sink for Builder {
 }
 
 impl Builder {
-    pub fn new(view: View, with_timeline: bool) -> Self {
+    pub fn new(view: View, event: &Event, with_timeline: bool) -> Self {
         Self {
             view,
+            drops_our_work: view != View::All && event.is_trace_or_fault(),
+            dropped: 0,
             frames: IndexSet::default(),
             is_plumbing: Vec::new(),
             frames_by_text: HashMap::new(),
@@ -143,7 +155,7 @@ impl Builder {
         reach
     }
 
-    pub fn finish(self, title: &str, event: &str, tick: Option<u64>) -> Profile {
+    pub fn finish(self, title: &str, event: &Event) -> Profile {
         // Only frames that are shown go on, under new numbers.
         let mut used = IndexSet::<FrameId, DefaultHashBuilder>::default();
         let stacks = self.shown.into_iter().map(|(mut frames, tally)| {
@@ -171,8 +183,9 @@ impl Builder {
         });
         Profile {
             title: printable(title),
-            event: printable(event),
-            tick,
+            event: printable(&event.name),
+            tick: is_clock(&event.name).then_some(event.period),
+            has_callers: event.has("CALLCHAIN"),
             frames: frames.collect(),
             stacks,
             threads: threads.collect(),

@@ -22,6 +22,8 @@ pub struct Profile {
     pub event: String,
     /// The nanoseconds between samples, if weights are nanoseconds. If not, they count events.
     pub tick: Option<u64>,
+    /// If not, a sample knows only the function that it fell in.
+    pub has_callers: bool,
     pub frames: Vec<ShownFrame>,
     pub stacks: Vec<Stack>,
     /// Empty unless a timeline was asked for.

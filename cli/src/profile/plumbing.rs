@@ -4,6 +4,8 @@
 
 use super::frame::{Frame, Kind, UNKNOWN};
 
+pub const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
+
 /// Names are compared without leading underscores, and without a compiler's suffix such as `.cold`.
 const NAMES: &[&str] = &[
     "builtin_eval",
@@ -85,6 +87,12 @@ pub fn is_plumbing(frame: &Frame) -> bool {
         && (NAMES.contains(&name)
             || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
             || PARTS.iter().any(|part| name.contains(part)))
+}
+
+/// Whether a stack, innermost frame first, was taken while our library was naming a function.
+pub fn is_our_work<'a>(stack: impl Iterator<Item = &'a Frame>) -> bool {
+    let mut below_python = stack.take_while(|it| !it.is_python() && it.name != EVALUATOR);
+    below_python.any(|it| it.name.trim_start_matches('<').starts_with("perftramp::"))
 }
 
 /// In a stripped interpreter most plumbing has no name. Such a frame is worth showing only as a leaf.

@@ -1,6 +1,7 @@
 //! How far each stack reaches, and so how much of a profile can be trusted.
 
 use super::frame::{Frame, Kind};
+use super::plumbing::EVALUATOR;
 
 /// Functions that only ever stand at the root of a thread.
 const ROOTS: &[&str] = &[
@@ -27,6 +28,8 @@ const ROOT_BINARIES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-"];
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reach {
     pub with_python: u64,
+    /// The innermost frame is the interpreter's own evaluator.
+    pub in_evaluator: u64,
     /// The stack ends in a native frame that is no root.
     cut_in_native: u64,
     /// The stack ends in a Python frame, which is right in deep mode and nowhere else.
@@ -44,6 +47,7 @@ impl Reach {
         let count = |holds: bool| if holds { samples } else { 0 };
         let any = |test: &dyn Fn(&Frame) -> bool| count(stack.iter().any(|frame| test(frame)));
         self.with_python += any(&Frame::is_python);
+        self.in_evaluator += count(stack.last().is_some_and(|it| it.name.starts_with(EVALUATOR)));
         self.more_callers += any(&|frame| frame.is_marker("<more callers>"));
         self.too_many_names += any(&|frame| frame.is_marker("<too many names>"));
         self.nameless += any(&Frame::is_nameless_trampoline);
@@ -71,7 +75,7 @@ impl Reach {
 /// loses by its missing frames.
 fn is_before_names(stack: &[&Frame]) -> bool {
     // The outermost frame may only have lost its trampoline.
-    let has_evaluator = stack.iter().skip(1).any(|it| it.name == "_PyEval_EvalFrameDefault");
+    let has_evaluator = stack.iter().skip(1).any(|it| it.name == EVALUATOR);
     has_evaluator && !stack.iter().any(|frame| frame.is_python())
 }
 

@@ -19,6 +19,8 @@ pub fn switches(plan: Plan, arguments: &Arguments) -> Vec<(&'static str, &'stati
     if plan == Plan::Deep {
         switches.push(("PERFTRAMP_MODE", "deep"));
         switches.extend(arguments.lines.then_some(("PERFTRAMP_LINES", "1")));
+    } else if plan == Plan::Flat {
+        switches.push(("PERFTRAMP_MODE", "flat"));
     } else if arguments.mode == Some(Mode::Mixed) {
         switches.push(("PERFTRAMP_MODE", "mixed"));
     }

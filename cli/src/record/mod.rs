@@ -75,6 +75,8 @@ enum Mode {
     Deep,
     /// Every native and Python frame, to a depth of about 100 Python calls
     Mixed,
+    /// No stacks: the time in each function's own code, Python or native
+    Flat,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -84,7 +86,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     ensure!(
-        !(arguments.lines && arguments.mode == Some(Mode::Mixed)),
+        !arguments.lines || arguments.mode.is_none_or(|mode| mode == Mode::Deep),
         "only deep mode has lines; leave out --lines or --mode"
     );
     if arguments.lines {
@@ -102,6 +104,7 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         Some(pid) => plan_for_process(pid, &arguments)?,
         None => plan_for_command(&arguments),
     };
+    signals::check()?;
     let flags = plan.flags(&perf, access, &arguments);
     if arguments.dry_run {
         writeln!(io::stdout(), "{}", stock_command(plan, &flags, &arguments)?)?;
@@ -115,6 +118,7 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
             names,
             stacks: plan.remedy_for_cut_stacks(),
             asked_for_deep: plan == Plan::Deep,
+            asked_for_flat: plan == Plan::Flat,
         },
         access,
         perf,
@@ -170,8 +174,11 @@ fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> Resul
         switches.map(|(name, value)| format!("{name}={value}").into()).collect();
     let mut first = String::new();
     if let Some(pid) = arguments.pid {
-        words.extend([us.clone(), "attach".into(), pid.to_string().into()]);
+        words.extend([us, "attach".into(), pid.to_string().into()]);
         first = format!("{}; ", command_line(std::mem::take(&mut words)));
+    } else {
+        // Under perf, our exec would leave it with two mappings of libc: see `perf::execs`.
+        words.extend([us, "run".into(), "--".into()]);
     }
     words.extend(["perf".into(), "record".into()]);
     words.extend(flags.iter().cloned());
@@ -183,7 +190,7 @@ fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> Resul
             words.extend(["--".into(), "sleep".into(), duration.as_secs_f64().to_string().into()]);
         }
     } else {
-        words.extend(["--".into(), us, "run".into(), "--".into()]);
+        words.push("--".into());
         words.extend(arguments.command.iter().cloned());
     }
     Ok(first + &command_line(words))

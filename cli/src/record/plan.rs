@@ -7,11 +7,13 @@ use super::interpreter::Interpreter;
 use super::{Arguments, Mode};
 use crate::kernel::Access;
 use crate::perf::Perf;
-use crate::perf::events::is_clock;
+use crate::perf::events::{is_clock, is_page_fault};
 use crate::text::tell;
 
 pub const MAP_SWITCH: &str = "PYTHONPERFSUPPORT";
 pub const JIT_SWITCH: &str = "PYTHON_PERF_JIT_SUPPORT";
+
+const FAULTS_A_SAMPLE: u32 = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Plan {
@@ -19,6 +21,8 @@ pub enum Plan {
     Deep,
     /// Our image.
     Mixed,
+    /// Our image, with a copy of the evaluator for each hot function. It needs no call graph.
+    Flat,
     /// A jitdump, ours or the interpreter's.
     JitDump,
     /// A map, with frame pointers.
@@ -36,10 +40,14 @@ impl Plan {
             (Some(own), _) if own.version >= [3, 13] => Self::JitDump,
             (Some(own), _) if own.version >= [3, 12] => Self::InnermostOnly,
             (_, Some(Mode::Deep)) => Self::Deep,
+            (_, Some(Mode::Flat)) => Self::Flat,
             _ if setting(JIT_SWITCH).parse().is_ok_and(|on: i32| on != 0) => Self::JitDump,
             (_, Some(Mode::Mixed)) => Self::Mixed,
-            _ if ["", "deep"].contains(&&*setting("PERFTRAMP_MODE")) => Self::Deep,
-            _ => Self::Mixed,
+            (_, None) => match &*setting("PERFTRAMP_MODE") {
+                "" | "deep" => Self::Deep,
+                "flat" => Self::Flat,
+                _ => Self::Mixed,
+            },
         }
     }
 
@@ -59,30 +67,28 @@ impl Plan {
         )
     }
 
-    /// The value of `--call-graph`, and the samples a second. Both give about 8-13 MB a CPU second.
-    fn sampling(self) -> (&'static str, u32) {
+    /// The value of `--call-graph`, and the samples a second. With `dwarf` that is 8-13 MB a CPU second.
+    fn sampling(self) -> (Option<&'static str>, u32) {
         match self {
-            Self::Deep | Self::InnermostOnly => ("dwarf,8192", 999),
-            Self::Mixed | Self::JitDump => ("dwarf,65528", 199),
-            Self::FramePointers => ("fp", 999),
+            Self::Deep | Self::InnermostOnly => (Some("dwarf,8192"), 999),
+            Self::Mixed | Self::JitDump => (Some("dwarf,65528"), 199),
+            Self::FramePointers => (Some("fp"), 999),
+            Self::Flat => (None, 999),
         }
     }
 
     /// The flags of `perf record`, but for its target and its file. The user's come last, and win.
     pub fn flags(self, perf: &Perf, access: Access, arguments: &Arguments) -> Vec<OsString> {
         let (mut call_graph, usual_rate) = self.sampling();
-        if perf.unwinder.is_none() && self != Self::FramePointers {
+        if perf.unwinder.is_none() && call_graph.is_some_and(|it| it != "fp") {
             tell(
                 "warning: this perf has no unwinder, so stacks need frame pointers; install one built with libunwind or libdw",
             );
-            call_graph = "fp";
+            call_graph = Some("fp");
         }
         let mut flags = vec!["-e".to_owned(), arguments.event.clone()];
-        // Another event is left to perf, which takes every hit of a tracepoint.
-        if let Some(rate) = arguments.rate.or(is_clock(&arguments.event).then_some(usual_rate)) {
-            flags.extend(["-F".to_owned(), allowed_rate(rate).to_string()]);
-        }
-        flags.extend(["--call-graph".to_owned(), call_graph.to_owned()]);
+        flags.extend(how_often(arguments, usual_rate).into_iter().flatten());
+        flags.extend(call_graph.into_iter().flat_map(|it| ["--call-graph", it]).map(String::from));
         flags.extend(perf.flag_for(access).map(String::from));
         // The clock of a jitdump, which any child may write.
         flags.extend(["-k", "1"].map(String::from));
@@ -96,6 +102,23 @@ impl Plan {
         }
         flags.into_iter().map(OsString::from).chain(arguments.perf_arg.iter().cloned()).collect()
     }
+}
+
+/// The flag that says how often to sample. Without one, perf takes every hit of a tracepoint.
+fn how_often(arguments: &Arguments, usual_rate: u32) -> Option<[String; 2]> {
+    // perf refuses a rate together with a period.
+    let is_given = arguments.perf_arg.iter().any(|word| {
+        ["-c", "--count", "-F", "--freq"].iter().any(|it| word.to_string_lossy().starts_with(it))
+    });
+    let (flag, value) = match arguments.rate {
+        _ if is_given => return None,
+        Some(rate) => ("-F", allowed_rate(rate)),
+        None if is_clock(&arguments.event) => ("-F", allowed_rate(usual_rate)),
+        // They come in bursts, and at a rate perf would give a whole burst to one sample.
+        None if is_page_fault(&arguments.event) => ("-c", FAULTS_A_SAMPLE),
+        None => return None,
+    };
+    Some([flag.to_owned(), value.to_string()])
 }
 
 fn allowed_rate(rate: u32) -> u32 {

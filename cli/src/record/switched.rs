@@ -35,6 +35,7 @@ impl Switched {
             let found = match names {
                 Ok(names) => Some(plan_for(pid, &names)),
                 Err(error) if error.is::<NoPython>() || !processes::is_alive(pid) => None,
+                Err(_) if signals::received().is_some() => None,
                 // Its files tell whether it has had names, and we need no ptrace to see those.
                 Err(error) => running::names(pid).or_else(|| {
                     tell(format_args!("warning: Python names are off in process {pid}: {error:#}"));
@@ -57,6 +58,7 @@ fn plan_for(pid: u32, names: &Names) -> Plan {
     match names.mode.as_str() {
         _ if names.uses_dump => Plan::JitDump,
         "deep" => Plan::Deep,
+        "flat" => Plan::Flat,
         _ => running::names(pid).filter(has_no_image).unwrap_or(Plan::Mixed),
     }
 }

@@ -116,13 +116,12 @@ impl Report {
         let event = choose(&events, recording.event)?;
         let prepared = Prepared::new(perf, &path, recording.survey, event)?;
 
-        let mut builder = Builder::new(self.view, self.format.has_timeline());
+        let mut builder = Builder::new(self.view, event, self.format.has_timeline());
         let is_wanted = |other: &Event| other.is_called(&event.name);
         let mut parser = Parser::new(&events, is_wanted);
         read::samples(perf, &prepared.path, recording, &mut parser, &mut builder)?;
-        let reach = builder.reach();
-        let tick = events::is_clock(&event.name).then_some(event.period);
-        let profile = builder.finish(recording.title, &event.name, tick);
+        let (reach, dropped) = (builder.reach(), builder.dropped);
+        let profile = builder.finish(recording.title, event);
         let samples = profile.total().samples;
 
         let others = events.iter().filter(|it| !it.is_dummy() && !is_wanted(it));
@@ -133,6 +132,11 @@ impl Report {
                 event.name
             ));
         }
+        if dropped > 0 {
+            tell(format_args!(
+                "{dropped} samples of perftramp's own work are left out; --all-frames keeps them"
+            ));
+        }
         ensure!(samples > 0, no_samples(&event.name));
         signals::check()?;
         self.output.write(|out| self.format.write(&profile, out))?;
@@ -140,8 +144,9 @@ impl Report {
             tell(format_args!("wrote {}: {}", quoted(given), profile.summary()));
         }
         // The kernel also counts as lost the ticks that it has added to the weight of a later sample.
-        let made_up =
-            tick.map_or(0, |_| profile.count(profile.total().weight).saturating_sub(samples));
+        let made_up = profile
+            .tick
+            .map_or(0, |_| profile.count(profile.total().weight).saturating_sub(samples));
         let lost = parser.lost.max(recording.survey.lost.saturating_sub(made_up));
         for warning in warnings::list(recording, event, &reach, samples, lost) {
             tell(format_args!("warning: {warning}"));

@@ -20,13 +20,20 @@ pub struct Advice {
     /// The remedy for stacks cut short, if the interpreter is known to be the cause.
     pub stacks: Option<&'static str>,
     pub asked_for_deep: bool,
+    pub asked_for_flat: bool,
 }
 
 impl Advice {
     pub fn for_perf() -> Self {
         let names = "record with PYTHONPERFSUPPORT=1 and --call-graph dwarf, or with `perftramp \
                      record`; `perftramp doctor` checks the set-up";
-        Self { flag_prefix: "", names: names.to_owned(), stacks: None, asked_for_deep: false }
+        Self {
+            flag_prefix: "",
+            names: names.to_owned(),
+            stacks: None,
+            asked_for_deep: false,
+            asked_for_flat: false,
+        }
     }
 }
 
@@ -58,11 +65,7 @@ pub fn list(
             percent(reach.nameless)
         ));
     } else if !event.has("CALLCHAIN") {
-        warnings.push(
-            "the recording has no stacks, and Python frames are only in those; record with \
-             --call-graph dwarf"
-                .to_owned(),
-        );
+        warnings.extend(for_no_stacks(advice, reach));
     } else if reach.with_python == 0 && !(recording.survey.saw_tree && is_notably_cut) {
         warnings.push(format!("there are no Python frames; {}", advice.names));
     } else if is_notably_cut {
@@ -83,6 +86,25 @@ pub fn list(
         }
     }
     warnings
+}
+
+/// Without stacks, a sample has a Python name only if flat mode has moved it out of the evaluator.
+fn for_no_stacks(advice: &Advice, reach: &Reach) -> Option<String> {
+    let unnamed = reach.in_evaluator;
+    if reach.with_python > unnamed {
+        return None;
+    }
+    Some(match (advice.asked_for_flat, reach.with_python + unnamed) {
+        (false, _) => "the recording has no stacks, and Python frames need those or flat mode; \
+                       record with --call-graph dwarf, or with PERFTRAMP_MODE=flat"
+            .to_owned(),
+        (true, 0) => format!("there are no Python frames; {}", advice.names),
+        (true, all) => format!(
+            "{:.0}% of the time in bytecode has no Python name, since flat mode names only new calls \
+             of functions that loop or are called often; record with --mode deep",
+            100.0 * unnamed as f64 / all as f64
+        ),
+    })
 }
 
 fn for_cut_stacks(advice: &Advice, event: &Event, is_deep: bool) -> String {
