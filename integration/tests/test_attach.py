@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import re
+import shutil
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -343,6 +345,17 @@ def test_a_stopped_process_stays_stopped_and_a_bad_setting_changes_nothing(lab):
     thread = max(os.listdir(f"/proc/{process.pid}/task"), key=lambda it: it != str(process.pid))
     assert f"of process {process.pid}" in lab.run(perftramp(), "attach", thread, status=1).err
     assert "already off" in switch(lab, "detach", process)
+    assert_right_results(process)
+
+
+@pytest.mark.parametrize("kind", ["busy", "joining"])
+def test_a_library_that_cannot_be_loaded_is_explained(lab, kind):
+    for folder in "bin", "perftramp":
+        (lab.folder / folder).mkdir()
+    (lab.folder / "perftramp/_native.so").write_text("damaged")
+    process = target(lab, "3.9", kind)
+    done = lab.run(shutil.copy(perftramp(), lab.folder / "bin"), "attach", process.pid, status=1)
+    assert re.search(r"cannot load the library: /\S+/_native.so: file too short; ", done.err)
     assert_right_results(process)
 
 

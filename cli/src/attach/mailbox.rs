@@ -40,8 +40,8 @@ pub struct Layout {
     pub has_helper: u64,
     /// Of `serve`, as an `int`.
     pub result: u64,
-    /// The text of `dlerror`, if the library could not be loaded.
-    pub load_error: u64,
+    /// If set, `reply` is the text of `dlerror`.
+    pub cannot_load: u64,
     /// Zero if the stub is to load `library` and look `symbol` up.
     pub serve: u64,
     pub dlopen: u64,
@@ -104,7 +104,7 @@ impl<'a> Mailbox<'a> {
             self.0.write(place, &[text, b"\0"].concat())?;
         }
         [
-            (at!(load_error), 0),
+            (at!(cannot_load), 0),
             (at!(has_threads), (self.0.threads().len() > 1).into()),
             (at!(has_helper), 0),
             (at!(serve), target.serve.unwrap_or(0)),
@@ -163,16 +163,10 @@ impl<'a> Mailbox<'a> {
 
     /// The result and the text of the request that was served last.
     pub fn answer(&self) -> Result<(i32, String)> {
-        let load_error = self.get(at!(load_error))?;
         let mut bytes = [0; TEXT];
-        if load_error != 0 {
-            // The text may end just before memory does.
-            _ = self.0.read(load_error, &mut bytes[..TEXT - 1]);
-        } else {
-            self.0.read(at!(reply), &mut bytes)?;
-        }
+        self.0.read(at!(reply), &mut bytes)?;
         let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy();
-        Ok(match load_error {
+        Ok(match self.get(at!(cannot_load))? {
             0 => (self.get(at!(result))? as i32, text.into()),
             _ => (
                 -1,
