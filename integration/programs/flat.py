@@ -1,12 +1,15 @@
 """Programs for flat mode."""
 
 import ctypes
+import mmap
 import os
+import resource
 import sys
+import threading
 import time
 
 import perftramp
-from checks import new_function, run_named
+from checks import deny_write_execute, new_function, run_named
 
 #: The same work in each function. It allocates nothing, so that most of it is bytecode.
 WORK = "for item in items: total = item; total = item; total = item"
@@ -69,14 +72,46 @@ def evaluator():
 
 def crowded():
     """Activate with no free addresses near the interpreter."""
-    mmap = ctypes.CDLL(None).mmap
-    mmap.argtypes = [ctypes.c_size_t] * 6
+    map_at = ctypes.CDLL(None).mmap
+    map_at.argtypes = [ctypes.c_size_t] * 6
     here = ctypes.cast(ctypes.pythonapi._PyEval_EvalFrameDefault, ctypes.c_void_p).value
     private_anonymous_no_replace = 0x100022
     for start in range(max(here - (1 << 31), 0) >> 24, (here + (1 << 31)) >> 24):
-        mmap(start << 24, 4096, 0, private_anonymous_no_replace, 0, 0)
+        map_at(start << 24, 4096, 0, private_anonymous_no_replace, 0, 0)
     perftramp.activate(mode="flat")
     return perftramp.status()
+
+
+def large():
+    """Activate when the addresses below the libraries are taken."""
+    taken = [mmap.mmap(-1, 32 << 20, prot=mmap.PROT_READ) for _ in range(100)]
+    perftramp.activate(mode="flat")
+    return dict(many_hot(3), taken=len(taken))
+
+
+def small_stack():
+    threading.stack_size(32 << 10)
+    thread = threading.Thread(target=perftramp.activate, kwargs={"mode": "flat"})
+    thread.start()
+    thread.join()
+    return many_hot(3)
+
+
+def raised_budget():
+    functions = [new_function("hot_%d" % number) for number in range(60)]
+    for megabytes in "1", "64":
+        os.environ["PERFTRAMP_FLAT_MB"] = megabytes
+        perftramp.activate(mode="flat")
+        for function in functions * 1100:
+            function()
+    return perftramp.status()
+
+
+def no_more_copies():
+    """Neither a file nor executable memory can be had for a further megabyte."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500 << 10, -1))
+    deny_write_execute()
+    return many_hot(100)
 
 
 def many_hot(count):

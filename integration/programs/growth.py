@@ -70,8 +70,8 @@ def forks(count):
             status = perftramp.status()
             paths = filter(None, [*status["images"], status["map"], status["dump"]])
             own = [path for path in paths if f"-{os.getpid()}" in os.path.basename(path)]
-            # The loop above has got a copy in flat mode, in an image of a megabyte.
-            small = sum(map(os.path.getsize, own)) < inherited + (130 << 10) + (FLAT << 20)
+            # In flat mode the loop above has got a copy.
+            small = sum(map(os.path.getsize, own)) < inherited + (130 << 10)
             for path in own:
                 os.unlink(path)
             os._exit(0 if own and small and status["active"] and not status["problems"] else 1)

@@ -15,9 +15,14 @@ import perftramp
 from checks import deny_write_execute, new_function, run_named
 
 
+def body_for(number):
+    """Some have a loop, so that flat mode has to make more copies."""
+    return "\n while 0 > len(''): pass" if number % 20 == 1 else "pass"
+
+
 def call_new(count, stem="new"):
     for number in range(count):
-        new_function(f"{stem}_{number}")()
+        new_function(f"{stem}_{number}", body=body_for(number))()
 
 
 def report():
@@ -185,7 +190,7 @@ def out_of_memory(spare):
     """With no memory left, calls new functions, here and in a thread that has made no call."""
     malloc, free = ctypes.CDLL(None).malloc, ctypes.CDLL(None).free
     malloc.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    functions = [eval(compile("lambda: 0", f"file {number}", "eval")) for number in range(1200)]
+    functions = [new_function("late", f"file {it}", body_for(it)) for it in range(1200)]
     go, done = threading.Lock(), threading.Lock()
     go.acquire(), done.acquire(), functions[0]()
     # The thread then waits for good: before 3.9, ending it takes memory.

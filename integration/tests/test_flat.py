@@ -67,7 +67,10 @@ def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
         program.write_line("again")
         program.read_line()
     names = [name for _, name in evaluating(perf)]
-    share = 1 - names.count("unnamed") / len(names)
+    # The smaller images hold trampolines, which have names in any mode.
+    small = [it.name for it in lab.files.glob("*.so") if it.stat().st_size < 900_000]
+    in_trampolines = sum(map(perf.read("script", "-F", "ip,dso").count, small))
+    share = 1 - names.count("unnamed") / (len(names) - in_trampolines)
     record_property("share", share)
     record_property("copies", len(copies_in_map(pid)))
     assert len(names) > 1000 and share >= 0.9 and "Variable._resolve_lookup" in names
@@ -105,7 +108,12 @@ def test_perf_top_shows_a_warm_process(lab, perf, python):
 def test_a_child_has_copies_of_its_own(lab, perf, python):
     done = perf.record(PLAIN, python, PROGRAM, "in_child", event=OFTEN)
     assert_named([name for thread, name in evaluating(perf) if thread == BUSY], "of_child")
-    assert "of_parent" not in qualnames(names_in_images(lab, done.result))
+    parent = next(it.name for it in lab.files.iterdir() if f"-{done.result}-" not in it.name)
+    names = [qualnames(names_in_images(lab, pid)) for pid in (parent.split("-")[1], done.result)]
+    assert [[it for it in each if it.startswith("of_")] for each in names] == [
+        ["of_parent"] * 2,
+        ["of_child"] * 2,
+    ]
 
 
 @pytest.mark.parametrize("version", BUILDS_OF_PYTHON)
@@ -140,6 +148,30 @@ def test_loops_that_run_once_leave_room_for_hot_code(lab, python):
     names = qualnames(name for _, _, name in copies_in_map(done.pid))
     assert {"loop_0", "hot_2"} <= set(names) and "loop_199" not in names
     assert len(done.warnings) == 1
+
+
+@pytest.mark.parametrize("version", ["3.8", "debian"])
+@pytest.mark.parametrize("how", ["large", "small_stack"])
+def test_activation_works_late_and_on_a_small_stack(lab, python, how):
+    done = lab.run(python, PROGRAM, how)
+    assert "hot_2" in qualnames(name for _, _, name in copies_in_map(done.pid))
+    assert (done.result["total"], done.err) == (3300, "")
+
+
+@pytest.mark.parametrize("version", ["3.10"])
+def test_a_larger_budget_reaches_code_that_was_refused(lab, python):
+    done = lab.run(python, PROGRAM, "raised_budget")
+    names = qualnames(name for _, _, name in copies_in_map(done.pid))
+    assert sum(name.startswith("hot_") for name in names) == 60
+
+
+@pytest.mark.parametrize("version", ["3.7", "debian"])
+def test_when_no_more_copies_can_be_made_the_rest_keeps_its_trampolines(lab, python):
+    done = lab.run(python, PROGRAM, "no_more_copies", env=FLAT.env)
+    (warning,) = done.err.splitlines()
+    assert "ulimit -f" in warning and "shared evaluator" in warning
+    assert (done.result["active"], done.result["total"]) == (True, 1100 * sum(range(100)))
+    assert qualnames(names_in_images(lab, done.pid)).count("hot_99") == 1
 
 
 def assert_mixed_instead(done, cause):

@@ -56,10 +56,12 @@ impl Code {
             return false;
         };
         // SAFETY: the layout says so.
-        let mut names =
-            unsafe { self.0.field(inlining.code_names) }.into_iter().flat_map(Object::items);
-        !self.is_function()
-            && names.any(|name| matches!(name.as_text(), Some(Text::Ascii(b"__getitem__"))))
+        let names = unsafe { self.0.field(inlining.code_names) };
+        let uses = |wanted: &[u8]| {
+            let mut names = names.into_iter().flat_map(Object::items);
+            names.any(|name| matches!(name.as_text(), Some(Text::Ascii(it)) if it == wanted))
+        };
+        !self.is_function() && uses(b"__getitem__") && uses(b"__qualname__")
     }
 }
 

@@ -51,9 +51,9 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// Whether the share for `claim` has room. Hot code is limited only by the budget as a whole.
-    pub fn allows(&self, claim: Claim, megabytes: u32, copies_per_megabyte: usize) -> bool {
-        let copies = megabytes as usize * copies_per_megabyte;
+    /// Whether the share for `claim` has room, in a budget of `megabytes` or so many `copies`. Hot
+    /// code is limited only by the budget as a whole.
+    pub fn allows(&self, claim: Claim, megabytes: u32, copies: usize) -> bool {
         let may_guess = self.guesses < copies / GUESS_SHARE;
         if claim == Claim::Loop && !may_guess {
             spent(megabytes).note();

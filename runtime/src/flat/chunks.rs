@@ -15,11 +15,16 @@ use crate::arch::{MACHINE, Plan, TRAP};
 use crate::memory::{Backing, Blank, Cells, Filling, Space, reserve};
 use crate::problem::{Kind, Problem};
 
-pub const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
 const PAGE: usize = MACHINE.page_size() as usize;
 /// For an image's symbols and names.
 const TAIL_BYTES: usize = 32 << 10;
-const NAME_BYTES: u32 = 16 << 10;
+const LONGEST_NAME: u32 = 4 << 10;
+const BYTES_PER_NAME: u32 = 256;
+/// A forked child's first chunks are smaller than their cells.
+const SPARE_CELLS: u32 = 4;
+/// Kept free below the main thread's stack, beyond its limit.
+const STACK_MARGIN: usize = 1 << 30;
 /// A debugger's file of names holds no more.
 const MOST_COPIES: usize = 64;
 
@@ -32,8 +37,10 @@ pub struct Chunks {
     code_offset: usize,
     range: Space,
     cell: Space,
-    made: u32,
-    allowed: u32,
+    /// The copies in the next chunk, in all chunks so far, and at most.
+    next: usize,
+    made: usize,
+    allowed: usize,
 }
 
 impl Chunks {
@@ -44,40 +51,73 @@ impl Chunks {
         let code_offset =
             code_offset.map_err(|error| Problem::new(Kind::Interpreter, error))? as usize;
         let (range, cell) = (Space::default(), Space::default());
-        Ok(Self { plan, copies, rules, code_offset, range, cell, made: 0, allowed: 0 })
+        Ok(Self {
+            plan,
+            copies,
+            rules,
+            code_offset,
+            range,
+            cell,
+            next: copies,
+            made: 0,
+            allowed: 0,
+        })
     }
 
     pub fn rules(&self) -> &UnwindRules {
         &self.rules
     }
 
-    pub fn copies_per_chunk(&self) -> usize {
-        self.copies
+    /// The copies that fit the budget.
+    pub fn allowed(&self) -> usize {
+        self.allowed
     }
 
-    /// How many chunks this process maps, inherited ones included.
-    pub fn made(&self) -> u32 {
-        self.made
+    pub fn is_spent(&self) -> bool {
+        self.made >= self.allowed
     }
 
-    /// Reserves addresses for `chunks` chunks in all, so that a forked child need not.
-    pub fn reserve_for(&mut self, chunks: u32) -> Result<(), Problem> {
-        self.allowed = chunks;
-        let (size, count) = (self.cell_size(), chunks.saturating_sub(self.made));
-        if self.range.free().len() < size * count as usize {
-            let rules = &repeated(&self.plan, self.copies, self.code_offset)?;
-            self.range = reserve(&Cells { size, count, rules }, Some(&self.plan.places))
-                .map_err(|error| no_room(&error))?;
+    /// What this process maps, inherited chunks included, rounded up.
+    pub fn megabytes(&self) -> usize {
+        self.made.div_ceil(self.copies)
+    }
+
+    /// Sets the budget, and reserves addresses for all of it, so that a forked child need not.
+    pub fn allow(&mut self, megabytes: u32) -> Result<(), Problem> {
+        self.allowed = megabytes as usize * self.copies;
+        if self.range.free().len() < self.cells_to_come() * self.cell_size() {
+            self.reserve()?;
         }
         Ok(())
     }
 
-    fn code_size(&self) -> usize {
-        (self.copies * self.plan.size()).next_multiple_of(PAGE)
+    fn cells_to_come(&self) -> usize {
+        self.allowed.saturating_sub(self.made).div_ceil(self.copies)
+    }
+
+    /// Below the interpreter nothing grows. Above it the heap grows up and the stack down, so the range
+    /// goes as high as the stack allows.
+    fn reserve(&mut self) -> Result<(), Problem> {
+        let rules = &repeated(&self.plan, self.copies, self.code_offset)?;
+        let count = self.cells_to_come() as u32 + SPARE_CELLS;
+        let (cells, [below, above]) =
+            (Cells { size: self.cell_size(), count, rules }, &self.plan.places);
+        let above = above.start..above.end.min(below_the_stack());
+        let range = reserve(&cells, Some(below)).or_else(|_| reserve(&cells, Some(&above)));
+        self.range = range.map_err(|error| no_room(&error))?;
+        Ok(())
+    }
+
+    fn next_copies(&self) -> usize {
+        self.next.min(self.allowed.saturating_sub(self.made)).max(1)
+    }
+
+    fn code_size(&self, copies: usize) -> usize {
+        (copies * self.plan.size()).next_multiple_of(PAGE)
     }
 
     fn cell_size(&self) -> usize {
-        self.code_offset + self.code_size() + TAIL_BYTES
+        self.code_offset + self.code_size(self.copies) + TAIL_BYTES
     }
 }
 
@@ -92,7 +132,7 @@ impl Filling for Chunks {
         // has spent it, and then the range runs out early.
         if self.cell.free().len() < size {
             if self.range.free().is_empty() {
-                self.reserve_for(self.allowed)?;
+                self.reserve()?;
             }
             self.cell = self.range.split_off(size).map_err(|error| no_room(&error))?;
         }
@@ -100,20 +140,40 @@ impl Filling for Chunks {
         if backing == Backing::Anonymous {
             self.cell.split_off(self.code_offset).map_err(|error| no_room(&error))?;
         }
-        let mut code = Vec::new();
-        code.try_reserve_exact(self.code_size()).map_err(|_| Problem::out_of_memory())?;
-        for _ in 0..self.copies {
+        let (mut code, copies) = (Vec::new(), self.next_copies());
+        code.try_reserve_exact(self.code_size(copies)).map_err(|_| Problem::out_of_memory())?;
+        for _ in 0..copies {
             let copied = self.plan.copy_to(start + code.len(), &mut code);
             copied.ok_or_else(|| no_room(&io::ErrorKind::AddrInUse.into()))?;
         }
-        code.resize(self.code_size(), TRAP);
-        let capacity = Capacity { symbols: self.copies as u32, name_bytes: NAME_BYTES };
+        code.resize(self.code_size(copies), TRAP);
+        let symbols = copies as u32;
+        let capacity = Capacity { symbols, name_bytes: LONGEST_NAME + symbols * BYTES_PER_NAME };
         Ok(Blank { code, capacity, rules: &self.rules, space: &mut self.cell })
     }
 
     fn mapped(&mut self) {
-        self.made += 1;
+        self.made += self.next_copies();
+        self.next = (self.next * 4).min(self.copies);
     }
+
+    /// A forked child may need one copy and then go on to `exec`.
+    fn start_small(&mut self) {
+        self.next = 1;
+    }
+}
+
+/// An address that the main thread's stack will not grow down to.
+fn below_the_stack() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the result. getauxval has no preconditions.
+    let top = unsafe {
+        libc::getrlimit(libc::RLIMIT_STACK, &mut limit);
+        // The program's name lies at the very top.
+        libc::getauxval(libc::AT_EXECFN) as usize
+    };
+    // With no limit, the kernel keeps libraries far from the stack.
+    top.saturating_sub((limit.rlim_cur as usize).min(top / 2) + STACK_MARGIN)
 }
 
 /// The rules for `count` copies in a row, from `offset` on.

@@ -42,6 +42,8 @@ pub struct Copies {
     budget: Budget,
     /// Set when making a copy has failed, so that it is not tried at every call.
     stuck: bool,
+    /// Flips whenever code that was settled without a copy gets another chance.
+    pub parity: bool,
 }
 
 enum Function {
@@ -69,7 +71,9 @@ impl Copies {
             Problem::new(Kind::Interpreter, text)
         };
         let module = LoadedModule::holding(evaluator).ok_or_else(|| refuse(&"it is in no file"))?;
-        let plan = Plan::new(&module, evaluator as u64).map_err(|refusal| refuse(&refusal))?;
+        let plan = Plan::new(&module, evaluator as u64).map_err(|refusal| {
+            if refusal.is_for_memory() { Problem::out_of_memory() } else { refuse(&refusal) }
+        })?;
         let chunks = Chunks::new(plan)?;
         Ok(Self {
             names: DebuggerNames::with_rules(chunks.rules().clone()),
@@ -78,13 +82,15 @@ impl Copies {
             functions: HashMap::new(),
             budget: Budget::default(),
             stuck: false,
+            parity: false,
         })
     }
 
     /// Call this at each activation.
     pub fn prepare(&mut self, settings: &Settings) -> Result<(), Problem> {
-        self.stuck = false;
-        self.memory.filling.reserve_for(settings.flat_mb)
+        self.memory.filling.allow(settings.flat_mb)?;
+        self.parity ^= std::mem::take(&mut self.stuck);
+        Ok(())
     }
 
     /// Counts a call of `frame`, whose code has `trampoline`. `is_new` says that this code object may
@@ -104,7 +110,7 @@ impl Copies {
             Function::Counted(heat) => heat,
         };
         let Some(claim) = heat.add_call(frame, is_new) else { return Verdict::Wait };
-        match self.budget.allows(claim, settings.flat_mb, self.memory.filling.copies_per_chunk()) {
+        match self.budget.allows(claim, settings.flat_mb, self.memory.filling.allowed()) {
             true => Verdict::Copy(claim),
             false => Verdict::Wait,
         }
@@ -118,8 +124,7 @@ impl Copies {
         claim: Claim,
         settings: &Settings,
     ) -> Result<(Record, bool), Problem> {
-        let is_spent = self.memory.filling.made() >= settings.flat_mb
-            && !self.memory.has_room_for(trampoline.text);
+        let is_spent = self.memory.filling.is_spent() && !self.memory.has_room_for(trampoline.text);
         let added = match is_spent {
             true => Err(budget::spent(settings.flat_mb)),
             false => self

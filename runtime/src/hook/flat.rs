@@ -3,6 +3,7 @@
 use super::{chain, or_give_up, trampoline_for};
 use crate::cpython::{Frame, Python};
 use crate::memory::Address;
+use crate::problem::{Kind, Problem, Topic};
 use crate::registry::{self, Tag};
 
 /// The tag that the fast path looks for on code. Copies are of the interpreter's own evaluator, so they
@@ -10,6 +11,14 @@ use crate::registry::{self, Tag};
 pub fn fast_tag(py: Python, tag: Tag) -> Tag {
     let is_last = || chain::next() == py.default_evaluator() as usize;
     if tag.is_flat() && is_last() { tag.settled() } else { tag }
+}
+
+pub fn note_if_displaced(py: Python, tag: Tag) {
+    if tag.is_flat() && fast_tag(py, tag) == tag {
+        let text = "flat mode uses no copies while another tool's frame evaluation hook is set; \
+                    record a call graph, or remove that hook and call perftramp.activate() again";
+        Problem::new(Kind::Interpreter, text).about(Topic::Unannounced).note();
+    }
 }
 
 /// The copy or the trampoline for `frame`, as [`trampoline_for`] finds the latter.

@@ -168,6 +168,7 @@ pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
         running::start(py);
         sites::forget_all();
     }
+    flat::note_if_displaced(py, tag);
     py.find_subscripts();
     Ok(())
 }

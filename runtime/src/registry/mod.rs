@@ -120,8 +120,9 @@ impl Registry {
     }
 
     fn tag(&mut self) -> Result<Tag, Problem> {
-        let flavor = self.current()?.0.flavor;
-        Ok(Tag::of(self.sets.iter().take_while(|set| !set.serves(flavor)).count(), flavor))
+        let set = self.current()?.1;
+        let (flavor, parity) = (set.flavor, set.copies.as_ref().is_some_and(|it| it.parity));
+        Ok(Tag::of(self.sets.iter().take_while(|set| !set.serves(flavor)).count(), flavor, parity))
     }
 
     fn current(&mut self) -> Result<(&Settings, &mut Trampolines, &mut Option<Output>), Problem> {
@@ -205,7 +206,7 @@ impl Registry {
         let copies = current.and_then(|set| set.copies.as_ref());
         Summary {
             copies: copies.map_or(0, |copies| copies.records().len()),
-            flat_mb: copies.map_or(0, |copies| copies.memory.filling.made() as usize),
+            flat_mb: copies.map_or(0, |copies| copies.memory.filling.megabytes()),
             settings: self.settings.clone(),
             names: current.map_or(0, |set| set.records().len()),
             nodes: current.and_then(|set| set.tree.as_ref()).map_or(0, Tree::len),

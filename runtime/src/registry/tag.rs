@@ -14,15 +14,18 @@ const DEEP: u32 = 1 << 3;
 const LINES: u32 = 1 << 4;
 const FLAT: u32 = 1 << 5;
 const SETTLED: u32 = 1 << 6;
+const PARITY: u32 = 1 << 7;
 
 impl Tag {
-    pub fn of(set: usize, Flavor { backend, mode, lines, image }: Flavor) -> Self {
+    /// A change of `parity` makes the hook forget what it has noted on code.
+    pub fn of(set: usize, Flavor { backend, mode, lines, image }: Flavor, parity: bool) -> Self {
         let bits = [
             (backend == Backend::JitDump, DUMP),
             (image, IMAGE),
             (mode == Mode::Deep, DEEP),
             (lines, LINES),
             (mode == Mode::Flat, FLAT),
+            (parity, PARITY),
         ];
         Self(
             bits.iter()

@@ -48,7 +48,13 @@ pub trait Module {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Refusal(&'static str, u64);
 
-const NO_MEMORY: Refusal = Refusal("more code than there is memory for", 0);
+const NO_MEMORY: Refusal = Refusal("no memory", 0);
+
+impl Refusal {
+    pub fn is_for_memory(&self) -> bool {
+        *self == NO_MEMORY
+    }
+}
 
 impl Display for Refusal {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -73,18 +79,18 @@ pub struct Plan {
     fixups: Vec<(usize, Fixup)>,
     /// For one copy.
     pub rules: UnwindRules,
-    /// Where copies can lie, with the best place at the end.
-    pub places: Range<usize>,
+    /// Where copies can lie: below the interpreter, and above it.
+    pub places: [Range<usize>; 2],
 }
 
 impl Plan {
     pub fn new(module: &impl Module, entry: u64) -> Result<Self, Refusal> {
         let mut parts = Parts::find(module, entry)?;
         let tables = tables::find(module, &mut parts)?;
-        let layout = Layout::new(&parts, &tables);
+        let (layout, places) = (Layout::new(&parts, &tables), places(module.span()));
         let rules = UnwindRules { return_address: X86_64::RA, rows: Vec::new() };
         let mut plan =
-            Self { template: Vec::new(), home: entry, fixups: Vec::new(), rules, places: 0..0 };
+            Self { template: Vec::new(), home: entry, fixups: Vec::new(), rules, places };
         plan.template.try_reserve_exact(layout.size).map_err(|_| NO_MEMORY)?;
         plan.template.resize(layout.size, TRAP);
 
@@ -98,7 +104,6 @@ impl Plan {
         for (table, &at) in tables.iter().zip(&layout.tables_at) {
             plan.add_table(table, at, &layout)?;
         }
-        plan.places = places(module.span());
         Ok(plan)
     }
 
@@ -218,13 +223,12 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// Within reach of all of `module`, and out of the way of the heap and the stack, which grow towards
-/// each other above it. A program that is not position-independent has no room below it, and holds
-/// 32-bit addresses: its copies go as far from the heap as those allow.
-fn places(module: Range<u64>) -> Range<usize> {
-    let (start, end) = match module.end < REACH {
-        true => (module.end, REACH),
-        false => (module.end - REACH + 1, module.start),
+/// Within reach of all of `module`. A program that is not position-independent has no room below it,
+/// and holds 32-bit addresses.
+fn places(module: Range<u64>) -> [Range<usize>; 2] {
+    let places = match module.end < REACH {
+        true => [0..0, module.end..REACH],
+        false => [module.end - REACH + 1..module.start, module.end..module.start + REACH - 1],
     };
-    start as usize..end as usize
+    places.map(|place| place.start as usize..place.end as usize)
 }

@@ -137,8 +137,8 @@ fn a_copy_out_of_reach_is_not_made() {
     let plan =
         Plan::new(&module(|ops| reach(ops, ENTRY, b"\xe8", HELPER), SAVES_RBX), ENTRY).unwrap();
     let made = |address| plan.copy_to(address, &mut Vec::new()).is_some();
-    assert!(made(plan.places.start) && made(plan.places.end - plan.size()));
-    assert!(!made(plan.places.start - (1 << 20)));
+    assert!(plan.places.iter().all(|place| made(place.start) && made(place.end - plan.size())));
+    assert!(!made(plan.places[0].start - (1 << 20)) && !made(plan.places[1].end + (1 << 20)));
 }
 
 #[test]

@@ -5,7 +5,8 @@ use std::ops::Range;
 use elf_image::gimli::write::CallFrameInstruction as Rule;
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
-    ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow, X86_64,
+    ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindContextStorage, UnwindSection,
+    UnwindTableRow, X86_64,
 };
 
 use super::{Module, Refusal};
@@ -17,6 +18,14 @@ const SAVED: [Register; 7] =
     [X86_64::RA, X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
 /// The frame's address as a function starts, when only the return address is on the stack.
 const NO_FRAME: (Register, i32) = (X86_64::RSP, 8);
+
+/// gimli's usual rows take kilobytes each, and activation may run on a small stack.
+struct Small;
+
+impl UnwindContextStorage<usize> for Small {
+    type Rules = [(Register, RegisterRule<usize>); SAVED.len() + 1];
+    type Stack = [UnwindTableRow<usize, Self>; 4];
+}
 
 /// The whole state from one offset in a part on.
 #[derive(Clone, Copy)]
@@ -52,7 +61,7 @@ impl<'a> Frames<'a> {
 
     /// Whether the code at `address` expects a frame on the stack.
     pub fn is_mid_function(&self, address: u64) -> bool {
-        let mut context = UnwindContext::new();
+        let mut context = UnwindContext::<_, Small>::new_in();
         let row = self.entry(address).and_then(|entry| {
             entry.unwind_info_for_address(&self.entries, &self.bases, &mut context, address).ok()
         });
@@ -67,7 +76,7 @@ impl<'a> Frames<'a> {
             return Err(Refusal("exception handlers in the function", start));
         }
         let unusual = |at| Refusal("an unusual unwind rule", at);
-        let (mut context, mut rows) = (UnwindContext::new(), Vec::new());
+        let (mut context, mut rows) = (UnwindContext::<_, Small>::new_in(), Vec::new());
         let mut table =
             entry.rows(&self.entries, &self.bases, &mut context).map_err(|_| unusual(start))?;
         while let Some(row) = table.next_row().map_err(|_| unusual(start))? {
@@ -78,7 +87,7 @@ impl<'a> Frames<'a> {
     }
 }
 
-fn frame(row: &UnwindTableRow<usize>) -> Option<(Register, i32)> {
+fn frame(row: &UnwindTableRow<usize, Small>) -> Option<(Register, i32)> {
     match *row.cfa() {
         CfaRule::RegisterAndOffset { register, offset } => {
             Some((register, offset.try_into().ok()?))
@@ -88,7 +97,7 @@ fn frame(row: &UnwindTableRow<usize>) -> Option<(Register, i32)> {
 }
 
 impl Row {
-    fn new(row: &UnwindTableRow<usize>, start: u64) -> Option<Self> {
+    fn new(row: &UnwindTableRow<usize, Small>, start: u64) -> Option<Self> {
         let mut saved = [None; SAVED.len()];
         for (register, rule) in row.registers() {
             let (place, _) = saved.iter_mut().zip(SAVED).find(|(_, it)| it == register)?;
