@@ -8,6 +8,7 @@ use super::{Arguments, Mode};
 use crate::kernel::Access;
 use crate::perf::Perf;
 use crate::perf::events::{is_clock, is_page_fault};
+use crate::processes;
 use crate::text::tell;
 
 pub const MAP_SWITCH: &str = "PYTHONPERFSUPPORT";
@@ -92,7 +93,8 @@ impl Plan {
         flags.extend(perf.flag_for(access).map(String::from));
         // The clock of a jitdump, which any child may write.
         flags.extend(["-k", "1"].map(String::from));
-        flags.extend(buffer_kilobytes().map(|size| format!("--mmap-pages={size}K")));
+        flags
+            .extend(buffer_kilobytes(&arguments.event).map(|size| format!("--mmap-pages={size}K")));
         // Build ids take a pass over the data, and fill ~/.debug. BPF events add a second's wait.
         flags.push("--no-buildid".to_owned());
         flags.extend(perf.if_known("--no-bpf-event").map(String::from));
@@ -134,16 +136,28 @@ fn allowed_rate(rate: u32) -> u32 {
 
 /// The largest buffer for each CPU that this user may lock, if that is more than perf's own 512 KB,
 /// which holds only a few copies of a stack.
-fn buffer_kilobytes() -> Option<u64> {
-    const ENOUGH: u64 = 8 << 10;
+fn buffer_kilobytes(event: &str) -> Option<u64> {
     const MOST_IN_ALL: u64 = 256 << 10;
+    // Other events than a clock's ticks come in bursts.
+    let enough = if is_clock(event) { 8 << 10 } else { 32 << 10 };
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is valid for the call, and sysconf has no preconditions.
     let cpus = unsafe {
         libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit);
         libc::sysconf(libc::_SC_NPROCESSORS_ONLN).max(1) as u64
     };
+    let allowed = if may_lock_any_amount() { u64::MAX } else { limit.rlim_cur >> 10 };
     // Each buffer has one page more, and its size is a power of two.
-    let share = ((limit.rlim_cur >> 10).min(MOST_IN_ALL) / cpus).saturating_sub(4).min(ENOUGH);
+    let share = (allowed.min(MOST_IN_ALL) / cpus).saturating_sub(4).min(enough);
     Some(1 << share.checked_ilog2()?).filter(|&size| size > 512)
+}
+
+/// Whether perf will have `CAP_IPC_LOCK`, which counts only outside a user namespace.
+fn may_lock_any_amount() -> bool {
+    const IPC_LOCK: u64 = 1 << 14;
+    let capabilities = processes::status(std::process::id(), "CapEff");
+    let capabilities = capabilities.and_then(|it| u64::from_str_radix(&it, 16).ok()).unwrap_or(0);
+    let users = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let is_outside = users.split_whitespace().eq(["0", "0", "4294967295"]);
+    processes::user() == 0 && capabilities & IPC_LOCK != 0 && is_outside
 }
