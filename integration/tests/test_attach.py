@@ -268,6 +268,8 @@ def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
     process = target(lab, "debian", "family")
     early = int(process.read_line())
     record = [perftramp(), "record", "-p", process.pid, "-o", "out.folded"]
+    printed = lab.run(*record, "--dry-run").out
+    assert re.findall(r" attach (\d+);", printed) == [str(process.pid), str(early)]
     recording = lab.start(*record, preexec_fn=heed_ctrl_c)
     assert "recording process" in recording.stderr.readline().decode()
     process.write_line()

@@ -173,9 +173,12 @@ fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> Resul
     let mut words: Vec<OsString> =
         switches.map(|(name, value)| format!("{name}={value}").into()).collect();
     let mut first = String::new();
-    if let Some(pid) = arguments.pid {
-        words.extend([us, "attach".into(), pid.to_string().into()]);
-        first = format!("{}; ", command_line(std::mem::take(&mut words)));
+    let family = arguments.pid.map(attach::family).unwrap_or_default();
+    let family: Vec<_> = family.iter().map(u32::to_string).collect();
+    if arguments.pid.is_some() {
+        words.extend([us, "attach".into()]);
+        let attach = command_line(std::mem::take(&mut words));
+        first = family.iter().map(|pid| format!("{attach} {pid}; ")).collect();
     } else {
         // Under perf, our exec would leave it with two mappings of libc: see `perf::execs`.
         words.extend([us, "run".into(), "--".into()]);
@@ -183,8 +186,7 @@ fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> Resul
     words.extend(["perf".into(), "record".into()]);
     words.extend(flags.iter().cloned());
     words.extend(["-o".into(), arguments.keep_data.clone().unwrap_or("perf.data".into()).into()]);
-    if let Some(pid) = arguments.pid {
-        let family: Vec<_> = attach::family(pid).iter().map(u32::to_string).collect();
+    if arguments.pid.is_some() {
         words.extend(["-p".into(), family.join(",").into()]);
         if let Some(duration) = arguments.duration {
             words.extend(["--".into(), "sleep".into(), duration.as_secs_f64().to_string().into()]);
