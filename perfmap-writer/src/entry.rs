@@ -1,7 +1,5 @@
 //! One line of a map. An [`Entry`] always encodes to exactly one line that perf reads back unchanged.
 
-use std::io::Write;
-
 /// A name for the addresses from `start` up to `start + size`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry<'a> {
@@ -24,9 +22,11 @@ pub enum InvalidName {
 impl<'a> Entry<'a> {
     /// Makes an entry, if perf can take `name`.
     pub fn new(start: u64, size: u64, name: &'a [u8]) -> Result<Self, InvalidName> {
+        // With no early exit and no branch, this is vectorised.
+        let has_terminator = |any, &byte| any | (byte == b'\n') | (byte == 0);
         if !(3..usize::from(u16::MAX)).contains(&name.len()) {
             Err(InvalidName::Length(name.len()))
-        } else if name.contains(&b'\n') || name.contains(&0) {
+        } else if name.iter().fold(false, has_terminator) {
             Err(InvalidName::Terminator)
         } else {
             Ok(Self { start, size, name })
@@ -62,9 +62,17 @@ impl<'a> Entry<'a> {
 
     /// Appends the line, with its line feed, to `out`.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        // Writing to a `Vec` cannot fail.
-        let _ = write!(out, "{:x} {:x} ", self.start, self.size);
+        push_field(self.start, out);
+        push_field(self.size, out);
         out.extend_from_slice(self.name);
         out.push(b'\n');
     }
+}
+
+/// Appends what `"{number:x} "` gives, in a fraction of `write!`'s instructions.
+fn push_field(number: u64, out: &mut Vec<u8>) {
+    let digits = (number | 1).ilog2() / 4 + 1;
+    let digit = |place: u32| b"0123456789abcdef"[(number >> (4 * place)) as usize & 0xf];
+    out.extend((0..digits).rev().map(digit));
+    out.push(b' ');
 }

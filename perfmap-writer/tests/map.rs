@@ -24,6 +24,15 @@ fn lines_of_other_jits_are_parsed() {
 }
 
 #[test]
+fn numbers_of_every_length_are_written_in_plain_hex() {
+    for number in (0..64).flat_map(|bit| [1 << bit, (1 << bit) - 1, 0xfedc_ba98_7654_3210 >> bit]) {
+        let mut line = Vec::new();
+        Entry::new(number, !number, b"name").unwrap().encode(&mut line);
+        assert_eq!(line, format!("{number:x} {:x} name\n", !number).as_bytes());
+    }
+}
+
+#[test]
 fn names_that_perf_would_misread_are_refused() {
     assert_eq!(Entry::new(1, 1, b"ab"), Err(InvalidName::Length(2)));
     assert_eq!(Entry::new(1, 1, &[b'a'; 65535]), Err(InvalidName::Length(65535)));

@@ -87,9 +87,24 @@ impl Unfinished {
 /// One part of a name; `None` if there is no memory.
 pub fn escaped(text: Text<impl Iterator<Item = u32>>) -> Option<Vec<u8>> {
     let mut out = Vec::new();
-    out.try_reserve_exact(PART_CAPACITY).ok()?;
-    escape(text, &mut out);
+    if let Some(bytes) = text.as_plain() {
+        out.try_reserve_exact(bytes.len()).ok()?;
+        out.extend_from_slice(bytes);
+    } else {
+        out.try_reserve_exact(PART_CAPACITY).ok()?;
+        escape(text, &mut out);
+    }
     Some(out)
+}
+
+impl<'a, I> Text<'a, I> {
+    /// The text, if it is ASCII that needs neither an escape nor a cut, as nearly all is.
+    fn as_plain(&self) -> Option<&'a [u8]> {
+        let Self::Ascii(bytes) = *self else { return None };
+        // With no early exit and no branch, this is vectorised.
+        let is_plain = |all, &byte| all & (b' '..=b'~').contains(&byte) & (byte != b';');
+        (bytes.len() <= MOST_BYTES && bytes.iter().fold(true, is_plain)).then_some(bytes)
+    }
 }
 
 fn is_plain(code_point: u32) -> bool {
@@ -97,16 +112,10 @@ fn is_plain(code_point: u32) -> bool {
 }
 
 fn escape(text: Text<impl Iterator<Item = u32>>, out: &mut Vec<u8>) {
-    match text {
-        // `fold` has no early exit, so it is vectorised.
-        Text::Ascii(bytes)
-            if bytes.len() <= MOST_BYTES
-                && bytes.iter().fold(true, |all, &byte| all & is_plain(byte.into())) =>
-        {
-            out.extend_from_slice(bytes);
-        }
-        Text::Ascii(bytes) => escape_each(bytes.iter().map(|&byte| byte.into()), out),
-        Text::CodePoints(code_points) => escape_each(code_points, out),
+    match (text.as_plain(), text) {
+        (Some(bytes), _) => out.extend_from_slice(bytes),
+        (None, Text::Ascii(bytes)) => escape_each(bytes.iter().map(|&byte| byte.into()), out),
+        (None, Text::CodePoints(code_points)) => escape_each(code_points, out),
     }
 }
 
