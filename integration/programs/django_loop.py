@@ -81,12 +81,14 @@ for number in range(10):
     )
 
 client = Client()
-print(os.getpid(), flush=True)
-sys.stdin.readline()
-order = "again"
-while order == "again":
-    end = time.process_time() + float(sys.argv[1])
-    while time.process_time() < end:
-        assert b"Book 9" in client.get("/").content
-    print("done", flush=True)
-    order = sys.stdin.readline().strip()
+
+if __name__ == "__main__":
+    print(os.getpid(), flush=True)
+    sys.stdin.readline()
+    order = "again"
+    while order == "again":
+        end = time.process_time() + float(sys.argv[1])
+        while time.process_time() < end:
+            assert b"Book 9" in client.get("/").content
+        print("done", flush=True)
+        order = sys.stdin.readline().strip()

@@ -98,8 +98,8 @@ def test_past_the_limit_new_paths_end_in_one_marker_and_known_ones_stay_whole(pe
 
 @pytest.mark.long
 @pytest.mark.parametrize("version", ["3.7"])
-def test_many_callees_cost_no_more_than_a_few(lab, python, record_property):
-    few, many = (per_call(lab, python, LINES.env, callees) for callees in (10, 10000))
+def test_many_callees_cost_no_more_than_a_few(lab, version, record_property):
+    few, many = (per_call(lab, version, ["lines"], f"calls:{it}")["lines"] for it in (10, 10000))
     record_property("instructions", [few, many])
     assert many <= few * 1.01
 

@@ -1,0 +1,65 @@
+"""Measures what perftramp costs, and prints the tables of docs/performance.md."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from support import install
+from support.lab import Lab, remove_maps_of_descendants
+
+from . import (
+    calls,
+    first_calls,
+    flame,
+    flat,
+    growth,
+    machine,
+    names_on,
+    recording,
+    requests,
+    start_up,
+)
+
+#: Counts first, and then wall times, which need a quiet machine.
+MODULES = [calls, requests, first_calls, start_up, growth, names_on, flat, recording, flame]
+PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
+
+
+def arguments() -> argparse.Namespace:
+    listed = [f"  {name:12} {part.__doc__.splitlines()[0]}" for name, part in PARTS.items()]
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description=__doc__,
+        epilog="\n".join(["parts:", *listed]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
+    parser.add_argument(
+        "--python",
+        action="append",
+        choices=[*install.INTERPRETERS, "3.12", "3.13"],
+        help="in place of each part's own versions; may be repeated",
+    )
+    given = parser.parse_args()
+    for name in set(given.parts) - set(PARTS):
+        parser.error(f"there is no part {name!r}; choose from {', '.join(PARTS)}")
+    return given
+
+
+def main() -> None:
+    given, started = arguments(), time.time()
+    install.build_wheel()
+    print(machine.description())
+    for name in given.parts or PARTS:
+        print(f"\n## {name} (load average {machine.load():.1f})", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            lab = Lab(Path(folder))
+            try:
+                PARTS[name].run(lab, given.python or PARTS[name].VERSIONS)
+            finally:
+                lab.close()
+                remove_maps_of_descendants(started)
+
+
+main()

@@ -1,0 +1,34 @@
+"""Instructions added to one call of an empty function."""
+
+from support.callgrind import LARGEST_SHARE, MOST_ADDED, baselines, per_call
+from support.lab import Lab
+
+from .table import heading, judged, row
+from .versions import ALL, PEERS
+
+VERSIONS = ALL
+MODES = ["mixed", "deep", "lines"]
+
+
+def run(lab: Lab, versions: list[str]) -> None:
+    heading(
+        "Instructions added to a call. In brackets, over a pass-through hook.",
+        *["Python", "a call", "pass-through hook", "mixed", "deep", "with lines", "deactivated"],
+    )
+    mixed = {}
+    for version in versions:
+        modes = ["mixed"] if version in PEERS else MODES
+        cost = per_call(lab, version, [*baselines(version), *modes, "deactivated"])
+        added = {state: round(it - cost["off"]) for state, it in cost.items()}
+        cells = {state: f"{it:+}" for state, it in added.items()}
+        if version not in PEERS:
+            for mode in modes:
+                own = added[mode] - added.get("hook", 0)
+                text = f"{cells[mode]} ({own:+})" if "hook" in added else cells[mode]
+                cells[mode] = judged(text, own <= MOST_ADDED[mode])
+            cells["deactivated"] = judged(cells["deactivated"], added["deactivated"] <= 0)
+        row(version, f"{cost['off']:.0f}", *map(cells.get, ["hook", *MODES, "deactivated"]))
+        mixed[version] = added["mixed"]
+    if {"3.11", "3.12"} <= set(mixed):
+        share = mixed["3.11"] / mixed["3.12"]
+        print(f"\nOn 3.11, {judged(f'{share:.2f}', share <= LARGEST_SHARE)} of what 3.12 adds.")

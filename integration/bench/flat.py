@@ -1,0 +1,24 @@
+"""Wall time of the warm Django loop in flat mode, over that in mixed mode."""
+
+from support.lab import FLAT, MAP, Lab
+
+from .table import heading, judged, row
+from .timing import Worker, compare, with_env
+
+VERSIONS = ["3.9", "3.11", "debian"]
+MOST = 1.25
+#: Code without a loop gets its copy of the evaluator at its 1000th call.
+WARM_UP_REQUESTS = 1000
+
+
+def warm(lab: Lab, version: str, workload: str) -> Worker:
+    worker = Worker(lab, version, workload, FLAT.env)
+    worker.time(WARM_UP_REQUESTS)
+    return worker
+
+
+def run(lab: Lab, versions: list[str]) -> None:
+    heading("Time of Django requests in flat mode, over mixed mode.", "Python", "flat")
+    for version in versions:
+        ratios = compare(lab, version, "django", {"flat": warm}, with_env(MAP.env))["flat"]
+        row(version, judged(str(ratios), ratios.median < MOST))

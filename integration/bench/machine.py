@@ -1,0 +1,18 @@
+"""What the figures were measured on."""
+
+import os
+import re
+from pathlib import Path
+
+from support.install import check, provisioned
+
+
+def description() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    tools = [provisioned("perf/system"), "valgrind"]
+    versions = ", ".join(check([tool, "--version"]).strip() for tool in tools)
+    return f"{len(os.sched_getaffinity(0))} x {model}, Linux {os.uname().release}, {versions}"
+
+
+def load() -> float:
+    return os.getloadavg()[0]

@@ -1,0 +1,61 @@
+"""Workers that are being profiled at 999 Hz: by perftramp, by py-spy, or by perf on 3.13."""
+
+import re
+import signal
+from typing import Sequence
+
+from support.command import perftramp
+from support.install import provisioned
+from support.lab import JITDUMP, Lab
+
+from .packages import py_spy
+from .timing import Worker
+
+RATE = 999
+
+
+class Recorded(Worker):
+    """Under `perftramp record`, which writes a flame graph when the worker ends."""
+
+    def __init__(self, lab: Lab, version: str, workload: str, flags: Sequence[object] = ()) -> None:
+        self.graph = lab.folder / "flame.svg"
+        wrapper = [perftramp(version), "record", "-F", RATE, "-o", self.graph, *flags, "--"]
+        super().__init__(lab, version, workload, {}, wrapper)
+
+    def check(self, warnings: list[str]) -> None:
+        assert re.search(r"main \(\S*timed\.py\)", self.graph.read_text()), warnings
+
+
+class OwnJitdump(Worker):
+    """Under `perf record`, as CPython 3.13 needs it without frame pointers."""
+
+    def __init__(self, lab: Lab, version: str, workload: str) -> None:
+        self.perf, self.data = provisioned("perf/system"), lab.folder / "jitdump.data"
+        wrapper = [self.perf, "record", "-e", "cpu-clock", "-F", RATE, "-k", "1", "-o", self.data]
+        wrapper += ["--call-graph", "dwarf,65528"]
+        # The same savings and the same buffer as `perftramp record` has.
+        wrapper += ["--no-buildid", "--no-bpf-event", "--mmap-pages=4M", "--"]
+        self.data.unlink(missing_ok=True)
+        super().__init__(lab, version, workload, JITDUMP.env, wrapper)
+
+
+class Spied(Worker):
+    """py-spy samples even a process that waits, so it is attached for each round alone."""
+
+    def __init__(self, lab: Lab, version: str, workload: str, flags: Sequence[str] = ()) -> None:
+        super().__init__(lab, version, workload, {})
+        self.samples = 0
+        self.spy = [py_spy(), "record", "--rate", RATE, "--pid", self.pid, *flags]
+        self.spy += ["--format", "raw", "--output", lab.folder / "spied"]
+        self.spy += ["--subprocesses"] if workload == "multiprocessing" else []
+
+    def time(self, steps: int) -> float:
+        spy = self.lab.start(*self.spy)
+        assert "Sampling process" in spy.read_line()
+        seconds = super().time(steps)
+        spy.send_signal(signal.SIGINT)
+        self.samples += int(re.search(r"Samples: (\d+)", spy.finish().out)[1])
+        return seconds
+
+    def check(self, warnings: list[str]) -> None:
+        assert self.samples > 0

@@ -1,0 +1,23 @@
+"""Instructions added to `python -c pass`."""
+
+from support.callgrind import start_up
+from support.install import python_with_wheel, python_without_wheel
+from support.lab import MAP, Lab
+
+from .table import heading, increase, row
+from .versions import ALL
+
+VERSIONS = ALL
+MOST_ADDED = 0.01
+
+
+def run(lab: Lab, versions: list[str]) -> None:
+    heading(
+        "Instructions added to `python -c pass` in a new virtual environment.",
+        *["Python", "not installed", "installed", "names on"],
+    )
+    for version in versions:
+        bare = start_up(lab, python_without_wheel(version), {})
+        off, on = (start_up(lab, python_with_wheel(version), env) for env in ({}, MAP.env))
+        installed = increase(off, bare, most=MOST_ADDED)
+        row(version, f"{bare / 1e6:.1f} M", installed, increase(on, bare))

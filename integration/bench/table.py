@@ -1,0 +1,25 @@
+"""Markdown tables, printed a row at a time."""
+
+from typing import Optional
+
+
+def heading(caption: str, *columns: str) -> None:
+    print(f"\n{caption}\n")
+    row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def row(*cells: Optional[str]) -> None:
+    print("|", " | ".join(cell or "" for cell in cells), "|", flush=True)
+
+
+def judged(text: str, is_met: bool) -> str:
+    """A figure that has a target."""
+    return text if is_met else f"**{text}** (missed)"
+
+
+def increase(cost: int, off: int, hook: Optional[int] = None, most: Optional[float] = None) -> str:
+    """`cost` over `off`, and over a pass-through hook if there is one. `most` is for the latter."""
+    own = cost / (hook or off) - 1
+    text = f"{cost / off - 1:+.1%}" + (f" ({own:+.1%})" if hook else "")
+    return judged(text, most is None or own <= most)

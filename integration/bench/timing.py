@@ -1,0 +1,90 @@
+"""Wall times, as ratios between processes that take turns.
+
+All the processes of a comparison are warm and waiting. Each times a short round, between two rounds
+of the baseline, and that gives one ratio. So a machine that speeds up or slows down affects both
+alike. The processes are replaced several times, since each has its own luck with memory layout.
+"""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Callable, Sequence
+
+from support.install import PROGRAMS, python_with_wheel
+from support.lab import Lab
+
+from .packages import needed_by
+
+WORKLOADS = ["django", "numpy", "asyncio", "multiprocessing"]
+PROCESSES = 3
+ROUNDS = 7
+ROUND_SECONDS = 0.05
+
+
+class Worker:
+    """programs/timed.py, warmed up, perhaps under a `wrapper` command."""
+
+    def __init__(
+        self, lab: Lab, version: str, workload: str, env: dict, wrapper: Sequence[object] = ()
+    ) -> None:
+        path = ":".join(map(str, [PROGRAMS, *needed_by(workload, version)]))
+        env = {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", **env}
+        command = [*wrapper, python_with_wheel(version), PROGRAMS / "timed.py", workload]
+        self.lab, self.process = lab, lab.start(*command, env=env)
+        self.pid = int(self.process.read_line())
+        lab.pids.add(self.pid)
+
+    def time(self, steps: int) -> float:
+        self.process.write_line(str(steps))
+        return float(self.process.read_line())
+
+    def steps_in(self, seconds: float) -> int:
+        return max(1, round(seconds / min(self.time(1) for _ in range(3))))
+
+    def close(self) -> None:
+        self.process.write_line("end")
+        self.check(self.process.finish(timeout=600).warnings)
+
+    def check(self, warnings: list[str]) -> None:
+        """A process that ran without names must not pass for a fast one."""
+        assert warnings == [], warnings
+
+
+#: Starts a worker, given the lab, the version and the workload.
+Way = Callable[[Lab, str, str], Worker]
+
+
+def with_env(env: dict) -> Way:
+    return lambda lab, version, workload: Worker(lab, version, workload, env)
+
+
+@dataclass
+class Ratios:
+    values: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def __str__(self) -> str:
+        """The median, and the quartiles."""
+        low, _, high = statistics.quantiles(self.values, method="inclusive")
+        return f"{self.median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def compare(
+    lab: Lab, version: str, workload: str, ways: dict[str, Way], baseline: Way
+) -> dict[str, Ratios]:
+    """The time of each way over that of `baseline`."""
+    ratios = {name: Ratios() for name in ways}
+    for _ in range(PROCESSES):
+        base = baseline(lab, version, workload)
+        workers = {name: way(lab, version, workload) for name, way in ways.items()}
+        steps = base.steps_in(ROUND_SECONDS)
+        before = base.time(steps)
+        for name in [*workers] * ROUNDS:
+            seconds, after = workers[name].time(steps), base.time(steps)
+            ratios[name].values.append(2 * seconds / (before + after))
+            before = after
+        for worker in base, *workers.values():
+            worker.close()
+    return ratios

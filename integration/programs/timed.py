@@ -1,0 +1,46 @@
+"""Times a workload on request: `timed.py WORKLOAD`.
+
+It warms up and prints its process id. Then for each line of input, a number of steps, it prints the
+seconds that they took. The line "end" ends it.
+"""
+
+import os
+import sys
+import time
+
+import workloads
+
+#: Warming up ends with the first of these.
+WARM_UP_STEPS, WARM_UP_SECONDS = 20, 0.2
+
+
+def waited() -> float:
+    """The seconds for which this thread has been ready to run while others had the cores."""
+    with open("/proc/self/schedstat", "rb") as statistics:
+        return int(statistics.read().split()[1]) / 1e9
+
+
+def clock() -> float:
+    """Wall time, less the time waited."""
+    while True:
+        before, now, after = waited(), time.perf_counter(), waited()
+        if before == after:
+            return now - before
+
+
+def main(workload: str) -> None:
+    step = workloads.make(workload)
+    step()
+    end = clock() + WARM_UP_SECONDS
+    for _ in range(WARM_UP_STEPS):
+        if clock() < end:
+            step()
+    print(os.getpid(), flush=True)
+    for line in iter(sys.stdin.readline, "end\n"):
+        start = clock()
+        for _ in range(int(line)):
+            step()
+        print(clock() - start, flush=True)
+
+
+main(sys.argv[1])

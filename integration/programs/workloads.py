@@ -1,0 +1,173 @@
+"""What the benchmarks run. Each workload sets itself up and returns a step, of fixed work."""
+
+import atexit
+import importlib
+import sys
+import time
+from typing import Any, Callable, Dict, List
+
+Step = Callable[[], object]
+
+#: How many calls a step of `calls` and of `depth` makes.
+CALLS = 10000
+CALLS_PER_THREAD = 100
+
+
+def make(description: str) -> Step:
+    """From a workload's name and arguments, such as "calls:10"."""
+    name, *arguments = description.split(":")
+    return globals()[name](*arguments)
+
+
+def _empty_functions(count: int) -> List[Step]:
+    names: Dict[str, Any] = {}
+    exec("".join(f"def f{number}(): pass\n" for number in range(count)), names)
+    return [names[f"f{number}"] for number in range(count)]
+
+
+def _calling(callees: List[Step]) -> Step:
+    def step() -> None:
+        for callee in callees:
+            callee()
+
+    return step
+
+
+def calls(distinct: str = "1") -> Step:
+    """Calls from one place, spread over so many empty functions."""
+    return _calling(_empty_functions(int(distinct)) * (CALLS // int(distinct)))
+
+
+def names(count: str) -> Step:
+    """One call each of so many functions."""
+    return _calling(_empty_functions(int(count)))
+
+
+def depth(levels: str) -> Step:
+    def descend(left: int) -> None:
+        if left > 1:
+            descend(left - 1)
+
+    def step() -> None:
+        for _ in range(CALLS // int(levels)):
+            descend(int(levels))
+
+    return step
+
+
+def threads(count: str) -> Step:
+    """Starts so many threads, which make their calls once all are alive."""
+    import _thread
+
+    make_calls = _calling(_empty_functions(1) * CALLS_PER_THREAD)
+
+    def run(turn: Any, done: Any) -> None:
+        done.release()
+        turn.acquire()
+        make_calls()
+        done.release()
+
+    def step() -> None:
+        done, *turns = locks = [_thread.allocate_lock() for _ in range(int(count) + 1)]
+        for lock in locks:
+            lock.acquire()
+        for turn in turns:
+            _thread.start_new_thread(run, (turn, done))
+            done.acquire()
+        for turn in turns:
+            turn.release()
+            done.acquire()
+
+    return step
+
+
+def django() -> Step:
+    """One request, through middleware, the ORM and templates."""
+    from django_loop import client
+
+    def step() -> None:
+        assert b"Book 9" in client.get("/").content
+
+    return step
+
+
+def numpy() -> Step:
+    """A few rounds of k-means, and a spectrum: most of the time is in native code."""
+    import numpy as np
+
+    points = np.random.RandomState(1).normal(size=(2000, 8))
+
+    def step() -> None:
+        centres = points[:8]
+        for _ in range(3):
+            nearest = np.linalg.norm(points[:, None] - centres, axis=2).argmin(axis=1)
+            centres = np.stack([points[nearest == it].mean(axis=0) for it in range(8)])
+        np.sort(np.abs(np.fft.rfft(points, axis=0)), axis=0)
+
+    return step
+
+
+def asyncio() -> Step:
+    """Ten clients exchange lines with an echo task each, over socket pairs."""
+    import asyncio
+    import socket
+
+    async def echo(end: socket.socket) -> None:
+        reader, writer = await asyncio.open_connection(sock=end)
+        async for line in reader:
+            writer.write(line)
+            await writer.drain()
+        writer.close()
+
+    async def client(end: socket.socket) -> None:
+        reader, writer = await asyncio.open_connection(sock=end)
+        for _ in range(10):
+            writer.write(b"ping\n")
+            assert await reader.readline() == b"ping\n"
+        writer.close()
+
+    async def talk() -> None:
+        pairs = [socket.socketpair() for _ in range(10)]
+        await asyncio.gather(*(echo(it) for it, _ in pairs), *(client(it) for _, it in pairs))
+
+    loop = asyncio.new_event_loop()
+    return lambda: loop.run_until_complete(talk())
+
+
+def _harmonic_sum(terms: int) -> object:
+    from fractions import Fraction
+
+    return sum(Fraction(1, it) for it in range(1, terms))
+
+
+def multiprocessing() -> Step:
+    """A pool of two forked workers adds up fractions."""
+    import multiprocessing
+
+    pool = multiprocessing.get_context("fork").Pool(2)
+    atexit.register(pool.terminate)
+    return lambda: pool.map(_harmonic_sum, [200] * 16, chunksize=4)
+
+
+def _run_to_end(coroutine: Any) -> None:
+    try:
+        coroutine.send(None)
+    except StopIteration:
+        pass
+
+
+#: pyperformance's own code, at sizes of a few milliseconds.
+PYPERFORMANCE: Dict[str, Callable[[Any], object]] = {
+    "richards": lambda module: module.Richards().run(1),
+    "deltablue": lambda module: module.delta_blue(100),
+    "raytrace": lambda module: module.bench_raytrace(1, 12, 12, None),
+    "nbody": lambda module: module.bench_nbody(1, "sun", 1000),
+    "coroutines": lambda module: _run_to_end(module.fibonacci(20)),
+}
+
+
+def pyperformance(name: str) -> Step:
+    # All that these take from pyperf, unless they are run as programs, is `perf_counter`.
+    sys.modules["pyperf"] = time
+    module = importlib.import_module(f"bm_{name}.run_benchmark")
+    return lambda: PYPERFORMANCE[name](module)
