@@ -1,0 +1,28 @@
+"""What names cost, in instructions. docs/performance.md has the figures."""
+
+import pytest
+from support.callgrind import LARGEST_SHARE, MOST_ADDED, baselines, per_call, start_up
+from support.install import mostly_long, python_without_wheel
+
+
+@pytest.mark.parametrize("version", mostly_long("3.6", "3.9", "3.11"))
+def test_a_call_costs_little_with_names_on_and_nothing_afterwards(lab, version, record_property):
+    cost = per_call(lab, version, [*baselines(version), *MOST_ADDED, "deactivated"])
+    record_property("instructions", cost)
+    for mode, most in MOST_ADDED.items():
+        # A trampoline alone has five instructions: fewer means that the calls were not named.
+        assert 5 <= cost[mode] - cost[baselines(version)[-1]] <= most, mode
+    assert round(cost["deactivated"] - cost["off"]) == 0
+
+
+def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
+    ours, theirs = (per_call(lab, version, ["off", "mixed"]) for version in ["3.11", "3.12"])
+    assert ours["mixed"] - ours["off"] <= LARGEST_SHARE * (theirs["mixed"] - theirs["off"])
+
+
+@pytest.mark.parametrize("version", mostly_long("3.6", "3.11"))
+def test_start_up_costs_about_what_one_small_import_does(lab, python, version, record_property):
+    """A .pth file that imports an empty module adds nearly 2%. This keeps us near that."""
+    added = start_up(lab, python, {}) / start_up(lab, python_without_wheel(version), {}) - 1
+    record_property("added", added)
+    assert 0 < added < 0.03
