@@ -1,6 +1,7 @@
 /* Loops that hold the GIL, until the first byte of the file `stop` is set. Each returns 1 if all is well. */
 #include <Python.h>
 #include <sys/mman.h>
+#include <sys/rseq.h>
 #include <ucontext.h>
 
 static volatile char *flag(int stop) { return mmap(NULL, 1, PROT_READ, MAP_SHARED, stop, 0); }
@@ -35,6 +36,25 @@ int on_small_stack(int stop) {
     awaited = flag(stop);
     swapcontext(&caller, &coroutine);
     return memcmp(memory, untouched, sizeof untouched) == 0;
+}
+
+/* Waits inside a restartable sequence, as per-CPU allocators use. The kernel must leave it through its
+   abort address whenever it has stopped watching over it. */
+int in_restartable_sequence(int stop) {
+    volatile char *stopped = flag(stop);
+    struct rseq *area = (struct rseq *)((char *)__builtin_thread_pointer() + __rseq_offset);
+    int watched = __rseq_size > 0;
+    __asm__ volatile(".pushsection .data; .balign 32; 9: .long 0, 0; .quad 1f, 2f - 1f, 4f; .popsection\n"
+                     "0: lea 9b(%%rip), %%rax; mov %%rax, %[current]\n"
+                     "1: cmpq $0, %[current]; je 6f; cmpb $0, %[stopped]; je 1b\n"
+                     "2: jmp 5f\n"
+                     "6: xor %[watched], %[watched]; jmp 5f\n"
+                     ".long %c[signature]; 4: jmp 0b\n"
+                     "5:"
+                     : [watched] "+r"(watched), [current] "+m"(area->rseq_cs)
+                     : [stopped] "m"(*stopped), [signature] "i"(RSEQ_SIG)
+                     : "rax", "cc");
+    return watched;
 }
 
 static int count(void *counter) { return ++*(long *)counter, 0; }

@@ -219,8 +219,9 @@ def test_ctrl_c_takes_the_request_back(lab):
     assert not map_path(process.pid).exists()
 
 
-def test_a_thread_on_a_coroutines_small_stack_is_left_alone(lab):
-    process, finish = native_loop(lab, "3.9", "on_small_stack")
+@pytest.mark.parametrize("where", ["on_small_stack", "in_restartable_sequence"])
+def test_a_thread_that_could_not_take_a_detour_is_left_alone(lab, where):
+    process, finish = native_loop(lab, "3.9", where)
     assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
     finish()
 

@@ -20,6 +20,8 @@ use super::x86_64::{self, Call, Stub};
 const NEVER_HELD: [c_int; 8] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS, 32, 33];
 
+const GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
+
 /// More than the few frames that wait for a lock take.
 const MOST_STACK: u64 = 1 << 14;
 
@@ -97,9 +99,29 @@ impl Stopped {
         })
     }
 
+    /// Whether the thread is inside a restartable sequence, as per-CPU allocators use. The kernel would
+    /// not see it come back from a detour, and so would not restart it. Before Linux 5.13 we cannot tell.
+    fn is_in_restartable_sequence(&self, process: &Process) -> Option<bool> {
+        let word = |address: u64| {
+            let mut bytes = [0; 8];
+            process.read(address, &mut bytes).ok().map(|()| u64::from_ne_bytes(bytes))
+        };
+        // Its first word is the address of the thread's `struct rseq`, or zero.
+        let mut configuration = [0_u64; 3];
+        let (size, place) = (size_of_val(&configuration), configuration.as_mut_ptr() as usize);
+        request(GET_RSEQ_CONFIGURATION, self.thread, size, place).ok()?;
+        // That points to the current `struct rseq_cs`, which has the start and the length.
+        let sequence = word(configuration[0].wrapping_add(8))?;
+        let (start, length) = (word(sequence.wrapping_add(8))?, word(sequence.wrapping_add(16))?);
+        Some(x86_64::instruction_pointer(&self.registers).wrapping_sub(start) < length)
+    }
+
     /// Has the thread make `call` when it goes on. Returns the address of the detour's frame, or `None`
-    /// if nothing has changed, because the stack has no room just now or the thread has been killed.
+    /// if nothing has changed, because this is a bad moment or the thread has been killed.
     pub fn divert(&self, process: &Process, stub: Stub, call: &Call, caught: u64) -> Option<u64> {
+        if self.is_in_restartable_sequence(process) == Some(true) {
+            return None;
+        }
         let mut mask = 0_u64;
         request(libc::PTRACE_GETSIGMASK, self.thread, 8, &raw mut mask as usize).ok()?;
         let detour = stub.detour(&self.registers, mask, caught, call);

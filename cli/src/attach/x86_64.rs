@@ -373,6 +373,10 @@ pub fn stack_and_thread_pointers(now: &Registers) -> (u64, u64) {
     (now.rsp, now.fs_base)
 }
 
+pub fn instruction_pointer(now: &Registers) -> u64 {
+    now.rip
+}
+
 /// The registers with which a thread's sleep ends as if by a signal.
 pub fn woken(now: &Registers) -> Registers {
     Registers { rax: -libc::EINTR as u64, orig_rax: u64::MAX, ..*now }
