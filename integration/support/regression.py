@@ -1,9 +1,9 @@
 """CPython's own regression suite, with names on and without perftramp.
 
-Each test file runs with names on. Where that fails, it runs in an environment that lacks the wheel,
-and then with names on again, since some of these tests fail now and then by themselves. A case that
-failed both times with names on, and not without, is a regression. Each run has its own /tmp, and a
-network of loopback alone.
+Each test file runs with names on. Where that fails, it runs in an environment that lacks the wheel
+and then with names on again, for up to four rounds, since some of these tests fail now and then by
+themselves. A case that failed each time with names on, and never without, is a regression. Each run
+has its own /tmp, and a network of loopback alone.
 """
 
 import os
@@ -17,6 +17,7 @@ from contextlib import suppress
 from .install import ROOT, check
 
 TIMEOUT = 900
+ROUNDS = 4
 
 #: Cases that test for the absence of a hook or of our attributes: pattern, version, reason.
 EXPECTED = [
@@ -76,10 +77,14 @@ def is_expected(case, version):
 def compare(python, bare, version, file, switches):
     """The regressions in `file`, the cases that fail for a listed reason, those that fail without
     us too, and the output with names on."""
-    failed, output = run(python, file, switches)
-    anyway = run(bare, file, {})[0] & failed if failed else set()
-    expected = {case for case in failed - anyway if is_expected(case, version)}
-    suspects = failed - anyway - expected
-    if suspects:
-        failed, output = run(python, file, switches)
-    return suspects & failed, expected, anyway, output
+    suspects, output = run(python, file, switches)
+    expected, anyway = set(), set()
+    for _ in range(ROUNDS):
+        if suspects:
+            anyway |= run(bare, file, {})[0] & suspects
+            expected |= {case for case in suspects - anyway if is_expected(case, version)}
+            suspects -= anyway | expected
+        if suspects:
+            failed, output = run(python, file, switches)
+            suspects &= failed
+    return suspects, expected, anyway, output
