@@ -12,5 +12,7 @@ cd "$checkout"
 mount -t "${TMP_TYPE:-tmpfs}" -o "mode=1777,${TMP_OPTIONS:-rw}" none /tmp
 case $checkout in /tmp/*) mkdir -p "$checkout" && mount --no-canonicalize --rbind . "$checkout" ;; esac
 ip link set lo up
+# A virtual machine's channel to its host is outside the namespace. Without this, test_socket uses it.
+[ ! -e /dev/vsock ] || mount --bind /dev/null /dev/vsock
 cd /tmp
 exec "$@"
