@@ -66,7 +66,7 @@ def baselines(version: str) -> list[str]:
 
     On 3.11 any hook stops calls from being inlined. Before that, a pass-through hook is one jump.
     """
-    return ["off", "hook"] if version == "3.11" else ["off"]
+    return ["off", "hook"] if version in ("3.11", "debian") else ["off"]
 
 
 def per_call(
