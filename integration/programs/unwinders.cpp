@@ -37,6 +37,10 @@ static PyObject *exit_thread(PyObject *, PyObject *) {
 }
 
 static PyObject *guarded_thread(PyObject *, PyObject *function) {
+#if PY_MINOR_VERSION == 6
+    // Only from 3.7 on does the GIL exist from the start.
+    PyEval_InitThreads();
+#endif
     std::thread thread([function] {
         Guard guard;
         PyGILState_Ensure();
