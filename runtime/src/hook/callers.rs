@@ -21,7 +21,10 @@ pub fn of_call_from(py: Python, tag: Tag, caller: Option<Frame>) -> Option<Node>
     for frame in unknown.into_iter().rev() {
         let callers = node;
         node = through(py, tag, frame, callers)?;
-        running::adopt(frame, frame.code()?.identity(tag), callers);
+        // A tool whose hook stands before ours may run any frame without us.
+        if chain::is_first(py) {
+            running::adopt(frame, frame.code()?.identity(tag), callers);
+        }
     }
     Some(node)
 }

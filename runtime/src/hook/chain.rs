@@ -48,7 +48,7 @@ fn hook_is(py: Python, evaluator: Option<Evaluator>) -> bool {
     evaluator.is_some() && py.hook().map(|it| it as usize) == evaluator.map(|it| it as usize)
 }
 
-fn is_first(py: Python) -> bool {
+pub fn is_first(py: Python) -> bool {
     hook_is(py, arch::entry(py.layout()))
 }
 

@@ -42,7 +42,8 @@ const NO_IDENTITY: u64 = u64::MAX << 32;
 
 /// The frames that were running at activation, with their code, by address and sorted. They have no
 /// trampoline to clear an entry, but get one all the same, since a program's main loop is often among
-/// them. It could mislead only if that very code later ran at that very address without the hook.
+/// them. It could mislead only if that very code later ran at that very address without the hook,
+/// which takes another tool's hook that is set afterwards and keeps some frames from ours.
 static EARLIER: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
 
 #[expect(clippy::indexing_slicing, reason = "the index is reduced to the table's size")]
