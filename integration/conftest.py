@@ -33,7 +33,7 @@ def pytest_sessionstart(session):
 
 def pytest_sessionfinish(session):
     if not hasattr(session.config, "workerinput"):
-        remove_maps_of_descendants(STARTED)
+        remove_maps_of_descendants(STARTED, time.time())
 
 
 def given_parameters(test):
@@ -86,6 +86,8 @@ def lab(request, tmp_path):
         lab = Lab(tmp_path)
         yield lab
         lab.close()
+    # Before their ids come round again. Another test may still need the newest.
+    remove_maps_of_descendants(STARTED, time.time() - 60)
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import perftramp
 from checks import new_function, run_named
 
 FLAT = perftramp.status()["mode"] == "flat"
+#: In flat mode with room for five copies, since the handlers that run after a fork have loops.
+CHILD_BYTES = (330 if FLAT else 130) << 10
 
 
 def usage():
@@ -66,14 +68,13 @@ def forks(count):
         inherited = os.path.getsize(perftramp.status()["map"] or perftramp.status()["dump"])
         child = os.fork()
         if child == 0:
-            new_function("in_child")()
+            new_function("in_child", body="\n for _ in (): pass")()
             status = perftramp.status()
             paths = filter(None, [*status["images"], status["map"], status["dump"]])
-            own = [path for path in paths if f"-{os.getpid()}" in os.path.basename(path)]
-            # In flat mode the loop above has got a copy.
-            small = sum(map(os.path.getsize, own)) < inherited + (130 << 10)
-            for path in own:
-                os.unlink(path)
+            # A loop here would get a copy of the evaluator in flat mode.
+            own = list(filter(lambda path: f"-{os.getpid()}" in os.path.basename(path), paths))
+            small = sum(map(os.path.getsize, own)) < inherited + CHILD_BYTES
+            list(map(os.unlink, own))
             os._exit(0 if own and small and status["active"] and not status["problems"] else 1)
         assert os.waitpid(child, 0)[1] == 0
 

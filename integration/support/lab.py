@@ -99,6 +99,12 @@ class Lab:
         #: Processes whose files in /tmp are removed at the end.
         self.pids = set()
         self._started = []
+        self._start = self.files.stat().st_mtime_ns
+
+    def has_made(self, path):
+        """Whether `path` was written during this test. Process ids come round again, so /tmp may
+        hold an older process's file."""
+        return path.exists() and path.stat().st_mtime_ns >= self._start
 
     def environment(self, extra=None):
         ours = ("PYTHON", "PERFTRAMP_")
@@ -143,11 +149,12 @@ def wait_until(condition, what):
     return value
 
 
-def remove_maps_of_descendants(since):
-    """Remove the maps of dead processes that ran this checkout's programs or environments."""
+def remove_maps_of_descendants(since, until):
+    """Remove the maps of dead processes that ran this checkout's programs or environments, and were
+    last written between those times."""
     for path in Path("/tmp").glob("perf-[0-9]*.map"):
         with suppress(OSError):
             dead = not Path("/proc", path.stem[5:]).exists()
-            if dead and path.is_file() and path.stat().st_mtime >= since:
+            if dead and path.is_file() and since <= path.stat().st_mtime <= until:
                 if b":" + bytes(ROOT) + b"/" in path.read_bytes():
                     path.unlink()

@@ -40,7 +40,7 @@ def test_switches_choose_the_back_end(lab, python):
             "perf": map_path(done.pid),
             "perf_jit": map_path(0).with_name(f"jit-{done.pid}.dump"),
         }
-        found = [name for name, path in made.items() if path.exists()]
+        found = [name for name, path in made.items() if lab.has_made(path)]
         assert (found, done.err) == ([backend] if backend else [], ""), (options, variables)
 
 

@@ -203,7 +203,7 @@ def test_a_target_without_a_safe_point_runs_on_and_is_not_switched_later(lab, ve
     process, finish = native_loop(lab, version, "spin")
     assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
     finish()
-    assert not map_path(process.pid).exists()
+    assert not lab.has_made(map_path(process.pid))
 
 
 def test_ctrl_c_takes_the_request_back(lab):
@@ -216,7 +216,7 @@ def test_ctrl_c_takes_the_request_back(lab):
     command.send_signal(signal.SIGINT)
     assert "runs on as it was" in command.finish(status=128 + signal.SIGINT).err
     finish()
-    assert not map_path(process.pid).exists()
+    assert not lab.has_made(map_path(process.pid))
 
 
 @pytest.mark.parametrize("where", ["on_small_stack", "in_restartable_sequence"])
@@ -249,13 +249,13 @@ def signal_held_back(process, number):
 def test_a_signal_wakes_the_main_thread_while_the_request_waits_for_the_gil(lab):
     with held_up(lab, "allowed") as process:
         process.send_signal(signal.SIGINT)
-    assert process.finish().err == "" and not map_path(process.pid).exists()
+    assert process.finish().err == "" and not lab.has_made(map_path(process.pid))
 
 
 def test_a_signal_for_a_sleeper_that_waits_for_the_gil_still_ends_its_sleep(lab):
     with held_up(lab, "refused") as process:
         signal_held_back(process, signal.SIGINT)
-    assert process.finish().err == "" and not map_path(process.pid).exists()
+    assert process.finish().err == "" and not lab.has_made(map_path(process.pid))
 
 
 def test_a_signal_without_a_handler_does_not_end_it(lab):

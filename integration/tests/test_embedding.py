@@ -87,7 +87,7 @@ def test_the_plain_preload_takes_the_usual_settings_and_reaches_children(lab, pe
 
 def test_without_a_switch_the_preload_does_nothing(lab):
     done = lab.run(bare("3.9"), PLUGIN, env={"LD_PRELOAD": library(), "PYTHONPERFSUPPORT": "0"})
-    assert not map_path(done.pid).exists()
+    assert not lab.has_made(map_path(done.pid))
 
 
 def test_a_forked_child_that_calls_nothing_and_has_no_image_gets_its_own_map(lab):
@@ -102,7 +102,7 @@ def test_a_program_without_python_runs_unchanged(lab):
     script = "ls /proc/$$/fd; grep -E '^(Threads|SigCgt|SigIgn)' /proc/$$/status; cat; exit 7"
     plain, done = lab.run("sh", "-c", script, status=7), run(lab, "sh", "-c", script, status=7)
     assert (done.out, done.err) == (plain.out, "")
-    assert not map_path(done.pid).exists() and not any(lab.files.iterdir())
+    assert not lab.has_made(map_path(done.pid)) and not any(lab.files.iterdir())
 
 
 def test_a_program_with_address_sanitizer_still_starts(lab):
@@ -123,7 +123,7 @@ def test_a_privileged_host_ignores_the_switch(lab):
     os.chown(host, 0, 12345)
     os.chmod(host, 0o2755)
     need(not os.statvfs(host).f_flag & os.ST_NOSUID, "a folder that allows setgid")
-    assert not map_path(lab.run(host, PLUGIN, env=MAP.env).pid).exists()
+    assert not lab.has_made(map_path(lab.run(host, PLUGIN, env=MAP.env).pid))
 
 
 @pytest.mark.parametrize("version", ["3.6", "debian"])

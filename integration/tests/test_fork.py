@@ -73,14 +73,14 @@ def test_children_never_write_to_their_parents_files(lab, python, setup, how):
 def test_children_that_exec_get_no_files_and_no_descriptors(lab, python, setup):
     done = lab.run(python, HOSTILE, "subprocesses", env=setup.env)
     assert all(f"-{done.pid}" in path.name for path in lab.files.iterdir())
-    assert not any(map_path(child).exists() for child in done.result["children"])
+    assert not any(lab.has_made(map_path(child)) for child in done.result["children"])
     assert f"-{done.pid}" not in done.result["descriptors"]
 
 
 @pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_dump])
 def test_with_images_a_child_that_runs_nothing_new_makes_no_files(lab, python, setup):
     child = lab.run(python, HOSTILE, "fork_then_exec", env=setup.env).result
-    assert not map_path(child).exists() and not list(lab.files.glob(f"*-{child}-*"))
+    assert not lab.has_made(map_path(child)) and not list(lab.files.glob(f"*-{child}-*"))
 
 
 def test_precompiled_code_needs_no_new_name_in_a_child(lab, python, setup):

@@ -168,7 +168,7 @@ def test_an_unknown_interpreter_gets_one_clear_line(lab, name, cause):
     done = with_unpacked_wheel(lab, name, "print('finished')")
     (warning,) = done.err.splitlines()
     assert cause in warning and "3.6-3.11" in warning and done.out == "finished\n"
-    assert not map_path(done.pid).exists()
+    assert not lab.has_made(map_path(done.pid))
 
 
 @pytest.mark.parametrize("name", ["debug", "3.6.0"])

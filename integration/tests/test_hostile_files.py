@@ -212,5 +212,5 @@ def test_a_privileged_host_ignores_the_environment(lab, python, setup):
         by_option = lab.run(privileged, "-X", setup.backend, PROGRAMS / "status.py", env=setup.env)
     finally:
         privileged.unlink()
-    assert not by_variable.result["active"] and not map_path(by_variable.pid).exists()
+    assert not by_variable.result["active"] and not lab.has_made(map_path(by_variable.pid))
     assert by_option.result["mode"] == "mixed" and list(lab.files.iterdir()) == []

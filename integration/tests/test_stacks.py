@@ -142,7 +142,7 @@ def test_with_the_switch_off_there_is_no_file_and_no_name(lab, perf, python):
     perf.record(MAP, python, CHAIN, env={"PYTHONPERFSUPPORT": None})
     samples = perf.busy()
     assert len(samples) > 50 and "py::" not in perf.read("script", "--no-inline")
-    assert not map_path(samples[0].pid).exists() and list(lab.files.iterdir()) == []
+    assert not lab.has_made(map_path(samples[0].pid)) and list(lab.files.iterdir()) == []
 
 
 def test_the_pure_python_example_shows_in_perf_report(perf):
