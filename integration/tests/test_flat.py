@@ -35,7 +35,7 @@ def assert_named(names, expected):
 
 @pytest.mark.parametrize("version", BUILDS_OF_PYTHON)
 def test_three_functions_get_their_shares(perf, python, record_property):
-    assert perf.record(PLAIN, python, PROGRAM, "ratio", 0.8, event=OFTEN).warnings == []
+    assert perf.record(PLAIN, python, PROGRAM, "ratio", 2.4, event=OFTEN).warnings == []
     expected = {"one": 0.1, "three": 0.3, "six": 0.6}
     samples = [(thread, name) for thread, name in evaluating(perf) if thread in expected]
     right = Counter(name for thread, name in samples if thread == name)
