@@ -11,8 +11,9 @@ use loaded_elf::{Memory, Object};
 /// Every copy exports this, and nothing else does.
 const MARK: &str = "perftramp_activate";
 
-/// Private, since it reads whatever it is asked to: `loaded_elf` asks only for the loader's own tables.
-struct ThisProcess;
+/// Only this file can make one, since it reads whatever it is asked to: `loaded_elf` asks only for the
+/// loader's own tables.
+pub struct ThisProcess(());
 
 impl Memory for ThisProcess {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
@@ -25,12 +26,12 @@ impl Memory for ThisProcess {
 type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info, Object<ThisProcess>) -> bool;
 
 /// Visits the objects in the order of loading, until `visit` returns true. It must not call the loader.
-fn each_object(mut visit: Visit) {
+pub fn each_object(mut visit: Visit) {
     unsafe extern "C" fn one(info: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid description, and the pointer that it was given below.
         let (info, visit) = unsafe { (&*info, &mut *visit.cast::<Visit>()) };
         let headers = info.dlpi_phdr as u64;
-        visit(info, Object::new(&ThisProcess, info.dlpi_addr, headers, info.dlpi_phnum)).into()
+        visit(info, Object::new(&ThisProcess(()), info.dlpi_addr, headers, info.dlpi_phnum)).into()
     }
     // SAFETY: `visit` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(one), (&raw mut visit).cast()) };

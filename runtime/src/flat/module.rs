@@ -1,9 +1,9 @@
 //! The loaded program or library that holds the evaluator, for the planner to read.
 
-use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use crate::arch::Module;
+use crate::loaded;
 
 /// The interpreter is running, so its module stays loaded.
 pub struct LoadedModule {
@@ -13,25 +13,16 @@ pub struct LoadedModule {
 
 impl LoadedModule {
     pub fn holding(address: usize) -> Option<Self> {
-        type Search = (u64, Option<LoadedModule>);
-        unsafe extern "C" fn visit(
-            info: *mut libc::dl_phdr_info,
-            _: usize,
-            data: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader passes a valid description, and the pointer that it was given below.
-            let (module, (address, found)) = unsafe {
-                let headers =
-                    std::slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
-                (LoadedModule { bias: (*info).dlpi_addr, headers }, &mut *data.cast::<Search>())
-            };
-            *found = module.is_code(*address).then_some(module);
-            found.is_some().into()
-        }
-        let mut search: Search = (address as u64, None);
-        // SAFETY: `search` outlives the call.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.1
+        let mut found = None;
+        loaded::each_object(&mut |info, _| {
+            // SAFETY: the loader describes a loaded object, and only the interpreter's is kept.
+            let headers =
+                unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+            found = Some(Self { bias: info.dlpi_addr, headers })
+                .filter(|it| it.is_code(address as u64));
+            found.is_some()
+        });
+        found
     }
 
     /// The addresses of the segments of `kind` that have all of `flags`.
