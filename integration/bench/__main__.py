@@ -59,7 +59,7 @@ def main() -> None:
                 PARTS[name].run(lab, given.python or PARTS[name].VERSIONS)
             finally:
                 lab.close()
-                remove_maps_of_descendants(started)
+                remove_maps_of_descendants(started, time.time())
 
 
 main()
