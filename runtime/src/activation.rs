@@ -1,6 +1,6 @@
 //! Switching names on and off, and saying how things stand. Every entry point comes through here.
 
-use crate::cpython::{self, Code, Python};
+use crate::cpython::{self, Code, Python, RawObject, Value};
 use crate::problem::{self, Kind, Problem};
 use crate::registry::{self, Insist, Summary};
 use crate::settings::{Mode, Request, Settings};
@@ -69,4 +69,19 @@ pub fn status(py: Python) -> Result<Status, Problem> {
 /// Names `code` ahead of its first call, and says whether it has a name now.
 pub fn precompile(py: Python, code: Code) -> bool {
     py.in_main_interpreter() && hook::trampoline_for(py, code).is_some()
+}
+
+/// For every entry point that does not come through the package, before it activates.
+pub fn move_in(py: Python) {
+    /// A child makes its files at its first Python call, but may only go on with inherited frames.
+    unsafe extern "C" fn in_child(_: RawObject, _: RawObject) -> RawObject {
+        // SAFETY: CPython calls a method with the GIL held.
+        unsafe { Python::loaded() }.map_or(std::ptr::null_mut(), |py| {
+            hook::notice_fork(py);
+            Value::None.into_raw(py)
+        })
+    }
+    if !py.is_moved_in() {
+        py.move_in(in_child);
+    }
 }

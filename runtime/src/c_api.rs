@@ -10,7 +10,7 @@ use perfmap_writer::Entry;
 use crate::cpython::Python;
 use crate::problem::{Kind, Problem};
 use crate::settings::{Backend, Request};
-use crate::{activation, files, loaded, preload};
+use crate::{activation, files, loaded};
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
@@ -112,7 +112,7 @@ fn serve(words: &[&[u8]]) -> Result<(c_int, String), Problem> {
 
 fn activate(request: Request) -> Result<(), Problem> {
     let py = Python::of_this_thread()?;
-    preload::move_in(py);
+    activation::move_in(py);
     activation::activate(py, request)
 }
 

@@ -35,6 +35,7 @@ mod cpython;
 mod files;
 mod flat;
 mod hook;
+mod limits;
 mod loaded;
 mod memory;
 mod name;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::cpython::host::{self, ModuleInitialiser};
-use crate::cpython::{Python, RawObject, Value};
+use crate::cpython::{Python, RawObject};
 use crate::settings::{self, Backend, Request};
 use crate::{activation, loaded, problem};
 
@@ -60,7 +60,7 @@ unsafe extern "C" fn when_python_starts() -> RawObject {
         match unsafe { Python::load() } {
             // A program may import the module again.
             Ok(py) if py.in_main_interpreter() && !py.is_moved_in() => {
-                move_in(py);
+                activation::move_in(py);
                 activation::start(py, Request::of(backend));
             }
             Ok(_) => {}
@@ -76,20 +76,5 @@ unsafe extern "C" fn when_python_starts() -> RawObject {
     unsafe {
         std::mem::transmute::<usize, Option<ModuleInitialiser>>(DISPLACED.load(Relaxed))
             .map_or(std::ptr::null_mut(), |displaced| displaced())
-    }
-}
-
-/// For every entry point that does not come through the package, before it activates.
-pub fn move_in(py: Python) {
-    /// A child makes its files at its first Python call, but may only go on with inherited frames.
-    unsafe extern "C" fn in_child(_: RawObject, _: RawObject) -> RawObject {
-        // SAFETY: CPython calls a method with the GIL held.
-        unsafe { Python::loaded() }.map_or(std::ptr::null_mut(), |py| {
-            crate::hook::notice_fork(py);
-            Value::None.into_raw(py)
-        })
-    }
-    if !py.is_moved_in() {
-        py.move_in(in_child);
     }
 }

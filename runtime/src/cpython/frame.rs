@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::layout::{Position, THREAD_FRAME};
+use super::layout::{Bytecode, THREAD_FRAME};
 use super::{Code, Object, Python};
 
 /// A frame that is running, or about to.
@@ -92,10 +92,12 @@ impl Frame {
     /// The line that a traceback would show.
     pub fn line(self) -> Option<u32> {
         let code = self.code()?;
-        let offset = match self.py.layout().position {
-            Position::Index { bytes } => self.position().wrapping_mul(bytes),
-            Position::Pointer { code_instructions } => {
-                self.position().wrapping_sub((code.address() + code_instructions) as u32)
+        let offset = match self.py.layout().bytecode {
+            Bytecode::InObject { position_bytes, .. } => {
+                self.position().wrapping_mul(position_bytes)
+            }
+            Bytecode::Inline { start } => {
+                self.position().wrapping_sub((code.address() + start) as u32)
             }
         };
         // SAFETY: this only reads the line table. Before the first instruction the offset is negative,

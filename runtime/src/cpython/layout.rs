@@ -21,16 +21,16 @@ pub enum Qualname {
     /// In a field of its code.
     Field(usize),
     /// In the bytecode of the code that defines it, and in its function objects.
-    Derived { code_bytecode: usize, function_code: usize, function_qualname: usize },
+    Derived { function_code: usize, function_qualname: usize },
 }
 
-/// How a frame says which instruction it is at.
+/// Where a code object keeps its instructions, and so how a frame says which one it is at.
 #[derive(Clone, Copy)]
-pub enum Position {
-    /// By an `int` that counts units of so many bytes.
-    Index { bytes: u32 },
-    /// By a pointer into its code object, whose instructions start at this offset.
-    Pointer { code_instructions: usize },
+pub enum Bytecode {
+    /// In a bytes object. A frame has an `int` that counts units of `position_bytes`.
+    InObject { field: usize, position_bytes: u32 },
+    /// In itself, from this offset on. A frame has a pointer.
+    Inline { start: usize },
 }
 
 /// The instructions that can close a loop.
@@ -72,7 +72,7 @@ pub struct Layout {
     pub frame_code: usize,
     pub frame_back: usize,
     pub frame_position: usize,
-    pub position: Position,
+    pub bytecode: Bytecode,
     pub code_flags: usize,
     pub code_first_line: usize,
     pub code_constants: usize,
@@ -91,14 +91,14 @@ const PY36: Layout = Layout {
     frame_code: 32,
     frame_back: 24,
     frame_position: 120,
-    position: Position::Index { bytes: 1 },
+    bytecode: Bytecode::InObject { field: 40, position_bytes: 1 },
     code_flags: 32,
     code_first_line: 36,
     code_constants: 48,
     code_filename: 96,
     code_name: 104,
     code_extra: 136,
-    qualname: Qualname::Derived { code_bytecode: 40, function_code: 16, function_qualname: 104 },
+    qualname: Qualname::Derived { function_code: 16, function_qualname: 104 },
     jumps: Jumps::Absolute { opcodes: JUMPS_WITH_CONTINUE, bytes: 1 },
 };
 const PY37: Layout = Layout { minor: 7, interpreter_hook: Some(464), frame_position: 104, ..PY36 };
@@ -111,7 +111,7 @@ const PY38: Layout = Layout {
     code_filename: 104,
     code_name: 112,
     code_extra: 144,
-    qualname: Qualname::Derived { code_bytecode: 48, function_code: 16, function_qualname: 104 },
+    bytecode: Bytecode::InObject { field: 48, position_bytes: 1 },
     jumps: Jumps::Absolute { opcodes: JUMPS, bytes: 1 },
     ..PY37
 };
@@ -119,8 +119,8 @@ const PY39: Layout = Layout { minor: 9, hook_takes_thread: true, interpreter_hoo
 const PY310: Layout = Layout {
     minor: 10,
     frame_position: 96,
-    position: Position::Index { bytes: 2 },
-    qualname: Qualname::Derived { code_bytecode: 48, function_code: 48, function_qualname: 40 },
+    bytecode: Bytecode::InObject { field: 48, position_bytes: 2 },
+    qualname: Qualname::Derived { function_code: 48, function_qualname: 40 },
     jumps: Jumps::Absolute { opcodes: JUMPS, bytes: 2 },
     ..PY39
 };
@@ -128,7 +128,7 @@ const PY311: Layout = Layout {
     minor: 11,
     frame_back: 48,
     frame_position: 56,
-    position: Position::Pointer { code_instructions: 184 },
+    bytecode: Bytecode::Inline { start: 184 },
     inlining: Some(Inlining {
         thread_cframe: 56,
         cframe_frame: 8,
@@ -191,26 +191,24 @@ impl Layout {
         } else {
             fields.push(("offsetof(PyThreadState, frame)", THREAD_FRAME));
         }
-        match self.position {
-            Position::Index { .. } => fields.extend([
+        match self.bytecode {
+            Bytecode::InObject { field, .. } => fields.extend([
+                ("offsetof(PyCodeObject, co_code)", field),
                 ("offsetof(Frame, f_back)", self.frame_back),
                 ("offsetof(Frame, f_lasti)", self.frame_position),
             ]),
-            Position::Pointer { code_instructions } => fields.extend([
+            Bytecode::Inline { start } => fields.extend([
                 ("offsetof(Frame, previous)", self.frame_back),
                 ("offsetof(Frame, prev_instr)", self.frame_position),
-                ("offsetof(PyCodeObject, co_code_adaptive)", code_instructions),
+                ("offsetof(PyCodeObject, co_code_adaptive)", start),
             ]),
         }
         match self.qualname {
             Qualname::Field(at) => fields.push(("offsetof(PyCodeObject, co_qualname)", at)),
-            Qualname::Derived { code_bytecode, function_code, function_qualname } => {
-                fields.extend([
-                    ("offsetof(PyCodeObject, co_code)", code_bytecode),
-                    ("offsetof(PyFunctionObject, func_code)", function_code),
-                    ("offsetof(PyFunctionObject, func_qualname)", function_qualname),
-                ])
-            }
+            Qualname::Derived { function_code, function_qualname } => fields.extend([
+                ("offsetof(PyFunctionObject, func_code)", function_code),
+                ("offsetof(PyFunctionObject, func_qualname)", function_qualname),
+            ]),
         }
         fields
     }

@@ -2,6 +2,7 @@
 //! for which a [`Python`] stands.
 
 mod api;
+mod bytecode;
 mod code;
 mod frame;
 pub mod host;

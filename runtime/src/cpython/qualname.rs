@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
+use super::bytecode::{Instruction, instructions};
 use super::layout::Qualname;
 use super::object::Owned;
 use super::{Code, Object, Python};
@@ -19,7 +20,6 @@ use crate::name::{Unfinished, escaped};
 
 const LOAD_CONST: u8 = 100;
 const MAKE_FUNCTION: u8 = 132;
-const EXTENDED_ARG: u8 = 144;
 
 /// Entries for dead code are dropped when the table has doubled, and has at least this many.
 const FEWEST_TO_PRUNE: usize = 1 << 10;
@@ -105,7 +105,7 @@ fn qualifies(qualname: Object, code: Code) -> bool {
 }
 
 fn walk_heap(py: Python) -> Option<()> {
-    let Qualname::Derived { function_code, function_qualname, .. } = py.layout().qualname else {
+    let Qualname::Derived { function_code, function_qualname } = py.layout().qualname else {
         return None;
     };
     let api = py.api();
@@ -146,8 +146,10 @@ impl Table {
             self.prune_at = (self.known.len() * 2).max(FEWEST_TO_PRUNE);
         }
         self.known.try_reserve(1).ok()?;
-        let bytecode =
-            bytecode(code).filter(|it| it.is_exactly(code.0.py.api().PyBytes_Type))?.to_owned();
+        let bytecode = code
+            .bytecode_object()
+            .filter(|it| it.is_exactly(code.0.py.api().PyBytes_Type))?
+            .to_owned();
         self.known.insert(key, Known { bytecode, check, qualname });
         Some(())
     }
@@ -155,7 +157,7 @@ impl Table {
     /// Learns the names of the functions that `parent` defines, and so on for `levels` more levels.
     fn learn_children(&mut self, parent: Code, levels: u32) {
         let (Some(_), Some(constants), Some(bytecode)) =
-            (parent.children().next(), parent.constants(), bytecode(parent))
+            (parent.children().next(), parent.constants(), parent.bytecode_object())
         else {
             return;
         };
@@ -173,28 +175,15 @@ impl Table {
     }
 }
 
-fn bytecode(code: Code) -> Option<Object> {
-    match code.0.py.layout().qualname {
-        // SAFETY: the layout says so.
-        Qualname::Derived { code_bytecode, .. } => unsafe { code.0.field(code_bytecode) },
-        Qualname::Field(_) => None,
-    }
-}
-
 fn identify(code: Code) -> Option<(Key, usize)> {
     let check = code.bare_name()?.raw().addr() ^ code.filename()?.raw().addr().rotate_left(32);
-    Some(((bytecode(code)?.raw().addr(), code.first_line()), check))
+    Some(((code.bytecode_object()?.raw().addr(), code.first_line()), check))
 }
 
 /// The indexes of the two constants, code and qualified name, loaded before each `MAKE_FUNCTION`.
 fn definitions(bytecode: &[u8]) -> impl Iterator<Item = (usize, usize)> {
-    let (mut extended, mut loaded) = (0, [None; 2]);
-    bytecode.as_chunks().0.iter().filter_map(move |&[opcode, argument]| {
-        let argument = std::mem::take(&mut extended) | usize::from(argument);
-        if opcode == EXTENDED_ARG {
-            extended = argument << 8;
-            return None;
-        }
+    let mut loaded = [None; 2];
+    instructions(bytecode).filter_map(move |Instruction { opcode, argument, .. }| {
         let [code, qualname] = loaded;
         loaded = [qualname, (opcode == LOAD_CONST).then_some(argument)];
         code.zip(qualname).filter(|_| opcode == MAKE_FUNCTION)
@@ -204,6 +193,7 @@ fn definitions(bytecode: &[u8]) -> impl Iterator<Item = (usize, usize)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cpython::bytecode::EXTENDED_ARG;
 
     #[test]
     fn definitions_follow_extended_arguments_and_skip_other_constants() {

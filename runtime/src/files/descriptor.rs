@@ -23,14 +23,13 @@ pub fn out_of_the_way(file: File) -> io::Result<File> {
 }
 
 fn past_the_limit(file: &File) -> Option<File> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    let limit = crate::limits::get(libc::RLIMIT_NOFILE);
+    let lowest = limit.rlim_cur.max(USUAL_LIMIT);
+    if lowest > HIGHEST || lowest + ROOM > limit.rlim_max {
+        return None;
+    }
     // SAFETY: both calls take a valid limit, and the second puts back what the first changed.
     unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        let lowest = limit.rlim_cur.max(USUAL_LIMIT);
-        if lowest > HIGHEST || lowest + ROOM > limit.rlim_max {
-            return None;
-        }
         libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: lowest + ROOM, ..limit });
         let moved = duplicate(file, lowest);
         libc::setrlimit(libc::RLIMIT_NOFILE, &limit);

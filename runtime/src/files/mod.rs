@@ -8,4 +8,4 @@ mod stale;
 
 pub use host_entries::add_host_entry;
 pub use outputs::{Output, Record, Shape};
-pub use owned::{OwnedFile, check_size_limit};
+pub use owned::OwnedFile;

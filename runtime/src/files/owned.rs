@@ -13,6 +13,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::descriptor::out_of_the_way;
+use crate::limits::check_file_size;
 
 #[derive(Debug)]
 pub struct OwnedFile {
@@ -104,7 +105,7 @@ impl OwnedFile {
 
     pub fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.check()?;
-        check_size_limit(offset + bytes.len() as u64)?;
+        check_file_size(offset + bytes.len() as u64)?;
         self.file.write_all_at(bytes, offset)
     }
 
@@ -112,7 +113,7 @@ impl OwnedFile {
     /// store to a mapping of it cannot raise `SIGBUS` on a full disk. File systems that copy on write,
     /// or that may lie over one, cannot promise that.
     pub fn extend_to(&mut self, length: u64) -> io::Result<bool> {
-        check_size_limit(length)?;
+        check_file_size(length)?;
         let descriptor = self.file.as_raw_fd();
         // SAFETY: an all-zero statfs is valid, and fstatfs fills it in.
         let system = unsafe {
@@ -139,7 +140,7 @@ impl OwnedFile {
 impl Write for OwnedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let length = self.check()?;
-        check_size_limit(length + bytes.len() as u64)?;
+        check_file_size(length + bytes.len() as u64)?;
         let written = self.file.write(bytes)?;
         if written == bytes.len() {
             return Ok(written);
@@ -194,12 +195,4 @@ fn set_appending(file: &File) -> io::Result<()> {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
-}
-
-/// Fails as the kernel would for a write that ends at `end`, but without the signal.
-pub fn check_size_limit(end: u64) -> io::Result<()> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is a valid place for the result.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    if end > limit.rlim_cur { Err(io::Error::from_raw_os_error(libc::EFBIG)) } else { Ok(()) }
 }

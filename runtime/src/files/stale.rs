@@ -8,7 +8,8 @@ use std::os::unix::fs::FileExt;
 
 use perfmap_writer::Entry;
 
-use super::owned::{check_size_limit, identity};
+use super::owned::identity;
+use crate::limits::check_file_size;
 use crate::name::Name;
 
 /// A line is another JIT's if that JIT has the map open, or the line's address is in use. We have not
@@ -35,7 +36,7 @@ pub fn clean_map(map: &File) -> io::Result<()> {
         return map.set_len(0);
     }
     // The other writer keeps its place in the file, so nothing may move. perf skips empty lines.
-    check_size_limit(offset)?;
+    check_file_size(offset)?;
     let blank = [b'\n'; 1024];
     for range in stale {
         for start in range.clone().step_by(blank.len()) {

@@ -12,8 +12,10 @@ use std::io;
 use elf_image::{Capacity, Image, UnwindRules};
 
 use crate::arch::{MACHINE, Plan, TRAP};
+use crate::limits::{MainStack, main_stack};
 use crate::memory::{Backing, Blank, Cells, Filling, Space, reserve};
 use crate::problem::{Kind, Problem};
+use crate::registry::DebuggerNames;
 
 const CHUNK_BYTES: usize = 1 << 20;
 const PAGE: usize = MACHINE.page_size() as usize;
@@ -25,8 +27,6 @@ const BYTES_PER_NAME: u32 = 256;
 const SPARE_CELLS: u32 = 4;
 /// Kept free below the main thread's stack, beyond its limit.
 const STACK_MARGIN: usize = 1 << 30;
-/// A debugger's file of names holds no more.
-const MOST_COPIES: usize = 64;
 
 pub struct Chunks {
     plan: Plan,
@@ -45,7 +45,8 @@ pub struct Chunks {
 
 impl Chunks {
     pub fn new(plan: Plan) -> Result<Self, Problem> {
-        let copies = (CHUNK_BYTES / plan.size()).min(MOST_COPIES);
+        // The debugger gets a chunk's rules with each of its files.
+        let copies = (CHUNK_BYTES / plan.size()).min(DebuggerNames::PER_FILE);
         let rules = repeated(&plan, copies, 0)?;
         let code_offset = Image::code_offset_for(MACHINE, &rules);
         let code_offset =
@@ -165,15 +166,9 @@ impl Filling for Chunks {
 
 /// An address that the main thread's stack will not grow down to.
 fn below_the_stack() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is a valid place for the result. getauxval has no preconditions.
-    let top = unsafe {
-        libc::getrlimit(libc::RLIMIT_STACK, &mut limit);
-        // The program's name lies at the very top.
-        libc::getauxval(libc::AT_EXECFN) as usize
-    };
+    let MainStack { top, most_bytes } = main_stack();
     // With no limit, the kernel keeps libraries far from the stack.
-    top.saturating_sub((limit.rlim_cur as usize).min(top / 2) + STACK_MARGIN)
+    top.saturating_sub(most_bytes.min(top / 2) + STACK_MARGIN)
 }
 
 /// The rules for `count` copies in a row, from `offset` on.

@@ -98,7 +98,8 @@ impl Copies {
     pub fn count(
         &mut self,
         trampoline: Address,
-        (frame, is_new): (Frame, bool),
+        frame: Frame,
+        is_new: bool,
         settings: &Settings,
     ) -> Verdict {
         if self.functions.try_reserve(1).is_err() {

@@ -34,7 +34,7 @@ pub fn code_for(py: Python, tag: Tag, frame: Frame) -> Option<Address> {
     if now != Some(tag.settled()) || (is_new && code.may_define_subscript()) {
         return Some(trampoline);
     }
-    let settled = registry::lock().and_then(|mut it| it.settle(trampoline, (frame, is_new)));
+    let settled = registry::lock().and_then(|mut it| it.settle(trampoline, frame, is_new));
     let settled =
         or_give_up(py, settled)?.inspect(|&address| code.remember(tag.settled(), address));
     Some(settled.unwrap_or(trampoline))

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::GATE;
 use super::per_thread::PerThread;
+use crate::limits::{MainStack, main_stack};
 use crate::problem::{Kind, Problem, Topic};
 
 const SHARE: usize = 8;
@@ -64,17 +65,10 @@ fn bounds() -> Option<Range<usize>> {
 
 /// libc cannot find the main thread's stack without `/proc` or a free descriptor.
 fn guess_bounds() -> Range<usize> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is a valid place for the result. getauxval has no preconditions.
-    let (is_main, top) = unsafe {
-        libc::getrlimit(libc::RLIMIT_STACK, &mut limit);
-        // The program's name lies at the very top.
-        (
-            libc::syscall(libc::SYS_gettid) == libc::getpid().into(),
-            libc::getauxval(libc::AT_EXECFN) as usize,
-        )
-    };
-    if is_main { top.saturating_sub(limit.rlim_cur as usize)..top } else { 0..0 }
+    // SAFETY: neither call has preconditions.
+    let is_main = unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() };
+    let MainStack { top, most_bytes } = main_stack();
+    if is_main { top.saturating_sub(most_bytes)..top } else { 0..0 }
 }
 
 /// Another thread's smaller stack may later lie where this one's was, and must not pass for it.

@@ -24,10 +24,10 @@ pub fn create(blank: Blank, directory: &Path) -> Result<(usize, ImageNames), Pro
     let (head, size) = (image.head(), image.file_size());
     let map = |file: &_, writable| {
         let tail = if writable { size as usize - head.len() } else { 0 };
-        let (start, lent) = blank.space.map_file(file, (head.len(), tail))?;
+        let (start, lent) = blank.space.map_file(file, head.len(), tail)?;
         Ok((start, lent.map(|lent| Writable { bytes: Box::new(lent), offset: head.len() as u64 })))
     };
-    let (store, start) = Store::create(directory, ".so", (head, size), map).map_err(problem)?;
+    let (store, start) = Store::create(directory, ".so", head, size, map).map_err(problem)?;
     Ok((start + image.code_offset() as usize, ImageNames { symbols: image.symbols(), store }))
 }
 

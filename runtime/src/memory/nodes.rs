@@ -79,8 +79,8 @@ impl OpenFile {
             let writable = bytes.map(|bytes| Writable { bytes: Box::new(bytes), offset: 0 });
             Ok((MmapOptions::new().map_raw_read_only(file)?, writable))
         };
-        let (store, mapping) = Store::create(directory, ".tree", (MAGIC, size as u64), map)
-            .map_err(|error| {
+        let (store, mapping) =
+            Store::create(directory, ".tree", MAGIC, size as u64, map).map_err(|error| {
                 Problem::file("create a tree of callers in", directory, &error, true)
             })?;
         let start = std::mem::ManuallyDrop::new(mapping).as_ptr().addr();

@@ -16,7 +16,7 @@ use elf_image::{Placeholder, UnwindRules};
 
 use super::Space;
 use crate::arch::MACHINE;
-use crate::files::check_size_limit;
+use crate::limits::check_file_size;
 
 const PAGE: usize = MACHINE.page_size() as usize;
 /// How far apart the addresses are that we try, in search of a free range.
@@ -102,7 +102,7 @@ fn load_placeholder(cells: &Cells, within: Option<&Range<usize>>) -> Option<usiz
         base = Claim::new(room_offset + cells.length(), within).ok()?.0.start;
         placeholder = at(base)?;
     }
-    check_size_limit(placeholder.bytes().len() as u64).ok()?;
+    check_file_size(placeholder.bytes().len() as u64).ok()?;
     // SAFETY: the name is a C string, and on success the descriptor is ours. glibc wraps this call
     // only from 2.27.
     let mut file = unsafe {

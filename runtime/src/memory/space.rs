@@ -41,7 +41,8 @@ impl Space {
     pub fn map_file(
         &mut self,
         file: &File,
-        (head, tail): (usize, usize),
+        head: usize,
+        tail: usize,
     ) -> io::Result<(usize, Option<Lent>)> {
         // memmap2 cannot choose the address, and perf is not told when a mapping is moved.
         // SAFETY: the addresses are ours and unused. The file is private to this user, and only we

@@ -31,7 +31,8 @@ impl Store {
     pub fn create<T>(
         directory: &Path,
         extension: &str,
-        (head, size): (&[u8], u64),
+        head: &[u8],
+        size: u64,
         map: impl FnOnce(&File, bool) -> io::Result<(T, Option<Writable>)>,
     ) -> io::Result<(Self, T)> {
         let mut file = OwnedFile::create_in(directory, extension)?;

@@ -12,8 +12,6 @@ use elf_image::{Capacity, Storage, SymbolFile, Symbols, UnwindRules};
 use crate::arch::MACHINE;
 use crate::memory::Slot;
 
-const NAMES_PER_FILE: usize = 64;
-
 const JIT_REGISTER: u32 = 1;
 const JIT_UNREGISTER: u32 = 2;
 
@@ -85,6 +83,8 @@ struct Listed(*mut Entry);
 unsafe impl Send for Listed {}
 
 impl DebuggerNames {
+    pub const PER_FILE: usize = 64;
+
     pub fn with_rules(rules: UnwindRules) -> Self {
         Self { rules: Some(rules), ..Self::default() }
     }
@@ -100,12 +100,12 @@ impl DebuggerNames {
             if let Some(full) = self.open.take() {
                 full.end_before(start, self.rules.as_ref());
             }
-            let name_bytes = (self.total_bytes / self.count * NAMES_PER_FILE).max(name.len() + 1);
+            let name_bytes = (self.total_bytes / self.count * Self::PER_FILE).max(name.len() + 1);
             let capacity = Capacity {
-                symbols: NAMES_PER_FILE as u32,
+                symbols: Self::PER_FILE as u32,
                 name_bytes: name_bytes.try_into().ok()?,
             };
-            let end = u64::from(slot.chunk_end).min(start + size * NAMES_PER_FILE as u64);
+            let end = u64::from(slot.chunk_end).min(start + size * Self::PER_FILE as u64);
             self.open = Some(OpenFile::new(start..end, capacity, self.rules.as_ref())?);
         }
         let open = self.open.as_mut()?;

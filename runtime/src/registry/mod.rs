@@ -187,7 +187,7 @@ impl Registry {
         self.open_owed_map()?;
         let (settings, set, place) = self.current()?;
         let (record, in_image) = set.add(name, &settings.directory)?;
-        tell(place, set, (record, set.shape()), in_image).map(|()| record.address)
+        tell(place, set, record, set.shape(), in_image).map(|()| record.address)
     }
 
     /// Call this before making a new name.
@@ -237,7 +237,8 @@ impl Outputs {
 fn tell(
     place: &mut Option<Output>,
     set: &Trampolines,
-    (record, shape): (Record, Shape),
+    record: Record,
+    shape: Shape,
     in_image: bool,
 ) -> Result<(), Problem> {
     match place.as_mut().map(|output| output.append(&[record], shape)) {

@@ -81,10 +81,12 @@ impl Registry {
     pub fn settle(
         &mut self,
         trampoline: Address,
-        call: (Frame, bool),
+        frame: Frame,
+        is_new: bool,
     ) -> Result<Option<Address>, Problem> {
         let (settings, set, _) = self.current()?;
-        let claim = match set.copies.as_mut().map(|it| it.count(trampoline, call, settings)) {
+        let verdict = set.copies.as_mut().map(|it| it.count(trampoline, frame, is_new, settings));
+        let claim = match verdict {
             None | Some(Verdict::Wait) => return Ok(None),
             Some(Verdict::Settled(address)) => return Ok(Some(address)),
             Some(Verdict::Copy(claim)) => claim,
@@ -96,7 +98,7 @@ impl Registry {
         let shape = copies.shape();
         match copies.add(named, claim, settings) {
             Ok((copy, in_image)) => {
-                tell(place, set, (copy, shape), in_image).map(|()| Some(copy.address))
+                tell(place, set, copy, shape, in_image).map(|()| Some(copy.address))
             }
             Err(problem) => {
                 problem.note();

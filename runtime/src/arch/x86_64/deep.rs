@@ -11,8 +11,8 @@
 
 use dynasmrt::{DynasmApi, dynasm};
 use elf_image::UnwindRules;
-use elf_image::gimli::write::{CallFrameInstruction as Rule, Expression};
-use elf_image::gimli::{X86_64, constants as dw};
+use gimli::write::{CallFrameInstruction as Rule, Expression};
+use gimli::{X86_64, constants as dw};
 
 use super::frame::{Builder, look_up};
 use crate::arch::Trampoline;

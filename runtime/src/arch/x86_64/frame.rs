@@ -6,8 +6,8 @@
 use dynasmrt::VecAssembler;
 use dynasmrt::x64::X64Relocation;
 use elf_image::UnwindRules;
-use elf_image::gimli::write::{CallFrameInstruction as Rule, Expression};
-use elf_image::gimli::{DwOp, X86_64, constants as dw};
+use gimli::write::{CallFrameInstruction as Rule, Expression};
+use gimli::{DwOp, X86_64, constants as dw};
 
 use crate::arch::Trampoline;
 

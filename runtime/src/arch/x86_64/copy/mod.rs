@@ -21,7 +21,7 @@ use std::fmt::{self, Display};
 use std::ops::Range;
 
 use elf_image::UnwindRules;
-use elf_image::gimli::X86_64;
+use gimli::X86_64;
 
 use self::parts::{Parts, Reference, Use};
 use self::tables::Table;

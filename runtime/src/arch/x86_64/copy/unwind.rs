@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use elf_image::gimli::write::CallFrameInstruction as Rule;
+use gimli::write::CallFrameInstruction as Rule;
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
     ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindContextStorage, UnwindSection,

@@ -1,0 +1,57 @@
+//! Reading a code object's instructions.
+
+use super::layout::{Bytecode, OBJECT_SIZE};
+use super::{Code, Object};
+
+pub const EXTENDED_ARG: u8 = 144;
+
+#[derive(Clone, Copy)]
+pub struct Instruction {
+    /// In bytes, from the start of the code.
+    pub offset: usize,
+    pub opcode: u8,
+    /// With that of any `EXTENDED_ARG` before it.
+    pub argument: usize,
+}
+
+impl Code {
+    /// The bytes object that holds the instructions, in versions that have one.
+    pub(super) fn bytecode_object(self) -> Option<Object> {
+        match self.0.py.layout().bytecode {
+            // SAFETY: the layout says so.
+            Bytecode::InObject { field, .. } => unsafe { self.0.field(field) },
+            Bytecode::Inline { .. } => None,
+        }
+    }
+
+    /// Gives the instructions to `read`, which must not run Python code. On 3.11, code that has run
+    /// before has the interpreter's caches among them.
+    pub(super) fn with_bytecode<T>(self, read: impl FnOnce(&[u8]) -> T) -> T {
+        match self.0.py.layout().bytecode {
+            // SAFETY: the layout says so. The size of such a code object counts its two-byte
+            // instructions, which change only while it runs.
+            Bytecode::Inline { start } => read(unsafe {
+                std::slice::from_raw_parts(
+                    self.0.place(start),
+                    2 * self.0.read::<usize>(OBJECT_SIZE),
+                )
+            }),
+            Bytecode::InObject { .. } => {
+                read(self.bytecode_object().as_ref().and_then(Object::as_bytes).unwrap_or_default())
+            }
+        }
+    }
+}
+
+/// All but the `EXTENDED_ARG` prefixes.
+pub fn instructions(bytecode: &[u8]) -> impl Iterator<Item = Instruction> {
+    let mut extended = 0;
+    bytecode.as_chunks().0.iter().enumerate().filter_map(move |(index, &[opcode, argument])| {
+        let argument = std::mem::take(&mut extended) | usize::from(argument);
+        if opcode == EXTENDED_ARG {
+            extended = argument << 8;
+            return None;
+        }
+        Some(Instruction { offset: 2 * index, opcode, argument })
+    })
+}
