@@ -8,6 +8,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+/// The variables that switch names on, for the library as for CPython.
+pub const MAP_SWITCH: &str = "PYTHONPERFSUPPORT";
+pub const JIT_SWITCH: &str = "PYTHON_PERF_JIT_SUPPORT";
+
 const IN_PACKAGES: &str = "perftramp/_native.so";
 
 pub fn find() -> Result<PathBuf> {
@@ -35,7 +39,7 @@ fn installed_with(program: &Path) -> Option<PathBuf> {
 }
 
 /// What to add to this program's environment so that a command and its children load the library. It
-/// acts there if `PYTHONPERFSUPPORT` or `PYTHON_PERF_JIT_SUPPORT` is on as well.
+/// acts there if one of the two switches is on as well.
 pub fn preloading() -> Result<Vec<(&'static str, OsString)>> {
     let library = find()?;
     let holds = |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|it| bytes.contains(it));

@@ -4,6 +4,7 @@ mod attach;
 mod callgrind;
 mod clean;
 mod doctor;
+mod exit;
 mod formats;
 mod kernel;
 mod leftovers;
@@ -71,7 +72,7 @@ fn main() -> ExitCode {
         if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
             text::tell(format_args!("error: {error:#}"));
         }
-        signals::received().map_or(ExitCode::FAILURE, signals::exit_code)
+        signals::received().map_or(ExitCode::FAILURE, exit::by_signal)
     })
 }
 

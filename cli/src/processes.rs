@@ -19,7 +19,7 @@ pub fn all() -> impl Iterator<Item = u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// A line of `/proc/PID/status`, such as `PPid`.
+/// A line of `/proc/PID/status`, such as `PPid`. A thread's id will do as well.
 pub fn status(pid: u32, key: &str) -> Option<String> {
     let text = fs::read(format!("/proc/{pid}/status")).ok()?;
     let text = String::from_utf8_lossy(&text);

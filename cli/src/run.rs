@@ -9,8 +9,8 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
-use crate::library;
-use crate::text::{quoted, tell};
+use crate::exit;
+use crate::library::{self, MAP_SWITCH};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,12 +28,6 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let mut command = Command::new(program);
-    let error =
-        command.args(rest).envs(library::preloading()?).env("PYTHONPERFSUPPORT", "1").exec();
-    tell(format_args!(
-        "error: cannot run {}: {error}; check its name, its permissions and PATH",
-        quoted(program)
-    ));
-    // As a shell has it.
-    Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }))
+    let error = command.args(rest).envs(library::preloading()?).env(MAP_SWITCH, "1").exec();
+    Ok(exit::cannot_run(program, &error))
 }

@@ -1,7 +1,6 @@
 //! Ctrl-C and its kin. They are only noted, so that the work in hand can end in good order, and they
 //! are passed on to the profiled program unless the terminal has sent them there itself.
 
-use std::process::ExitCode;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
 
 use anyhow::{Result, ensure};
@@ -66,9 +65,4 @@ pub fn forget() {
 pub fn check() -> Result<()> {
     ensure!(received().is_none(), "interrupted");
     Ok(())
-}
-
-/// As a shell reports a program that `signal` has ended.
-pub fn exit_code(signal: i32) -> ExitCode {
-    ExitCode::from(128 + signal as u8)
 }

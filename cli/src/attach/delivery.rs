@@ -20,7 +20,7 @@ use super::mailbox::{self, Layout, Mailbox};
 use super::process::{Process, SystemCall};
 use super::target::Target;
 use super::thread::while_stopped;
-use super::x86_64::{self, Call, Stub};
+use super::x86_64::{self, Call, Entry, Stub};
 
 /// A thread that is seen in the same system call twice, this far apart, counts as asleep.
 const ROUND: Duration = Duration::from_millis(5);
@@ -41,7 +41,7 @@ pub struct Courier<'a> {
 
 impl<'a> Courier<'a> {
     pub fn new(process: &'a Process, target: &'a Target, deadline: Deadline) -> Result<Self> {
-        let usable = Stub::code().filter(|_| !x86_64::has_shadow_stack(|it| process.status(it)));
+        let usable = x86_64::code().filter(|_| !x86_64::has_shadow_stack(|it| process.status(it)));
         let code = usable.context(
             "attaching needs a processor with XSAVE and a process without a shadow stack; start it \
              with `perftramp run`",
@@ -129,7 +129,7 @@ impl<'a> Courier<'a> {
             was_asleep = call.is_some_and(|call| self.target.is_safe_sleep(call));
             was_asleep
         };
-        let call = with_mailbox(self.stub.direct());
+        let call = with_mailbox(self.stub.entry(Entry::Direct));
         if self.divert(thread, &call, STACK_TO_SERVE, is_safe)?.is_some() {
             // Stopping it while it waits for the GIL would make the kernel forget its sleep's time limit.
             self.deadline.wait(|| mailbox.has_returned())?;
@@ -140,7 +140,7 @@ impl<'a> Courier<'a> {
     fn queue(&self, mailbox: &Mailbox) -> Result<()> {
         let main = self.process.pid;
         mailbox.expect_return()?;
-        let call = with_mailbox(self.stub.queue());
+        let call = with_mailbox(self.stub.entry(Entry::Queue));
         let Some(frame) = self.divert(main, &call, STACK_TO_CALL, |_| true)? else {
             return Ok(());
         };

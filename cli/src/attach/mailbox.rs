@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::process::Process;
-use super::target::Target;
+use super::target::{Functions, Target};
 
 /// The library's entry point; see `runtime/src/c_api.rs`.
 pub const SERVE: &str = "_perftramp_serve";
@@ -44,17 +44,7 @@ pub struct Layout {
     pub cannot_load: u64,
     /// Zero if the stub is to load `library` and look `symbol` up.
     pub serve: u64,
-    pub dlopen: u64,
-    pub dlsym: u64,
-    pub dlerror: u64,
-    pub add_pending_call: u64,
-    pub is_initialized: u64,
-    pub this_thread_state: u64,
-    pub has_gil: u64,
-    pub create_thread: u64,
-    pub detach_thread: u64,
-    pub take_gil: u64,
-    pub release_gil: u64,
+    pub functions: Functions,
     pub symbol: [u8; 32],
     pub library: [u8; TEXT],
     pub request: [u8; 2 * TEXT],
@@ -103,22 +93,12 @@ impl<'a> Mailbox<'a> {
         {
             self.0.write(place, &[text, b"\0"].concat())?;
         }
+        self.0.write(at!(functions), target.functions.as_bytes())?;
         [
             (at!(cannot_load), 0),
             (at!(has_threads), (self.0.threads().len() > 1).into()),
             (at!(has_helper), 0),
             (at!(serve), target.serve.unwrap_or(0)),
-            (at!(dlopen), target.dlopen),
-            (at!(dlsym), target.dlsym),
-            (at!(dlerror), target.dlerror),
-            (at!(add_pending_call), target.add_pending_call),
-            (at!(is_initialized), target.is_initialized),
-            (at!(this_thread_state), target.this_thread_state),
-            (at!(has_gil), target.has_gil),
-            (at!(create_thread), target.create_thread),
-            (at!(detach_thread), target.detach_thread),
-            (at!(take_gil), target.take_gil),
-            (at!(release_gil), target.release_gil),
             (at!(wanted), self.get(at!(started))? + 1),
         ]
         .into_iter()

@@ -88,7 +88,7 @@ pub fn detach(Arguments { pid, timeout }: Arguments) -> Result<ExitCode> {
 pub fn settings() -> Vec<(String, std::ffi::OsString)> {
     let named = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     named
-        .filter(|(name, _)| name.starts_with("PERFTRAMP_") || name == "PYTHON_PERF_JIT_SUPPORT")
+        .filter(|(name, _)| name.starts_with("PERFTRAMP_") || name == library::JIT_SWITCH)
         .map(|(name, value)| match name.as_str() {
             // The process has another current folder.
             "PERFTRAMP_DIR" => (name, std::path::absolute(&value).map_or(value, Into::into)),

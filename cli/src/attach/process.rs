@@ -9,6 +9,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use crate::processes;
+
 pub struct Process {
     pub pid: u32,
     /// Bound to the program that the process ran when it was opened. After an `exec`, all access fails.
@@ -34,7 +36,7 @@ impl Process {
     pub fn open(pid: u32) -> Result<Self> {
         let memory = File::options().read(true).write(true).open(format!("/proc/{pid}/mem"));
         let process = Self { pid, memory: memory.map_err(|error| refusal(pid, pid, &error))? };
-        match field(pid, pid, "Tgid") {
+        match processes::status(pid, "Tgid") {
             Some(owner) if owner != pid.to_string() => {
                 bail!("{pid} is a thread of process {owner}; give that number")
             }
@@ -91,7 +93,7 @@ impl Process {
 
     /// A line of its `status` file.
     pub fn status(&self, name: &str) -> Option<String> {
-        field(self.pid, self.pid, name)
+        processes::status(self.pid, name)
     }
 
     /// The mask of the signals for which it has a handler.
@@ -139,18 +141,13 @@ impl Mapping {
     }
 }
 
-fn field(pid: u32, thread: u32, name: &str) -> Option<String> {
-    let bytes = fs::read(format!("/proc/{pid}/task/{thread}/status")).ok()?;
-    let text = String::from_utf8_lossy(&bytes);
-    text.lines()
-        .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
-}
-
 /// Why the kernel would not let us at `thread`, and what to do.
 pub fn refusal(pid: u32, thread: u32, error: &io::Error) -> anyhow::Error {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let is_dead = field(pid, thread, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
-    let cause = match (field(pid, thread, "TracerPid").filter(|it| it != "0"), scope.trim()) {
+    let is_dead =
+        processes::status(thread, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
+    let cause = match (processes::status(thread, "TracerPid").filter(|it| it != "0"), scope.trim())
+    {
         _ if is_dead => return anyhow!("process {pid} is not running; check the number"),
         (Some(tracer), _) => format!("process {tracer} is tracing it; detach that debugger first"),
         (_, "3") => "kernel.yama.ptrace_scope is 3; start it with `perftramp run`".to_owned(),

@@ -64,10 +64,9 @@ impl fmt::Display for NoPython {
     }
 }
 
-/// Addresses in the process.
-pub struct Target {
-    pub mmap: u64,
-    pub errno_location: u64,
+/// The addresses of the functions that the stub finds in the mailbox.
+#[repr(C)]
+pub struct Functions {
     pub dlopen: u64,
     pub dlsym: u64,
     pub dlerror: u64,
@@ -80,6 +79,20 @@ pub struct Target {
     pub detach_thread: u64,
     pub take_gil: u64,
     pub release_gil: u64,
+}
+
+impl Functions {
+    pub fn as_bytes(&self) -> &[u8] {
+        // SAFETY: it is made of whole words, with no padding.
+        unsafe { std::slice::from_raw_parts(std::ptr::from_ref(self).cast(), size_of::<Self>()) }
+    }
+}
+
+/// Addresses in the process.
+pub struct Target {
+    pub mmap: u64,
+    pub errno_location: u64,
+    pub functions: Functions,
     /// The entry point of a copy of the library that the process holds already.
     pub serve: Option<u64>,
     pub python_code: Vec<Range<u64>>,
@@ -142,17 +155,19 @@ impl Target {
         Ok(Self {
             mmap: from_libc("mmap")?,
             errno_location: from_libc("__errno_location")?,
-            dlopen: from_libc("dlopen")?,
-            dlsym: from_libc("dlsym")?,
-            dlerror: from_libc("dlerror")?,
-            add_pending_call: from_python("Py_AddPendingCall")?,
-            is_initialized: from_python("Py_IsInitialized")?,
-            this_thread_state: from_python("PyGILState_GetThisThreadState")?,
-            has_gil: from_python("PyEval_ThreadsInitialized")?,
-            create_thread: from_libc("pthread_create")?,
-            detach_thread: from_libc("pthread_detach")?,
-            take_gil: from_python("PyGILState_Ensure")?,
-            release_gil: from_python("PyGILState_Release")?,
+            functions: Functions {
+                dlopen: from_libc("dlopen")?,
+                dlsym: from_libc("dlsym")?,
+                dlerror: from_libc("dlerror")?,
+                add_pending_call: from_python("Py_AddPendingCall")?,
+                is_initialized: from_python("Py_IsInitialized")?,
+                this_thread_state: from_python("PyGILState_GetThisThreadState")?,
+                has_gil: from_python("PyEval_ThreadsInitialized")?,
+                create_thread: from_libc("pthread_create")?,
+                detach_thread: from_libc("pthread_detach")?,
+                take_gil: from_python("PyGILState_Ensure")?,
+                release_gil: from_python("PyGILState_Release")?,
+            },
             serve: all().find_map(|it| Some(it.export(super::mailbox::SERVE)?.start)),
             python_code: python
                 .segments()

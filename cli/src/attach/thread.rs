@@ -13,7 +13,7 @@ use libc::{c_int, c_uint, user_regs_struct as Registers};
 
 use super::deadline::MOMENT;
 use super::process::{Mapping, Process, SystemCall, refusal};
-use super::x86_64::{self, Call, Stub};
+use super::x86_64::{self, Call, Entry, Stub};
 
 /// The signals of faults, and the two with which glibc cancels threads and changes user ids. A detour
 /// holds back all others.
@@ -147,7 +147,7 @@ impl Stopped {
         process.read(stack.start, &mut bytes)?;
         for word in bytes.as_chunks_mut().0 {
             if callers.iter().any(|code| code.contains(&u64::from_ne_bytes(*word))) {
-                *word = stub.abandon().to_ne_bytes();
+                *word = stub.entry(Entry::Abandon).to_ne_bytes();
             }
         }
         self.set(&x86_64::woken(&self.registers));

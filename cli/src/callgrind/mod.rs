@@ -11,7 +11,6 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
@@ -20,9 +19,10 @@ use clap::ValueHint;
 
 use self::graph::Graph;
 use self::trampolines::Trampolines;
+use crate::library::{self, JIT_SWITCH};
 use crate::output::Output;
 use crate::text::{command_line, quoted, tell};
-use crate::{leftovers, library, signals};
+use crate::{exit, leftovers, signals};
 
 /// callgrind adds `.PID`, and `.PART` to all but a process's last file.
 const RAW_NAME: &str = "counts";
@@ -59,9 +59,6 @@ pub fn run(Arguments { output: path, command }: Arguments) -> Result<ExitCode> {
     let folder = tempfile::Builder::new().prefix("perftramp-callgrind-").tempdir();
     let folder = folder.context("cannot make a temporary folder; set TMPDIR to a writable one")?;
     let status = count(&command, folder.path())?;
-    let code = status
-        .signal()
-        .map_or(ExitCode::from(status.code().unwrap_or(1) as u8), signals::exit_code);
 
     let written = gather(folder.path()).and_then(|(graph, has_python)| {
         let Some(&instructions) = graph.total().events.first() else { return Ok(false) };
@@ -75,8 +72,8 @@ pub fn run(Arguments { output: path, command }: Arguments) -> Result<ExitCode> {
         ));
         Ok(true)
     });
-    match written {
-        Ok(true) => return Ok(code),
+    match &written {
+        Ok(true) => {}
         Ok(false) => {
             tell("error: callgrind counted nothing; the command did not start, or was killed")
         }
@@ -85,7 +82,7 @@ pub fn run(Arguments { output: path, command }: Arguments) -> Result<ExitCode> {
             quoted(folder.keep())
         )),
     }
-    Ok(if status.success() { ExitCode::FAILURE } else { code })
+    Ok(exit::after(status, matches!(written, Ok(true))))
 }
 
 fn count(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
@@ -103,11 +100,7 @@ fn count(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
         .arg("--")
         .args(command)
         .envs(library::preloading()?)
-        .envs([
-            ("PYTHON_PERF_JIT_SUPPORT", "1"),
-            ("PERFTRAMP_MODE", "mixed"),
-            ("PERFTRAMP_LINES", "0"),
-        ])
+        .envs([(JIT_SWITCH, "1"), ("PERFTRAMP_MODE", "mixed"), ("PERFTRAMP_LINES", "0")])
         .env("PERFTRAMP_DIR", folder);
     let mut child = match valgrind.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {

@@ -10,9 +10,10 @@ use serde::Deserialize;
 use tempfile::TempDir;
 
 use crate::kernel::Access;
+use crate::leftovers;
+use crate::library::{self, JIT_SWITCH, MAP_SWITCH};
 use crate::perf::Perf;
 use crate::text::{last_words, quoted};
-use crate::{leftovers, library};
 
 const BUSY_THREAD: &str = "perftramp-trial";
 const CHAIN: [&str; 3] = ["leaf", "middle", "outer"];
@@ -56,7 +57,7 @@ pub enum Method {
 
 impl Method {
     pub fn switch(self) -> &'static str {
-        if self == Self::JitDump { "PYTHON_PERF_JIT_SUPPORT" } else { "PYTHONPERFSUPPORT" }
+        if self == Self::JitDump { JIT_SWITCH } else { MAP_SWITCH }
     }
 
     pub fn flags(self, perf: &Perf, access: Access) -> Vec<&'static str> {
@@ -137,7 +138,7 @@ impl<'a> Probe<'a> {
             .arg("-B")
             .arg(self.folder.path().join("probe.py"))
             .args(busy.then_some(BUSY_THREAD));
-        command.env_remove(Method::JitDump.switch()).env(method.switch(), "1");
+        command.env_remove(JIT_SWITCH).env(method.switch(), "1");
         command.envs(self.preloading.iter().cloned());
         command.stdin(Stdio::null()).output().map(Run)
     }

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 
-use super::plan::{JIT_SWITCH, MAP_SWITCH};
+use crate::library::{JIT_SWITCH, MAP_SWITCH};
 use crate::profile::is_interpreter_name;
 
 #[derive(Deserialize)]

@@ -7,8 +7,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::thread::{self, JoinHandle};
 
-use super::plan::{JIT_SWITCH, MAP_SWITCH, Plan};
+use super::plan::Plan;
 use super::{Arguments, Mode};
+use crate::library::{JIT_SWITCH, MAP_SWITCH};
 
 /// The environment variables that switch names on in the command and in all that it starts.
 pub fn switches(plan: Plan, arguments: &Arguments) -> Vec<(&'static str, &'static str)> {

@@ -1,10 +1,11 @@
 //! `perftramp record`: plans a recording, has perf make it, and hands it to the report.
 
-mod attach;
 mod data_file;
+mod dry_run;
 mod interpreter;
 mod launch;
 mod plan;
+mod running;
 mod session;
 mod switched;
 
@@ -25,7 +26,7 @@ use self::switched::Switched;
 use crate::formats::Format;
 use crate::perf::Perf;
 use crate::report::{Advice, Report, ResultArguments};
-use crate::text::{command_line, tell};
+use crate::text::tell;
 use crate::{kernel, signals};
 
 #[derive(clap::Args)]
@@ -107,7 +108,7 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     signals::check()?;
     let flags = plan.flags(&perf, access, &arguments);
     if arguments.dry_run {
-        writeln!(io::stdout(), "{}", stock_command(plan, &flags, &arguments)?)?;
+        writeln!(io::stdout(), "{}", dry_run::stock_command(plan, &flags, &arguments)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     let session = Session {
@@ -134,11 +135,11 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
 
 /// The plan, the remedy if it gives no Python frames, and the names that we have switched on.
 fn plan_for_process(pid: u32, arguments: &Arguments) -> Result<(Plan, String, Switched)> {
-    attach::check(pid)?;
+    running::check(pid)?;
     let remedy = "give a process of CPython 3.6-3.11 that calls functions, or start the program \
                   with `perftramp record`";
     let (switched, plan) = match arguments.dry_run {
-        true => (Switched::default(), attach::names(pid)),
+        true => (Switched::default(), running::names(pid)),
         false => Switched::on(pid, arguments),
     };
     Ok((plan.unwrap_or(Plan::for_command(None, arguments.mode)), remedy.to_owned(), switched))
@@ -164,36 +165,4 @@ fn plan_for_command(arguments: &Arguments) -> (Plan, String, Switched) {
         }
     }
     (plan, remedy.to_owned(), Switched::default())
-}
-
-/// The shell command that makes the same recording with perf itself.
-fn stock_command(plan: Plan, flags: &[OsString], arguments: &Arguments) -> Result<String> {
-    let us = OsString::from(std::env::current_exe()?);
-    let switches = launch::switches(plan, arguments).into_iter();
-    let mut words: Vec<OsString> =
-        switches.map(|(name, value)| format!("{name}={value}").into()).collect();
-    let mut first = String::new();
-    let family = arguments.pid.map(attach::family).unwrap_or_default();
-    let family: Vec<_> = family.iter().map(u32::to_string).collect();
-    if arguments.pid.is_some() {
-        words.extend([us, "attach".into()]);
-        let attach = command_line(std::mem::take(&mut words));
-        first = family.iter().map(|pid| format!("{attach} {pid}; ")).collect();
-    } else {
-        // Under perf, our exec would leave it with two mappings of libc: see `perf::execs`.
-        words.extend([us, "run".into(), "--".into()]);
-    }
-    words.extend(["perf".into(), "record".into()]);
-    words.extend(flags.iter().cloned());
-    words.extend(["-o".into(), arguments.keep_data.clone().unwrap_or("perf.data".into()).into()]);
-    if arguments.pid.is_some() {
-        words.extend(["-p".into(), family.join(",").into()]);
-        if let Some(duration) = arguments.duration {
-            words.extend(["--".into(), "sleep".into(), duration.as_secs_f64().to_string().into()]);
-        }
-    } else {
-        words.push("--".into());
-        words.extend(arguments.command.iter().cloned());
-    }
-    Ok(first + &command_line(words))
 }

@@ -6,13 +6,11 @@ use std::{env, fs};
 use super::interpreter::Interpreter;
 use super::{Arguments, Mode};
 use crate::kernel::Access;
+use crate::library::JIT_SWITCH;
 use crate::perf::Perf;
 use crate::perf::events::{is_clock, is_page_fault};
 use crate::processes;
 use crate::text::tell;
-
-pub const MAP_SWITCH: &str = "PYTHONPERFSUPPORT";
-pub const JIT_SWITCH: &str = "PYTHON_PERF_JIT_SUPPORT";
 
 const FAULTS_A_SAMPLE: u32 = 10;
 

@@ -1,8 +1,6 @@
 //! One recording from start to end: the program, perf beside it, and then the report.
 
 use std::ffi::OsString;
-use std::io;
-use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,13 +10,13 @@ use anyhow::{Result, anyhow, ensure};
 use super::data_file::DataFile;
 use super::launch::Held;
 use super::switched::Switched;
-use super::{Arguments, attach};
+use super::{Arguments, running};
 use crate::kernel::Access;
 use crate::perf::recorder::Recorder;
 use crate::perf::{Perf, data};
 use crate::report::{self, Advice, Recording, Report};
-use crate::text::{command_line, quoted, tell};
-use crate::{library, processes, progress, signals};
+use crate::text::{command_line, tell};
+use crate::{exit, library, processes, progress, signals};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -48,13 +46,7 @@ impl Session<'_> {
             Err(error) => {
                 signals::pass_on_to(None);
                 _ = recorder.stop();
-                let program = quoted(&command[0]);
-                tell(format_args!("error: cannot run {program}: {error}; check its name and PATH"));
-                return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-                    127
-                } else {
-                    126
-                }));
+                return Ok(exit::cannot_run(&command[0], &error));
             }
         };
         // A signal is the program's to act on. The recording ends when the program does.
@@ -65,16 +57,12 @@ impl Session<'_> {
         }
         let status = program.wait()?;
         signals::pass_on_to(None);
-        Ok(match (status.code(), status.signal()) {
-            (Some(0), _) if result.is_err() => ExitCode::FAILURE,
-            (_, Some(signal)) => signals::exit_code(signal),
-            (code, None) => ExitCode::from(code.unwrap_or(1) as u8),
-        })
+        Ok(exit::after(status, result.is_ok()))
     }
 
     pub fn attach(mut self, pid: u32) -> Result<ExitCode> {
-        let title = attach::title(pid);
-        let recorder = attach::start(&self.perf, &self.flags, pid, &self.data.path);
+        let title = running::title(pid);
+        let recorder = running::start(&self.perf, &self.flags, pid, &self.data.path);
         let mut recorder = recorder.map_err(did_not_start)?;
         tell(format_args!("recording process {pid}; Ctrl-C ends the recording"));
         let bar =

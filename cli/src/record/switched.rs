@@ -2,9 +2,10 @@
 
 use std::ffi::OsString;
 
-use super::plan::{JIT_SWITCH, Plan};
-use super::{Arguments, attach as running, launch};
+use super::plan::Plan;
+use super::{Arguments, launch, running};
 use crate::attach::{self, DEFAULT_LIMIT, Names, NoPython};
+use crate::library::JIT_SWITCH;
 use crate::text::tell;
 use crate::{processes, signals};
 

@@ -1,32 +1,18 @@
-//! The only machine code and registers in this program: the stub that runs in the other process.
-//!
-//! A stopped thread is sent on a detour, which calls one function and then puts the thread back by
-//! itself, as a signal handler would. The detour starts with one write of the registers, and needs no
-//! tracer after that. So whenever this program dies, the thread is either untouched or on its way back.
+//! The code that runs in the other process. It is position-independent, and refers to nothing but a
+//! detour's frame and the mailbox.
 
 use std::arch::global_asm;
 use std::mem::offset_of;
-use std::ops::Range;
 
-use libc::user_regs_struct as Registers;
+use crate::attach::mailbox::{ADDRESS, Layout, TEXT};
 
-use super::mailbox::{ADDRESS, Layout, TEXT};
-use super::process::SystemCall;
-
-pub const PAGE: u64 = 4096;
 /// The bytes below the stack pointer that a function may be using.
-const RED_ZONE: u64 = 128;
+pub const RED_ZONE: u64 = 128;
+pub const SYSCALL_LENGTH: u64 = 2;
 /// What `xsave` stores of the x87, SSE, AVX and AVX-512 registers, and where its header is.
+pub const VECTOR_BYTES: u32 = 2688;
 const VECTOR_PARTS: u32 = 0xe7;
-const VECTOR_BYTES: u32 = 2688;
 const VECTOR_HEADER: u32 = 512;
-const DIRECTION_FLAG: u64 = 1 << 10;
-/// The kernel's results for a system call that it is going to start again.
-const RESTARTS: [i64; 3] = [-512, -513, -514];
-const RESUMES: i64 = -516;
-/// The one of them that no signal turns into `EINTR`.
-const ALWAYS_RESTARTS: i64 = -513;
-const SYSCALL_LENGTH: u64 = 2;
 
 /// The words of a detour's frame, on the thread's stack. The registers to go back to follow them.
 mod word {
@@ -256,19 +242,19 @@ global_asm!(
     result = const offset_of!(Layout, result),
     cannot_load = const offset_of!(Layout, cannot_load),
     serve = const offset_of!(Layout, serve),
-    dlopen = const offset_of!(Layout, dlopen),
-    dlsym = const offset_of!(Layout, dlsym),
-    dlerror = const offset_of!(Layout, dlerror),
-    add_pending_call = const offset_of!(Layout, add_pending_call),
-    is_initialized = const offset_of!(Layout, is_initialized),
-    this_thread_state = const offset_of!(Layout, this_thread_state),
+    dlopen = const offset_of!(Layout, functions.dlopen),
+    dlsym = const offset_of!(Layout, functions.dlsym),
+    dlerror = const offset_of!(Layout, functions.dlerror),
+    add_pending_call = const offset_of!(Layout, functions.add_pending_call),
+    is_initialized = const offset_of!(Layout, functions.is_initialized),
+    this_thread_state = const offset_of!(Layout, functions.this_thread_state),
     has_threads = const offset_of!(Layout, has_threads),
     has_helper = const offset_of!(Layout, has_helper),
-    has_gil = const offset_of!(Layout, has_gil),
-    create_thread = const offset_of!(Layout, create_thread),
-    detach_thread = const offset_of!(Layout, detach_thread),
-    take_gil = const offset_of!(Layout, take_gil),
-    release_gil = const offset_of!(Layout, release_gil),
+    has_gil = const offset_of!(Layout, functions.has_gil),
+    create_thread = const offset_of!(Layout, functions.create_thread),
+    detach_thread = const offset_of!(Layout, functions.detach_thread),
+    take_gil = const offset_of!(Layout, functions.take_gil),
+    release_gil = const offset_of!(Layout, functions.release_gil),
     symbol = const offset_of!(Layout, symbol),
     library = const offset_of!(Layout, library),
     request = const offset_of!(Layout, request),
@@ -283,115 +269,35 @@ unsafe extern "C" {
     static perftramp_stub_end: u8;
 }
 
+/// The places at which the stub is entered, beside its start.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    /// The function that has the interpreter serve the mailbox in a pending call.
+    Queue,
+    /// The function that takes the GIL and serves the mailbox, or starts a helper thread to do so.
+    Direct,
+    /// The return address that ends the detour of a thread that is inside `Queue`.
+    Abandon,
+}
+
+impl Entry {
+    pub(super) fn offset(self) -> usize {
+        offset(match self {
+            Self::Queue => &raw const perftramp_stub_queue,
+            Self::Direct => &raw const perftramp_stub_direct,
+            Self::Abandon => &raw const perftramp_stub_abandon,
+        })
+    }
+}
+
+/// `None` if this processor cannot run it.
+pub fn code() -> Option<&'static [u8]> {
+    let length = offset(&raw const perftramp_stub_end);
+    // SAFETY: the two labels enclose read-only data.
+    let code = unsafe { std::slice::from_raw_parts(&raw const perftramp_stub, length) };
+    is_x86_feature_detected!("xsave").then_some(code)
+}
+
 fn offset(label: *const u8) -> usize {
     label.addr() - (&raw const perftramp_stub).addr()
-}
-
-/// The stub, at its address in the process.
-#[derive(Clone, Copy)]
-pub struct Stub {
-    pub address: u64,
-    pub errno_location: u64,
-}
-
-/// A function to call on a detour.
-pub struct Call {
-    pub function: u64,
-    pub arguments: [u64; 6],
-    /// The address of a byte to set once it has returned, or zero.
-    pub returned: u64,
-}
-
-/// What to write to a thread's stack, at `address`, and then to its registers.
-pub struct Detour {
-    pub address: u64,
-    pub frame: Vec<u8>,
-    pub registers: Registers,
-}
-
-impl Stub {
-    /// `None` if this processor cannot run it.
-    pub fn code() -> Option<&'static [u8]> {
-        let length = offset(&raw const perftramp_stub_end);
-        // SAFETY: the two labels enclose read-only data.
-        let code = unsafe { std::slice::from_raw_parts(&raw const perftramp_stub, length) };
-        is_x86_feature_detected!("xsave").then_some(code)
-    }
-
-    /// The function that has the interpreter serve the mailbox in a pending call.
-    pub fn queue(self) -> u64 {
-        self.address + offset(&raw const perftramp_stub_queue) as u64
-    }
-
-    /// The function that takes the GIL and serves the mailbox, or starts a helper thread to do so.
-    pub fn direct(self) -> u64 {
-        self.address + offset(&raw const perftramp_stub_direct) as u64
-    }
-
-    /// For a thread that has stopped with `now` and `signal_mask`, and has handlers for `caught`.
-    pub fn detour(self, now: &Registers, signal_mask: u64, caught: u64, call: &Call) -> Detour {
-        // The kernel would restart an interrupted system call as the thread goes on; now we must.
-        let (rewind, rax) = match now.rax as i64 {
-            _ if (now.orig_rax as i64) < 0 => (0, now.rax),
-            RESUMES => (SYSCALL_LENGTH, libc::SYS_restart_syscall as u64),
-            result if RESTARTS.contains(&result) => (SYSCALL_LENGTH, now.orig_rax),
-            _ => (0, now.rax),
-        };
-        let can_wake = rewind != 0 && now.rax as i64 != ALWAYS_RESTARTS;
-        let waking = if can_wake { caught & !signal_mask } else { 0 };
-        let words = [
-            &[call.function, self.errno_location, call.returned, signal_mask, waking][..],
-            &call.arguments,
-            &[rax, now.rbx, now.rcx, now.rdx, now.rsi, now.rdi, now.rbp, now.r8, now.r9, now.r10],
-            &[now.r11, now.r12, now.r13, now.r14, now.r15, now.eflags, now.rip - rewind],
-        ];
-        let frame: Vec<_> = words.concat().into_iter().flat_map(u64::to_ne_bytes).collect();
-        let address = now.rsp - RED_ZONE - frame.len() as u64;
-        let registers = Registers {
-            rip: self.address,
-            rsp: address,
-            rbx: address,
-            orig_rax: u64::MAX,
-            eflags: now.eflags & !DIRECTION_FLAG,
-            ..*now
-        };
-        Detour { address, frame, registers }
-    }
-
-    /// The return address that ends the detour of a thread that is inside [`Stub::queue`].
-    pub fn abandon(self) -> u64 {
-        self.address + offset(&raw const perftramp_stub_abandon) as u64
-    }
-}
-
-/// The stack of the function that a thread is in, on the detour whose frame is at `frame`.
-pub fn stack_of_call(now: &Registers, frame: u64) -> Range<u64> {
-    now.rsp..((frame - u64::from(VECTOR_BYTES)) & !63) - 16
-}
-
-pub fn stack_and_thread_pointers(now: &Registers) -> (u64, u64) {
-    (now.rsp, now.fs_base)
-}
-
-pub fn instruction_pointer(now: &Registers) -> u64 {
-    now.rip
-}
-
-/// The registers with which a thread's sleep ends as if by a signal.
-pub fn woken(now: &Registers) -> Registers {
-    Registers { rax: -libc::EINTR as u64, orig_rax: u64::MAX, ..*now }
-}
-
-/// The system call in which a thread was asleep until it was stopped.
-pub fn interrupted_call(now: &Registers) -> Option<SystemCall> {
-    let (number, result) = (now.orig_rax as i64, now.rax as i64);
-    let was_asleep =
-        RESTARTS.contains(&result) || [RESUMES, -i64::from(libc::EINTR)].contains(&result);
-    (number >= 0 && was_asleep)
-        .then_some(SystemCall { number, arguments: [now.rdi, now.rsi, now.rdx] })
-}
-
-/// Whether a thread runs with a shadow stack, which the end of a detour would offend.
-pub fn has_shadow_stack(status: impl Fn(&str) -> Option<String>) -> bool {
-    status("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
 }
