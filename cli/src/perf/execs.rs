@@ -10,7 +10,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::data::{DATA_SIZE, FEATURES, FORK, HEADER_SIZE, MISC_EXEC, Survey, u64_at};
+use super::data::Survey;
+use super::format::{DATA_SIZE, FEATURES, FORK, HEADER_SIZE, Head, MISC_EXEC, u64_at};
 
 pub fn separate(data: &Path, survey: &Survey, copy: &Path) -> io::Result<()> {
     let (mut input, mut output) = (File::open(data)?, File::create(copy)?);
@@ -25,9 +26,8 @@ pub fn separate(data: &Path, survey: &Survey, copy: &Path) -> io::Result<()> {
 
     let mut header = [0; HEADER_SIZE];
     input.read_exact_at(&mut header, 0)?;
-    let size = u64_at(&header, DATA_SIZE.start) + added;
-    output.write_all_at(&size.to_le_bytes(), DATA_SIZE.start as u64)?;
-    // A table of offsets and sizes follows the data, with one row for each feature.
+    let size = u64_at(&header, DATA_SIZE) + added;
+    output.write_all_at(&size.to_le_bytes(), DATA_SIZE as u64)?;
     let features: u32 = header[FEATURES].iter().map(|byte| byte.count_ones()).sum();
     for row in (0..features).map(|index| survey.section.end + 16 * u64::from(index)) {
         let mut offset = [0; 8];
@@ -44,7 +44,7 @@ fn fork_for(comm: &[u8]) -> Option<Vec<u8>> {
     let (pid, tid, rest) = (comm.get(..4)?, comm.get(4..8)?, comm.get(8..)?);
     let name_size = (rest.iter().position(|&byte| byte == 0)? + 1).next_multiple_of(8);
     let trailer = rest.get(name_size..)?;
-    let size = u16::try_from(32 + trailer.len()).ok()?;
-    let head = [&FORK.to_le_bytes()[..], &MISC_EXEC.to_le_bytes(), &size.to_le_bytes()].concat();
-    Some([&head, pid, pid, tid, tid, &[0; 8], trailer].concat())
+    let body = [pid, pid, tid, tid, &[0; 8], trailer].concat();
+    let head = Head { kind: FORK, misc: MISC_EXEC, body_size: body.len().try_into().ok()? };
+    Some([&head.to_bytes()[..], &body].concat())
 }

@@ -4,12 +4,16 @@
 pub mod data;
 pub mod events;
 pub mod execs;
+mod format;
 pub mod recorder;
 pub mod script;
+pub mod stream;
+mod trim;
 
 use std::cell::OnceCell;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -17,6 +21,9 @@ use anyhow::{Result, anyhow, bail};
 
 use crate::kernel::Access;
 use crate::text::last_words;
+
+/// The most that an ordinary user may have.
+pub const PIPE_SIZE: usize = 1 << 20;
 
 const INSTALL: &str = "install linux-perf (Debian), linux-tools-$(uname -r) (Ubuntu) or perf \
                        (Fedora, Arch), and put it on PATH";
@@ -85,8 +92,29 @@ impl Perf {
 }
 
 /// A nameless file for what perf prints while we read something else.
-pub fn log() -> Result<File> {
-    tempfile::tempfile().map_err(no_scratch)
+pub struct Log(File);
+
+impl Log {
+    pub fn new() -> Result<Self> {
+        tempfile::tempfile().map(Self).map_err(no_scratch)
+    }
+
+    pub fn writer(&self) -> io::Result<File> {
+        self.0.try_clone()
+    }
+
+    /// Call this when perf has ended.
+    pub fn text(mut self) -> Vec<u8> {
+        let mut text = Vec::new();
+        _ = self.0.rewind().and_then(|()| self.0.read_to_end(&mut text));
+        text
+    }
+}
+
+/// Returns whether the pipe now holds [`PIPE_SIZE`] bytes.
+pub fn enlarge_pipe(pipe: &impl AsRawFd) -> bool {
+    // SAFETY: the descriptor is open. A refusal leaves the pipe as it was.
+    unsafe { libc::fcntl(pipe.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_SIZE) > 0 }
 }
 
 pub fn no_scratch(error: io::Error) -> anyhow::Error {

@@ -1,45 +1,73 @@
 //! A running `perf record`.
 //!
 //! perf attaches to the processes, and is given `cat` as its own command. perf starts that once it is
-//! recording and stops when it ends. So an echo says that it is ready, and closing the pipe stops it,
+//! recording and stops when it ends. So an echo says that it is ready, and closing the socket stops it,
 //! even if we are killed. The profiled program keeps its streams, signals and exit status to itself.
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Stdio};
+use std::thread::{self, JoinHandle};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 
-use super::Perf;
+use super::{Log, Perf, enlarge_pipe, stream};
 use crate::text::first_words;
+
+/// The echo goes back the way it came, since perf may need standard output for itself.
+const ECHO: [&str; 3] = ["/bin/sh", "-c", "exec cat >&0"];
+
+pub struct Settings {
+    /// All but the target and the file.
+    pub flags: Vec<OsString>,
+    /// Whether the recording comes through us, to have its stacks trimmed.
+    pub is_trimmed: bool,
+}
 
 pub struct Recorder {
     perf: Child,
-    log: File,
+    echo: UnixStream,
+    saving: Option<JoinHandle<io::Result<()>>>,
+    log: Log,
 }
 
 impl Recorder {
     /// Returns once `pids` are being recorded.
-    pub fn start(perf: &Perf, flags: &[OsString], pids: &[u32], data: &Path) -> Result<Self> {
-        let log = super::log()?;
+    pub fn start(perf: &Perf, settings: &Settings, pids: &[u32], data: &Path) -> Result<Self> {
+        let (log, (echo, their_end)) = (Log::new()?, UnixStream::pair()?);
         let pids: Vec<_> = pids.iter().map(u32::to_string).collect();
         let mut command = perf.command();
-        command.arg("record").args(flags).arg("-o").arg(data);
-        command.args(["-p", &pids.join(","), "--", "cat"]);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?);
-        let mut recorder = Self { perf: command.spawn()?, log };
-        if let (Some(input), Some(output)) = (&mut recorder.perf.stdin, &mut recorder.perf.stdout) {
-            _ = input.write_all(b"\0");
-            let mut echo = std::io::BufReader::new(output).bytes().map_while(Result::ok);
-            if echo.any(|byte| byte == 0) {
-                return Ok(recorder);
-            }
+        command.arg("record").args(&settings.flags).arg("-o");
+        let mut saving = None;
+        if settings.is_trimmed {
+            // As perf's own, since stacks hold the program's data.
+            let file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(data)?;
+            let (pipe, their_end) = io::pipe()?;
+            enlarge_pipe(&pipe);
+            command.arg("-").stdout(their_end);
+            saving = Some(thread::spawn(|| stream::save(pipe, file)));
+        } else {
+            command.arg(data).stdout(Stdio::null());
         }
-        recorder.perf.wait()?;
-        Err(recorder.failure())
+        command.args(["-p", &pids.join(","), "--"]).args(ECHO);
+        let perf = command.stdin(OwnedFd::from(their_end)).stderr(log.writer()?).spawn()?;
+        // It holds perf's ends of the socket and the pipe.
+        drop(command);
+
+        let mut recorder = Self { perf, echo, saving, log };
+        let echo = &mut recorder.echo;
+        if echo.write_all(&[0]).and_then(|()| echo.read_exact(&mut [0])).is_ok() {
+            return Ok(recorder);
+        }
+        Err(recorder.stop().err().unwrap_or_else(|| anyhow!("perf record ended at once")))
     }
 
     /// perf ends by itself when its processes have, or on an error.
@@ -48,17 +76,18 @@ impl Recorder {
     }
 
     pub fn stop(mut self) -> Result<()> {
-        // This closes the pipe. Where perf has had to end `cat`, it passes on that signal.
+        _ = self.echo.shutdown(Shutdown::Write);
         let status = self.perf.wait()?;
-        if status.success() || status.signal() == Some(libc::SIGTERM) {
-            return Ok(());
+        let saved = self.saving.map_or(Ok(()), |it| it.join().expect("saving does not panic"));
+        // Where perf has had to end `cat`, it passes on that signal.
+        let has_failed = !status.success() && status.signal() != Some(libc::SIGTERM);
+        match saved {
+            // Any other error is the cause of perf's failure, rather than its result.
+            Err(error) if !has_failed || error.kind() != io::ErrorKind::UnexpectedEof => {
+                bail!("cannot save the recording: {error}")
+            }
+            _ if has_failed => bail!("perf record failed: {}", first_words(&self.log.text())),
+            _ => Ok(()),
         }
-        Err(self.failure())
-    }
-
-    fn failure(&mut self) -> anyhow::Error {
-        let mut words = Vec::new();
-        _ = self.log.rewind().and_then(|()| self.log.read_to_end(&mut words));
-        anyhow!("perf record failed: {}", first_words(&words))
     }
 }

@@ -7,6 +7,7 @@ mod launch;
 mod plan;
 mod running;
 mod session;
+mod settings;
 mod switched;
 
 use std::ffi::OsString;
@@ -106,9 +107,9 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         None => plan_for_command(&arguments),
     };
     signals::check()?;
-    let flags = plan.flags(&perf, access, &arguments);
+    let settings = settings::choose(plan, &perf, access, &arguments);
     if arguments.dry_run {
-        writeln!(io::stdout(), "{}", dry_run::stock_command(plan, &flags, &arguments)?)?;
+        writeln!(io::stdout(), "{}", dry_run::stock_command(plan, &settings.flags, &arguments)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     let session = Session {
@@ -123,7 +124,7 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         },
         access,
         perf,
-        flags,
+        settings,
         report,
         switched,
     };

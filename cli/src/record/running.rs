@@ -1,6 +1,5 @@
 //! Recording a process that is already running, with the children that it already has.
 
-use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 
@@ -10,7 +9,7 @@ use super::interpreter::Interpreter;
 use super::plan::Plan;
 use crate::leftovers::{MAP_FOLDER, process_of};
 use crate::perf::Perf;
-use crate::perf::recorder::Recorder;
+use crate::perf::recorder::{Recorder, Settings};
 use crate::processes;
 
 pub fn check(pid: u32) -> Result<()> {
@@ -34,6 +33,11 @@ pub fn family(pid: u32) -> Vec<u32> {
     family
 }
 
+pub fn thread_count(pid: u32) -> usize {
+    let of = |member| processes::status(member, "Threads")?.parse::<usize>().ok();
+    family(pid).into_iter().filter_map(of).sum()
+}
+
 /// The plan that suits the names that are on in the process, or else in a descendant, if any are.
 pub fn names(pid: u32) -> Option<Plan> {
     family(pid).into_iter().find_map(|pid| {
@@ -53,10 +57,10 @@ pub fn names(pid: u32) -> Option<Plan> {
     })
 }
 
-pub fn start(perf: &Perf, flags: &[OsString], pid: u32, data: &Path) -> Result<Recorder> {
+pub fn start(perf: &Perf, settings: &Settings, pid: u32, data: &Path) -> Result<Recorder> {
     let mut members = family(pid);
     loop {
-        let result = Recorder::start(perf, flags, &members, data);
+        let result = Recorder::start(perf, settings, &members, data);
         // perf gives up if one of them has ended meanwhile.
         let count = members.len();
         members.retain(|&member| member == pid || processes::is_alive(member));

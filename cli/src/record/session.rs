@@ -1,6 +1,5 @@
 //! One recording from start to end: the program, perf beside it, and then the report.
 
-use std::ffi::OsString;
 use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,7 +11,7 @@ use super::launch::Held;
 use super::switched::Switched;
 use super::{Arguments, running};
 use crate::kernel::Access;
-use crate::perf::recorder::Recorder;
+use crate::perf::recorder::{Recorder, Settings};
 use crate::perf::{Perf, data};
 use crate::report::{self, Advice, Recording, Report};
 use crate::text::{command_line, tell};
@@ -23,7 +22,7 @@ const POLL: Duration = Duration::from_millis(20);
 pub struct Session<'a> {
     pub arguments: &'a Arguments,
     pub perf: Perf,
-    pub flags: Vec<OsString>,
+    pub settings: Settings,
     pub access: Access,
     pub data: DataFile,
     pub report: Report,
@@ -36,7 +35,7 @@ impl Session<'_> {
     pub fn launch(mut self, switches: &[(&str, &str)]) -> Result<ExitCode> {
         let command = &self.arguments.command;
         let held = Held::new(command, switches, library::preloading()?)?;
-        let recorder = Recorder::start(&self.perf, &self.flags, &[held.pid], &self.data.path);
+        let recorder = Recorder::start(&self.perf, &self.settings, &[held.pid], &self.data.path);
         let mut recorder = recorder.map_err(did_not_start)?;
         signals::check()?;
         self.data.processes.insert(held.pid);
@@ -62,7 +61,7 @@ impl Session<'_> {
 
     pub fn attach(mut self, pid: u32) -> Result<ExitCode> {
         let title = running::title(pid);
-        let recorder = running::start(&self.perf, &self.flags, pid, &self.data.path);
+        let recorder = running::start(&self.perf, &self.settings, pid, &self.data.path);
         let mut recorder = recorder.map_err(did_not_start)?;
         tell(format_args!("recording process {pid}; Ctrl-C ends the recording"));
         let bar =

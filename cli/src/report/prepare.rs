@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::perf::data::Survey;
 use crate::perf::events::Event;
-use crate::perf::{self, Perf, Unwinder, execs};
+use crate::perf::{self, Log, Perf, Unwinder, execs};
 use crate::text::{last_words, quoted, tell};
 use crate::{leftovers, progress, signals};
 
@@ -63,12 +63,12 @@ impl Prepared {
             );
         }
         let _bar = progress::bar("Running perf inject", None);
-        let (before, log) = (jitted(survey), self.scratch.path().join("inject.log"));
+        let (before, log) = (jitted(survey), Log::new()?);
         let injected = self.scratch.path().join("injected.data");
         let mut command = perf.command();
         command.arg("--buildid-dir").arg(self.scratch.path().join("cache"));
         command.args(["inject", "--jit", "--force", "-i"]).arg(&self.path).arg("-o").arg(&injected);
-        let mut child = command.stdout(Stdio::null()).stderr(fs::File::create(&log)?).spawn()?;
+        let mut child = command.stdout(Stdio::null()).stderr(log.writer()?).spawn()?;
         while child.try_wait()?.is_none() {
             if signals::received().is_some() {
                 child.kill()?;
@@ -79,7 +79,7 @@ impl Prepared {
         ensure!(
             child.wait()?.success(),
             "perf inject failed: {}; it needs room in TMPDIR, and to write beside the dump",
-            last_words(&fs::read(log)?)
+            last_words(&log.text())
         );
         self.path = injected;
         Ok(())

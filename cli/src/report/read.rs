@@ -1,7 +1,6 @@
 //! Running `perf script`, and streaming what it prints through the parser.
 
-use std::io::{self, Read, Seek};
-use std::os::fd::AsRawFd;
+use std::io::{self, Read};
 use std::path::Path;
 use std::process::{ChildStdout, Stdio};
 use std::thread;
@@ -12,13 +11,12 @@ use anyhow::{Context, Result, ensure};
 use super::Recording;
 use crate::perf::data::damaged;
 use crate::perf::script::{Parser, Sink};
-use crate::perf::{self, Perf};
+use crate::perf::{Log, PIPE_SIZE, Perf, enlarge_pipe};
 use crate::text::last_words;
 use crate::{progress, signals};
 
 /// perf's own limit is 127 frames.
 const MAX_STACK: &str = "--max-stack=16384";
-const PIPE_SIZE: usize = 1 << 20;
 
 pub fn samples(
     perf: &Perf,
@@ -27,11 +25,11 @@ pub fn samples(
     parser: &mut Parser,
     sink: &mut impl Sink,
 ) -> Result<()> {
-    let mut log = perf::log()?;
+    let log = Log::new()?;
     let mut command = perf.command();
     command.args(["script", "--force", "--no-inline", "--ns", "--show-lost-events", MAX_STACK]);
     command.args(["-F", &parser.fields(), "-i"]).arg(path);
-    let mut child = command.stdout(Stdio::piped()).stderr(log.try_clone()?).spawn()?;
+    let mut child = command.stdout(Stdio::piped()).stderr(log.writer()?).spawn()?;
     let mut pipe = child.stdout.take().context("perf script has no output")?;
 
     let survey = recording.survey;
@@ -50,9 +48,7 @@ pub fn samples(
     let status = child.wait()?;
     result?;
 
-    let mut words = Vec::new();
-    log.rewind().and_then(|()| log.read_to_end(&mut words))?;
-    let words = last_words(&words);
+    let words = last_words(&log.text());
     ensure!(
         status.success(),
         damaged(recording.path, format_args!("perf script failed on it ({status}): {words}"))
@@ -62,8 +58,7 @@ pub fn samples(
 
 /// Gives `take` all that has been read and not yet taken, until the pipe ends.
 fn stream(pipe: &mut ChildStdout, mut take: impl FnMut(&[u8]) -> usize) -> Result<()> {
-    // SAFETY: the descriptor is open. A refusal leaves the pipe as it was.
-    let is_large = unsafe { libc::fcntl(pipe.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_SIZE) > 0 };
+    let is_large = enlarge_pipe(pipe);
     let (mut buffer, mut filled) = (vec![0; PIPE_SIZE / 4], 0);
     loop {
         signals::check()?;

@@ -31,9 +31,12 @@ pub fn deep_trampoline() -> Trampoline {
     code.step(2, |ops| dynasm!(ops; .arch x64; push r9));
     code.step(3, |ops| dynasm!(ops; .arch x64; push r8));
     code.step(3, |ops| dynasm!(ops; .arch x64; call rcx));
+    // Wipes the return address, by which `perftramp record` knows a running call: see
+    // `cli/src/perf/trim.rs`.
+    code.step(3, |ops| dynasm!(ops; .arch x64; mov [rsp - 8], rax));
     code.step(2, |ops| dynasm!(ops; .arch x64; pop r8));
-    code.step(1, |ops| dynasm!(ops; .arch x64; pop r9));
-    code.step(1, |ops| dynasm!(ops; .arch x64; mov QWORD [r9], 0));
+    code.step(1, |ops| dynasm!(ops; .arch x64; pop rcx));
+    code.step(1, |ops| dynasm!(ops; .arch x64; mov QWORD [rcx], 0));
     code.step(0, |ops| dynasm!(ops; .arch x64; pop rbp));
     code.step(0, |ops| dynasm!(ops; .arch x64; ret));
 
