@@ -17,12 +17,13 @@ from . import (
     machine,
     names_on,
     recording,
+    report,
     requests,
     start_up,
 )
 
 #: Counts first, and then wall times, which need a quiet machine.
-MODULES = [calls, requests, first_calls, start_up, growth, names_on, flat, recording, flame]
+MODULES = [calls, requests, first_calls, start_up, growth, report, names_on, flat, recording, flame]
 PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
 
 

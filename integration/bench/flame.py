@@ -15,11 +15,6 @@ VERSIONS = ["3.9"]
 ROUNDS = 5
 REQUESTS = 150
 LEAST_FASTER, LEAST_SMALLER = 3, 20
-#: The flags of `perftramp record`.
-WAYS = {
-    "`perftramp record`": [],
-    "the same with `dwarf,2048`": ["--perf-arg=--call-graph=dwarf,2048"],
-}
 
 
 @dataclass
@@ -41,9 +36,9 @@ def _size(*paths: Path) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
-def ours(lab: Lab, version: str, flags: list[str]) -> Result:
+def ours(lab: Lab, version: str) -> Result:
     data = lab.folder / "ours.data"
-    worker = Recorded(lab, version, "django", ["--keep-data", data, *flags])
+    worker = Recorded(lab, version, "django", ["--keep-data", data])
     ended = _run_to_end(worker)
     seconds = time.perf_counter() - ended
     return Result(seconds, _size(data, *lab.files.glob(f"perftramp-{worker.pid}-*")))
@@ -61,26 +56,26 @@ def theirs(lab: Lab) -> Result:
 
 
 def _data(results: list[Result]) -> str:
-    return f"{statistics.median(it.size for it in results) / 1e6:.0f} MB"
+    return f"{statistics.median(it.size for it in results) / 1e6:.1f} MB"
 
 
 def run(lab: Lab, versions: list[str]) -> None:
-    found = {(version, name): [] for version in versions for name in WAYS}
+    found = {version: [] for version in versions}
     peer = []
     for _ in range(ROUNDS):
         peer.append(theirs(lab))
-        for (version, name), results in found.items():
-            results.append(ours(lab, version, WAYS[name]))
+        for version, results in found.items():
+            results.append(ours(lab, version))
     heading(
         f"After Django's set-up and {REQUESTS} requests.",
         *["Route", "data", "times less data", "times faster"],
     )
     row("3.13, `perf inject` and `perf script`", _data(peer), "1", "1")
-    for (version, name), results in found.items():
+    for version, results in found.items():
         smaller = Ratios([other.size / it.size for other, it in zip(peer, results)])
         faster = Ratios([other.seconds / it.seconds for other, it in zip(peer, results)])
         row(
-            f"{version}, {name}",
+            f"{version}, `perftramp record`",
             _data(results),
             judged(str(smaller), smaller.median >= LEAST_SMALLER),
             judged(str(faster), faster.median >= LEAST_FASTER),

@@ -25,4 +25,4 @@ def test_start_up_costs_about_what_one_small_import_does(lab, python, version, r
     """A .pth file that imports an empty module adds nearly 2%. This keeps us near that."""
     added = start_up(lab, python, {}) / start_up(lab, python_without_wheel(version), {}) - 1
     record_property("added", added)
-    assert 0 < added < 0.03
+    assert 0 < added < 0.025

@@ -66,7 +66,7 @@ pub struct Arguments {
     /// Give `perf record` one more argument; may be repeated
     #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
     perf_arg: Vec<OsString>,
-    /// Print the perf command that makes this recording, and stop
+    /// Print the perf command that records the same stacks, and stop
     #[arg(short = 'n', long)]
     dry_run: bool,
 }
