@@ -18,25 +18,38 @@ pub fn folder() -> PathBuf {
     env::var_os("PERFTRAMP_DIR").filter(|path| !path.is_empty()).unwrap_or(MAP_FOLDER.into()).into()
 }
 
-/// The process that a file of this name was made for.
-pub fn process_of(name: &str) -> Option<u32> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Map,
+    Dump,
+    /// What `perf inject` makes of one function in a dump.
+    Jitted,
+    Image,
+    Tree,
+}
+
+/// What a file of this name is, and the process that it was made for.
+pub fn parse(name: &str) -> Option<(Kind, u32)> {
     let between = |prefix, suffix| name.strip_prefix(prefix)?.strip_suffix(suffix);
     let before_tag = |prefix, suffix, allowed: fn(&u8) -> bool| {
         let (pid, tag): (&str, &str) = between(prefix, suffix)?.split_once('-')?;
         (!tag.is_empty() && tag.as_bytes().iter().all(allowed)).then_some(pid)
     };
-    let pid = between("perf-", ".map")
-        .or_else(|| between("jit-", ".dump"))
-        .or_else(|| before_tag("jitted-", ".so", u8::is_ascii_digit))
-        .or_else(|| before_tag("perftramp-", ".so", u8::is_ascii_alphanumeric))
-        .or_else(|| before_tag("perftramp-", ".tree", u8::is_ascii_alphanumeric))?;
-    pid.parse().ok().filter(|number: &u32| number.to_string() == pid)
+    let pids = [
+        (Kind::Map, between("perf-", ".map")),
+        (Kind::Dump, between("jit-", ".dump")),
+        (Kind::Jitted, before_tag("jitted-", ".so", u8::is_ascii_digit)),
+        (Kind::Image, before_tag("perftramp-", ".so", u8::is_ascii_alphanumeric)),
+        (Kind::Tree, before_tag("perftramp-", ".tree", u8::is_ascii_alphanumeric)),
+    ];
+    let (kind, pid) = pids.into_iter().find_map(|(kind, pid)| Some((kind, pid?)))?;
+    Some((kind, pid.parse().ok().filter(|number: &u32| number.to_string() == pid)?))
 }
 
-/// Each such file in `folder`, with its process.
-pub fn in_folder(folder: &Path) -> impl Iterator<Item = (u32, PathBuf)> + use<> {
+/// Each such file in `folder`.
+pub fn in_folder(folder: &Path) -> impl Iterator<Item = ((Kind, u32), PathBuf)> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| Some((process_of(entry.file_name().to_str()?)?, entry.path())))
+    entries.filter_map(|entry| Some((parse(entry.file_name().to_str()?)?, entry.path())))
 }
 
 /// This user's files in `folders` that were made for a process that is `chosen` and has ended, and
@@ -47,7 +60,7 @@ pub fn abandoned(folders: &[PathBuf], chosen: impl Fn(u32) -> bool) -> Vec<PathB
         fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.uid() == processes::user())
     };
     let mut files: Vec<_> = (folders.iter().flat_map(|folder| in_folder(folder)))
-        .filter(|(pid, path)| chosen(*pid) && is_own(path) && !processes::is_alive(*pid))
+        .filter(|((_, pid), path)| chosen(*pid) && is_own(path) && !processes::is_alive(*pid))
         .map(|(_, path)| path)
         .collect();
     if !files.is_empty() {
@@ -75,7 +88,7 @@ fn mapped_names() -> BTreeSet<OsString> {
     let mut names = BTreeSet::new();
     for pid in processes::all() {
         let mapped = processes::mapped_names(pid).unwrap_or_default().into_iter();
-        names.extend(mapped.filter(|name| process_of(name).is_some()).map(OsString::from));
+        names.extend(mapped.filter(|name| parse(name).is_some()).map(OsString::from));
     }
     names
 }
@@ -101,12 +114,18 @@ mod tests {
 
     #[test]
     fn only_exact_names_are_leftovers() {
-        for name in ["perf-7.map", "jit-7.dump", "jitted-7-12.so", "perftramp-7-aB3.tree"] {
-            assert_eq!(process_of(name), Some(7), "{name}");
+        for (name, kind) in [
+            ("perf-7.map", Kind::Map),
+            ("jit-7.dump", Kind::Dump),
+            ("jitted-7-12.so", Kind::Jitted),
+            ("perftramp-7-aB3.so", Kind::Image),
+            ("perftramp-7-aB3.tree", Kind::Tree),
+        ] {
+            assert_eq!(parse(name), Some((kind, 7)));
         }
         for name in ["perf-07.map", "perf-+7.map", "perf-7.map~", "jitted-7-x.so", "perftramp-7.so"]
         {
-            assert_eq!(process_of(name), None, "{name}");
+            assert_eq!(parse(name), None, "{name}");
         }
     }
 }

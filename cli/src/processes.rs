@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
+use anyhow::{Result, bail};
+
 /// The user that we run as.
 pub fn user() -> u32 {
     // SAFETY: geteuid has no preconditions.
@@ -25,6 +27,14 @@ pub fn status(pid: u32, key: &str) -> Option<String> {
     let text = String::from_utf8_lossy(&text);
     let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
     Some(value.trim().to_owned())
+}
+
+/// For a number that the user has given.
+pub fn refuse_thread(pid: u32) -> Result<()> {
+    match status(pid, "Tgid").filter(|owner| *owner != pid.to_string()) {
+        Some(owner) => bail!("{pid} is a thread of process {owner}; give that number"),
+        None => Ok(()),
+    }
 }
 
 /// A process that only waits for its parent to collect it is not alive.

@@ -44,5 +44,5 @@ def run(lab: Lab, versions: list[str]) -> None:
             f"{off.instructions / 1e6:,.0f} M",
             f"{names:,}",
             judged(added, is_peer or on.instructions <= off.instructions * (1 + MOST_ADDED)),
-            judged(f"{calls:.1f}", is_peer or round(calls) <= MOST_SYSTEM_CALLS),
+            judged(f"{calls:.1f}", is_peer or round(calls, 1) <= MOST_SYSTEM_CALLS),
         )

@@ -34,7 +34,7 @@ class OwnJitdump(Worker):
         wrapper = [self.perf, "record", "-e", "cpu-clock", "-F", RATE, "-k", "1", "-o", self.data]
         wrapper += ["--call-graph", "dwarf,65528"]
         # The same savings and the same buffer as `perftramp record` has.
-        wrapper += ["--no-buildid", "--no-bpf-event", "--mmap-pages=4M", "--"]
+        wrapper += ["--no-buildid", "--no-bpf-event", "--mmap-pages=8M", "--"]
         self.data.unlink(missing_ok=True)
         super().__init__(lab, version, workload, JITDUMP.env, wrapper)
 

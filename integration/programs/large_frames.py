@@ -4,7 +4,9 @@ The arguments are the library of large_frame.c, the frame's size, and what becom
 """
 
 import ctypes
+import os
 import sys
+import threading
 from typing import Callable, Iterator
 
 spin = ctypes.CDLL(sys.argv[1]).spin
@@ -32,6 +34,28 @@ def switched() -> object:
 
     other = greenlet(descend)
     return other, other.switch(100, getcurrent().switch)
+
+
+def forked() -> None:
+    """Forks while another thread is deep in calls. The child's new thread gets that one's stack."""
+    is_deep = threading.Event()
+
+    def wait() -> None:
+        is_deep.set()
+        threading.Event().wait()
+
+    threading.Thread(target=descend, args=(100, wait), daemon=True).start()
+    is_deep.wait()
+    if os.fork() == 0:
+        if sys.argv[4:] == ["on request"]:
+            print(os.getpid(), flush=True)
+            sys.stdin.readline()
+        thread = threading.Thread(target=native)
+        thread.start()
+        thread.join()
+    else:
+        os.wait()
+    os._exit(0)
 
 
 def native() -> None:

@@ -6,26 +6,12 @@ seconds that they took. The line "end" ends it.
 
 import os
 import sys
-import time
+from time import perf_counter as clock
 
 import workloads
 
 #: Warming up ends with the first of these.
 WARM_UP_STEPS, WARM_UP_SECONDS = 20, 0.2
-
-
-def waited() -> float:
-    """The seconds for which this thread has been ready to run while others had the cores."""
-    with open("/proc/self/schedstat", "rb") as statistics:
-        return int(statistics.read().split()[1]) / 1e9
-
-
-def clock() -> float:
-    """Wall time, less the time waited."""
-    while True:
-        before, now, after = waited(), time.perf_counter(), waited()
-        if before == after:
-            return now - before
 
 
 def main(workload: str) -> None:

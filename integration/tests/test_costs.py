@@ -22,7 +22,8 @@ def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
 
 @pytest.mark.parametrize("version", mostly_long("3.6", "3.11"))
 def test_start_up_costs_about_what_one_small_import_does(lab, python, version, record_property):
-    """A .pth file that imports an empty module adds nearly 2%. This keeps us near that."""
+    """The target of 1% is missed: a .pth file that imports an empty module adds nearly 2%. This
+    keeps us near that."""
     added = start_up(lab, python, {}) / start_up(lab, python_without_wheel(version), {}) - 1
     record_property("added", added)
     assert 0 < added < 0.025

@@ -8,8 +8,9 @@ import signal
 
 import pytest
 from support.command import Command, in_longer_suite, warnings
-from support.formats import weight_under
+from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, compiled, provisioned, python_with_wheel
+from support.lab import DEEP
 
 CALLERS = ["<module>", *["descend"] * 51, "main", "native"]
 
@@ -32,10 +33,30 @@ def test_a_large_native_frame_keeps_its_python_callers(command, python, earlier_
     assert warnings(done) == ""
 
 
-def test_a_greenlet_that_was_left_does_not_cut_the_stack(command):
+def test_a_greenlet_that_was_left_costs_only_large_frames_and_the_remedy_works(command):
     python = python_with_wheel("3.9", "greenlet")
     _, stacks = command.record(large_frames(python, 6000, "switched"))
     assert weight_under(stacks, *CALLERS) > 270
+    done, _ = command.record(large_frames(python, 24000, "switched"))
+    remedy = re.search(r"cut short.*record with (\S+)", warnings(done))[1]
+    _, stacks = command.record(large_frames(python, 24000, "switched"), remedy, "--rate", 200)
+    assert weight_under(stacks, *CALLERS) > 54
+
+
+def test_the_threads_that_a_fork_left_behind_do_not_cut_the_stack(command):
+    _, stacks = command.record(large_frames(command.python, 6000, "forked"))
+    assert weight_under(stacks, "Thread.run", "native") > 270
+
+
+def test_nor_do_they_if_the_fork_came_before_the_recording(lab, command):
+    target = lab.start(*large_frames(command.python, 6000, "forked"), "on request", env=DEEP.env)
+    child = int(target.read_line())
+    lab.pids.add(child)
+    recording = lab.start(command.program, "record", "-o", command.folded, "-p", child)
+    assert b"recording process" in recording.stderr.readline()
+    target.write_line()
+    recording.finish()
+    assert weight_under(read_folded(command.folded), "Thread.run", "native") > 270
 
 
 @pytest.mark.parametrize("build", ["system", *in_longer_suite("conda", "libdw")])
@@ -61,9 +82,11 @@ def test_perf_reads_the_same_stacks_from_a_twentieth_of_the_data(lab, command, b
 
 @pytest.mark.parametrize(
     "flags, copy",
-    [([], 32768), (["--perf-arg=--mmap-pages=1M"], 32768), (["--perf-arg=-z"], 8192)],
+    [(["--perf-arg=--mmap-pages=1M"], 32768), (["--rate=2000"], 16384), (["--perf-arg=-z"], 8192)],
 )
-def test_flags_that_need_a_file_get_one_with_smaller_copies(lab, command, flags, copy):
+def test_copies_are_smaller_at_a_high_rate_and_where_perf_writes_the_file(
+    lab, command, flags, copy
+):
     _, stacks = command.keep([command.python, PROGRAMS / "chain.py"], *flags)
     assert weight_under(stacks, "<module>", "Cart.total") > 120
     assert f"sample_stack_user: {copy}" in lab.run("perf", "evlist", "-v", "-i", "perf.data").out

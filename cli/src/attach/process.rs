@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 
 use crate::processes;
 
@@ -35,13 +35,8 @@ pub struct SystemCall {
 impl Process {
     pub fn open(pid: u32) -> Result<Self> {
         let memory = File::options().read(true).write(true).open(format!("/proc/{pid}/mem"));
-        let process = Self { pid, memory: memory.map_err(|error| refusal(pid, pid, &error))? };
-        match processes::status(pid, "Tgid") {
-            Some(owner) if owner != pid.to_string() => {
-                bail!("{pid} is a thread of process {owner}; give that number")
-            }
-            _ => Ok(process),
-        }
+        let memory = memory.map_err(|error| refusal(pid, pid, &error))?;
+        processes::refuse_thread(pid).map(|()| Self { pid, memory })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -122,7 +122,7 @@ fn gather(folder: &Path) -> Result<(Graph, bool)> {
             entry.map(|it| (it.path(), it.file_name().to_string_lossy().into_owned()))?;
         if let [RAW_NAME, pid, ..] = name.split('.').collect::<Vec<_>>()[..] {
             parts.entry(pid.parse()?).or_default().push(path);
-        } else if let Some(pid) = leftovers::process_of(&name).filter(|_| name.ends_with(".dump")) {
+        } else if let Some((leftovers::Kind::Dump, pid)) = leftovers::parse(&name) {
             dumps.insert(pid, trampolines::from_dump(&fs::read(path)?));
         }
     }

@@ -12,10 +12,12 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::format::{
     COMM, DATA_SIZE, DATA_START, FORK, HEADER_SIZE, Head, LOST_SAMPLES, MAGIC, MISC_EXEC,
-    MISC_FILTERED, MMAP, MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, u64_at,
+    MISC_FILTERED, MMAP, MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, is_new_process, pid_in,
+    u64_at,
 };
+use crate::leftovers::{self, Kind};
+use crate::signals;
 use crate::text::quoted;
-use crate::{leftovers, signals};
 
 #[derive(Default)]
 pub struct Survey {
@@ -69,7 +71,6 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
     let (mut offset, mut body) = (section.start, Vec::new());
     // Records are in order only for each CPU, so an exec may come before its fork or an earlier exec.
     let (mut reborn, mut execed) = (BTreeSet::new(), BTreeSet::new());
-    let pid_in = |body: &[u8]| u64_at(body, 0) as u32;
     while offset < section.end {
         signals::check()?;
         let head = Head::read(file).ok().filter(|it| offset + it.record_size() <= section.end);
@@ -92,9 +93,7 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
                 survey.lost = survey.lost.saturating_add(u64_at(&body, 0))
             }
             MMAP | MMAP2 => Mapping::parse(kind, &body).iter().for_each(|it| survey.note(it)),
-            FORK if misc & MISC_EXEC == 0
-                && pid_in(&body) != pid_in(body.get(4..).unwrap_or(&[])) =>
-            {
+            FORK if misc & MISC_EXEC == 0 && is_new_process(&body) => {
                 reborn.insert(pid_in(&body));
             }
             COMM if misc & MISC_EXEC != 0 => {
@@ -116,11 +115,10 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
 impl Survey {
     fn note(&mut self, mapping: &Mapping) {
         self.processes.insert(mapping.pid);
-        let name = mapping.file_name();
-        match leftovers::process_of(name) {
-            Some(_) if name.ends_with(".tree") => self.saw_tree = true,
+        match leftovers::parse(mapping.file_name()) {
+            Some((Kind::Tree, _)) => self.saw_tree = true,
             // A child that inherits its parent's dump does not own it.
-            Some(owner) if name.ends_with(".dump") && owner == mapping.pid => {
+            Some((Kind::Dump, owner)) if owner == mapping.pid => {
                 self.dumps.insert(mapping.path.to_string());
             }
             _ => {}

@@ -77,7 +77,7 @@ impl<'a> Mapping<'a> {
         };
         let (start, length) = (u64_at(body, 8), u64_at(body, 16));
         Some(Self {
-            pid: u64_at(body, 0) as u32,
+            pid: pid_in(body),
             addresses: start..start.saturating_add(length),
             path: String::from_utf8_lossy(path.split(|&byte| byte == 0).next()?),
         })
@@ -86,6 +86,16 @@ impl<'a> Mapping<'a> {
     pub fn file_name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
     }
+}
+
+/// The process of a mapping, a COMM or a FORK.
+pub fn pid_in(body: &[u8]) -> u32 {
+    u64_at(body, 0) as u32
+}
+
+/// Whether a FORK starts a process, rather than a thread. The second id is the parent's.
+pub fn is_new_process(fork: &[u8]) -> bool {
+    pid_in(fork) != (u64_at(fork, 0) >> 32) as u32
 }
 
 /// Zero past the end.

@@ -22,6 +22,8 @@ use anyhow::{Result, anyhow, bail};
 use crate::kernel::Access;
 use crate::text::last_words;
 
+/// The most that perf copies of a stack.
+pub const LARGEST_COPY: u64 = 65528;
 /// The most that an ordinary user may have.
 pub const PIPE_SIZE: usize = 1 << 20;
 

@@ -10,8 +10,8 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 
 use super::format::{
-    ATTRIBUTES, FEATURE, FEATURES, HEADER_SIZE, Head, MAGIC, Mapping, OPAQUE, PIPE_HEADER_SIZE,
-    SAMPLE, u64_at,
+    ATTRIBUTES, FEATURE, FEATURES, HEADER_SIZE, Head, MAGIC, OPAQUE, PIPE_HEADER_SIZE, SAMPLE,
+    u64_at,
 };
 use super::trim::Trimmer;
 
@@ -30,7 +30,8 @@ pub fn save(pipe: impl Read, file: File) -> io::Result<()> {
         events.push(records.body.clone());
         next = records.next()?;
     }
-    out.write_all(&[0; HEADER_SIZE])?;
+    // As in perf's own file, a header with no data stands for a recording that has not ended.
+    out.write_all(&[MAGIC, &[0; HEADER_SIZE - MAGIC.len()]].concat())?;
     let attributes = write_attributes(&events, &mut out)?;
 
     // Any other event is the one that perf adds to collect mappings, which has no samples.
@@ -45,8 +46,8 @@ pub fn save(pipe: impl Read, file: File) -> io::Result<()> {
         } else {
             if head.kind == SAMPLE {
                 trimmer.trim(body);
-            } else if let Some(mapping) = Mapping::parse(head.kind, body) {
-                trimmer.note(&mapping);
+            } else {
+                trimmer.note(head, body);
             }
             out.write_all(&Head { body_size: body.len() as u16, ..head }.to_bytes())?;
             out.write_all(body)?;

@@ -8,13 +8,15 @@
 //! ```
 //!
 //! The runtime wipes that return address when the call ends, so the pair marks a call that is running.
-//! Only one that never returned leaves a false mark, which could cost a sample its Python frames.
+//! Only one that never returns leaves a false mark, which may later lie in the unused part of a native
+//! frame, and cost a sample its Python frames. Such calls are those of a greenlet that is switched out,
+//! and those of the threads that a fork leaves behind, whose stacks go to the child's new threads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::format::{Mapping, u64_at};
-use crate::leftovers;
+use super::format::{COMM, FORK, Head, MISC_EXEC, Mapping, is_new_process, pid_in, u64_at};
+use crate::leftovers::{self, Kind};
 
 const WORD: usize = size_of::<u64>();
 /// Where the call in a deep trampoline returns to; see `runtime/src/arch/x86_64/deep.rs`.
@@ -22,11 +24,12 @@ const SLOT_SIZE: u64 = 32;
 const RETURN_OFFSET: u64 = 10;
 /// The cut follows this many marks, so that one false mark does no harm.
 const MARKS: usize = 2;
-/// A greenlet that is switched out leaves false marks by the dozen.
-const KEPT_WITH_GREENLETS: usize = 8 << 10;
+/// Where false marks come by the dozen. It is what perf copies by default.
+const KEPT_IN_DOUBT: usize = 8 << 10;
 
 /// The bits of `sample_type`, for the fields that come before the stack.
 const ONE_WORD_FIELDS: u64 = 0b1_0000_0011_1100_1111;
+const BEFORE_THREAD: u64 = 1 << 16 | 1;
 const CALL_CHAIN: u64 = 1 << 5;
 const REGISTERS: u64 = 1 << 12;
 const STACK: u64 = 1 << 13;
@@ -42,7 +45,9 @@ pub struct Trimmer {
     /// Those of all processes together. perf reports a mapping a little late, if on another CPU.
     images: Ranges,
     trees: Ranges,
-    least_kept: usize,
+    has_greenlets: bool,
+    /// The processes that have been forked, and have not called exec since.
+    forked: BTreeSet<u32>,
 }
 
 #[derive(Default)]
@@ -67,17 +72,33 @@ impl Trimmer {
             registers: u64_at(attributes, REGISTER_MASK).count_ones() as usize,
             images: Ranges::default(),
             trees: Ranges::default(),
-            least_kept: 0,
+            has_greenlets: false,
+            forked: BTreeSet::new(),
         }
     }
 
-    pub fn note(&mut self, mapping: &Mapping) {
+    /// Takes each record that is no sample.
+    pub fn note(&mut self, head: Head, body: &[u8]) {
+        match head.kind {
+            // Those that perf makes up for running processes have the flag.
+            FORK if head.misc & MISC_EXEC == 0 && is_new_process(body) => {
+                self.forked.insert(pid_in(body));
+            }
+            COMM if head.misc & MISC_EXEC != 0 => _ = self.forked.remove(&pid_in(body)),
+            kind => Mapping::parse(kind, body).iter().for_each(|it| self.note_mapping(it)),
+        }
+    }
+
+    fn note_mapping(&mut self, mapping: &Mapping) {
         let name = mapping.file_name();
-        match leftovers::process_of(name) {
-            Some(_) if name.ends_with(".so") => self.images.add(&mapping.addresses),
-            Some(_) if name.ends_with(".tree") => self.trees.add(&mapping.addresses),
-            None if name.contains("greenlet") => self.least_kept = KEPT_WITH_GREENLETS,
-            _ => {}
+        match leftovers::parse(name) {
+            Some((Kind::Image, _)) => self.images.add(&mapping.addresses),
+            Some((Kind::Tree, owner)) => {
+                self.trees.add(&mapping.addresses);
+                // It was forked before the recording.
+                self.forked.extend((owner != mapping.pid).then_some(mapping.pid));
+            }
+            _ => self.has_greenlets |= name.contains("greenlet"),
         }
     }
 
@@ -86,10 +107,17 @@ impl Trimmer {
         let Some(room) = self.room_for_stack(sample) else { return };
         // The room's size comes before it, and after it the size of the part that the kernel filled.
         let filled = (u64_at(sample, room.end) as usize).min(room.len());
-        let kept = self.needed(&sample[room.start..][..filled]);
+        let least = if self.is_in_doubt(sample) { KEPT_IN_DOUBT } else { 0 };
+        let kept = self.needed(&sample[room.start..][..filled]).max(least).min(filled);
         let end = room.start + kept.next_multiple_of(WORD).max(WORD);
         sample[room.start - WORD..][..WORD].copy_from_slice(&(end - room.start).to_le_bytes());
         sample.splice(end..room.end + WORD, kept.to_le_bytes());
+    }
+
+    fn is_in_doubt(&self, sample: &[u8]) -> bool {
+        let ids = u64_at(sample, WORD * (self.sample_type & BEFORE_THREAD).count_ones() as usize);
+        let (pid, tid) = (ids as u32, (ids >> 32) as u32);
+        self.has_greenlets || (tid != pid && self.forked.contains(&pid))
     }
 
     fn room_for_stack(&self, sample: &[u8]) -> Option<Range<usize>> {
@@ -120,7 +148,7 @@ impl Trimmer {
         };
         let last = (0..stack.len()).step_by(WORD).filter(is_mark).nth(MARKS - 1);
         // perf does not read the last word of a copy.
-        last.map_or(stack.len(), |at| (at + 3 * WORD).max(self.least_kept).min(stack.len()))
+        last.map_or(stack.len(), |at| at + 3 * WORD)
     }
 }
 
@@ -149,7 +177,11 @@ mod tests {
         for (start, path) in
             [(IMAGE, "/t/perftramp-1-a.so"), (TREE, "/t/perftramp-1-b.tree"), (0, other_file)]
         {
-            trimmer.note(&Mapping { pid: 1, addresses: start..start + 4096, path: path.into() });
+            trimmer.note_mapping(&Mapping {
+                pid: 1,
+                addresses: start..start + 4096,
+                path: path.into(),
+            });
         }
         trimmer
     }
@@ -181,7 +213,7 @@ mod tests {
 
     #[test]
     fn with_greenlets_the_first_marks_are_not_trusted() {
-        let (stack, kept) = (MARK.repeat(ROOM / 2), KEPT_WITH_GREENLETS / WORD);
+        let (stack, kept) = (MARK.repeat(ROOM / 2), KEPT_IN_DOUBT / WORD);
         assert_eq!(trimmed(&stack, "/lib/_greenlet.so"), sample(&stack[..kept], kept));
     }
 

@@ -71,7 +71,7 @@ fn file_name(path: &str) -> &str {
 }
 
 fn holds_trampolines(binary: &str) -> bool {
-    leftovers::process_of(file_name(binary)).is_some()
+    leftovers::parse(file_name(binary)).is_some()
 }
 
 #[cfg(test)]

@@ -51,7 +51,7 @@ pub struct Arguments {
     /// Samples a second [default: 999, or 199 where perf copies whole stacks]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = value_parser!(u32).range(1..))]
     rate: Option<u32>,
-    /// Which frames a stack has [default: deep]
+    /// Which frames a stack has [default: PERFTRAMP_MODE, or else deep]
     #[arg(long)]
     mode: Option<Mode>,
     /// Add line numbers, in deep mode

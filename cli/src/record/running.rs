@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::interpreter::Interpreter;
 use super::plan::Plan;
-use crate::leftovers::{MAP_FOLDER, process_of};
+use crate::leftovers::{self, Kind, MAP_FOLDER};
 use crate::perf::Perf;
 use crate::perf::recorder::{Recorder, Settings};
 use crate::processes;
@@ -17,9 +17,7 @@ pub fn check(pid: u32) -> Result<()> {
         processes::is_alive(pid),
         "there is no process {pid}; `pgrep -a python` lists those to choose from"
     );
-    if let Some(process) = processes::status(pid, "Tgid").filter(|it| *it != pid.to_string()) {
-        bail!("{pid} is a thread; give its process, with -p {process}");
-    }
+    processes::refuse_thread(pid)?;
     if let Err(error) = processes::mapped_names(pid) {
         bail!("cannot look into process {pid}: {error}; run this as its user, or as root");
     }
@@ -42,9 +40,11 @@ pub fn thread_count(pid: u32) -> usize {
 pub fn names(pid: u32) -> Option<Plan> {
     family(pid).into_iter().find_map(|pid| {
         let names = processes::mapped_names(pid).ok()?;
-        let maps = |ending| names.iter().any(|it| it.ends_with(ending) && process_of(it).is_some());
-        let plans = [(".tree", Plan::Deep), (".dump", Plan::JitDump), (".so", Plan::Mixed)];
-        if let Some((_, plan)) = plans.into_iter().find(|(ending, _)| maps(*ending)) {
+        let kinds: Vec<_> =
+            names.iter().filter_map(|name| Some(leftovers::parse(name)?.0)).collect();
+        let plans =
+            [(Kind::Tree, Plan::Deep), (Kind::Dump, Plan::JitDump), (Kind::Image, Plan::Mixed)];
+        if let Some((_, plan)) = plans.into_iter().find(|(kind, _)| kinds.contains(kind)) {
             return Some(plan);
         }
         fs::metadata(format!("{MAP_FOLDER}/perf-{pid}.map")).ok()?;

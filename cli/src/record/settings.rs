@@ -8,35 +8,39 @@ use super::{Arguments, running};
 use crate::kernel::Access;
 use crate::perf::events::{is_clock, is_page_fault};
 use crate::perf::recorder::Settings;
-use crate::perf::{Perf, stream};
+use crate::perf::{LARGEST_COPY, Perf, stream};
 use crate::processes;
 use crate::text::tell;
 
 const FAULTS_A_SAMPLE: u32 = 10;
-/// The flags that our warnings recommend. Many others cannot go with a pipe.
-const SAFE_TO_TRIM: [&str; 2] = ["--call-graph=", "--mmap-pages="];
+const USUAL_RATE: u32 = 999;
+/// For plans in which perf copies whole stacks. Untrimmed, each plan stores 8-13 MB a CPU second.
+const LOW_RATE: u32 = 199;
+const USUAL_COPY: u64 = 8 << 10;
+/// Enough for numpy. At the usual rate it fills the buffer as fast as perf's own defaults do.
+const TRIMMED_COPY: u64 = 32 << 10;
 
 /// The user's flags come last, and win.
 pub fn choose(plan: Plan, perf: &Perf, access: Access, arguments: &Arguments) -> Settings {
     let is_trimmed = plan == Plan::Deep && can_trim(arguments);
-    // Untrimmed, each of those with `dwarf` stores 8-13 MB a CPU second.
+    let dwarf = |bytes: u64| Some(format!("dwarf,{bytes}"));
     let (mut call_graph, usual_rate) = match plan {
-        Plan::Deep if is_trimmed => (Some("dwarf,32768"), 999),
-        Plan::Deep | Plan::InnermostOnly => (Some("dwarf,8192"), 999),
-        Plan::Mixed | Plan::JitDump => (Some("dwarf,65528"), 199),
-        Plan::FramePointers => (Some("fp"), 999),
-        Plan::Flat => (None, 999),
+        Plan::Deep if is_trimmed => (dwarf(trimmed_copy(arguments.rate)), USUAL_RATE),
+        Plan::Deep | Plan::InnermostOnly => (dwarf(USUAL_COPY), USUAL_RATE),
+        Plan::Mixed | Plan::JitDump => (dwarf(LARGEST_COPY), LOW_RATE),
+        Plan::FramePointers => (Some("fp".into()), USUAL_RATE),
+        Plan::Flat => (None, USUAL_RATE),
     };
-    if perf.unwinder.is_none() && call_graph.is_some_and(|it| it != "fp") {
+    if perf.unwinder.is_none() && call_graph.as_ref().is_some_and(|it| it != "fp") {
         tell(
             "warning: this perf has no unwinder, so stacks need frame pointers; install one built \
              with libunwind or libdw",
         );
-        call_graph = Some("fp");
+        call_graph = Some("fp".into());
     }
     let mut flags = vec!["-e".to_owned(), arguments.event.clone()];
     flags.extend(how_often(arguments, usual_rate).into_iter().flatten());
-    flags.extend(call_graph.into_iter().flat_map(|it| ["--call-graph", it]).map(String::from));
+    flags.extend(call_graph.into_iter().flat_map(|it| ["--call-graph".into(), it]));
     flags.extend(perf.flag_for(access).map(String::from));
     // The clock of a jitdump, which any child may write.
     flags.extend(["-k", "1"].map(String::from));
@@ -52,12 +56,18 @@ pub fn choose(plan: Plan, perf: &Perf, access: Access, arguments: &Arguments) ->
     Settings { flags: flags.collect(), is_trimmed }
 }
 
+/// Less at a higher rate, at which the buffer would overflow.
+fn trimmed_copy(rate: Option<u32>) -> u64 {
+    let thousands = rate.unwrap_or(USUAL_RATE).div_ceil(1000);
+    (TRIMMED_COPY / u64::from(thousands)).next_multiple_of(8).max(USUAL_COPY)
+}
+
 /// Only for one clock: other events come in bursts, in which large copies would overflow the buffer.
+/// Many of perf's flags cannot go with a pipe, and a user who sets the size of the copy gets all of it.
 fn can_trim(arguments: &Arguments) -> bool {
-    let is_safe =
-        |word: &OsString| SAFE_TO_TRIM.iter().any(|it| word.to_string_lossy().starts_with(it));
+    let is_buffer_size = |word: &OsString| word.as_encoded_bytes().starts_with(b"--mmap-pages=");
     (is_clock(&arguments.event) && !arguments.event.contains(','))
-        && arguments.perf_arg.iter().all(is_safe)
+        && arguments.perf_arg.iter().all(is_buffer_size)
         && arguments.pid.map_or(1, running::thread_count) * cpus() as usize <= stream::MOST_IDS
 }
 

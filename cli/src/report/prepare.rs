@@ -90,11 +90,10 @@ impl Prepared {
 fn jitted(survey: &Survey) -> BTreeSet<PathBuf> {
     let folders = survey.dumps.iter().filter_map(|dump| Path::new(dump).parent());
     let files = folders.collect::<BTreeSet<_>>().into_iter().flat_map(leftovers::in_folder);
-    let is_jitted = |path: &Path| {
-        path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"jitted-"))
-    };
     files
-        .filter(|(pid, path)| survey.processes.contains(pid) && is_jitted(path))
+        .filter(|((kind, pid), _)| {
+            *kind == leftovers::Kind::Jitted && survey.processes.contains(pid)
+        })
         .map(|it| it.1)
         .collect()
 }

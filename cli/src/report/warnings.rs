@@ -1,6 +1,7 @@
 //! The ways in which a profile can mislead, each with its remedy.
 
 use super::Recording;
+use crate::perf::LARGEST_COPY;
 use crate::perf::events::Event;
 use crate::profile::Reach;
 
@@ -9,8 +10,6 @@ const NOTABLE_CUT: f64 = 5.0;
 const NOTABLE_LOSS: f64 = 1.0;
 /// Every interpreter's start-up gives a few.
 const FEWEST_CUT: u64 = 20;
-/// The most that perf copies of a stack.
-const LARGEST_COPY: u64 = 65528;
 
 /// How the user goes about making a better recording.
 pub struct Advice {
@@ -52,7 +51,7 @@ pub fn list(
     if loss >= NOTABLE_LOSS {
         warnings.push(format!(
             "perf lost {lost} samples ({loss:.0}%), so the shares may be skewed; lower the rate with \
-             -F, or enlarge perf's buffer with {}--mmap-pages=16M",
+             -F, or enlarge perf's buffer with {}--mmap-pages=16M, as far as `ulimit -l` allows",
             advice.flag_prefix
         ));
     }
@@ -122,11 +121,13 @@ fn for_cut_stacks(advice: &Advice, event: &Event, is_deep: bool) -> String {
             flag(8192)
         ),
         (_, Some(LARGEST_COPY..)) if is_deep => {
-            "install the unwind tables of the native code".into()
+            "native code has no unwind tables, or larger frames than perf can copy; for numpy's \
+             linear algebra, set OPENBLAS_NUM_THREADS=1"
+                .into()
         }
         (_, Some(size)) if is_deep => {
             format!(
-                "native code fills the {size} bytes that perf copies; record with {}",
+                "native code needs more of the stack than was recorded; record with {}",
                 flag(LARGEST_COPY.min(size * 4))
             )
         }

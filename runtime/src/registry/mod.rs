@@ -187,7 +187,7 @@ impl Registry {
         self.open_owed_map()?;
         let (settings, set, place) = self.current()?;
         let (record, in_image) = set.add(name, &settings.directory)?;
-        tell(place, set, record, set.shape(), in_image).map(|()| record.address)
+        write_name(place, set, record, set.shape(), in_image).map(|()| record.address)
     }
 
     /// Call this before making a new name.
@@ -234,7 +234,7 @@ impl Outputs {
 }
 
 /// Writes a new name of `set` to the output in `place`, which is closed if that fails.
-fn tell(
+fn write_name(
     place: &mut Option<Output>,
     set: &Trampolines,
     record: Record,

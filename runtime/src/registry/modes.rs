@@ -2,7 +2,7 @@
 
 use super::trampolines::backings;
 use super::tree::Tree;
-use super::{Registry, Tag, tell};
+use super::{Registry, Tag, write_name};
 use crate::cpython::{Frame, Python};
 use crate::flat::{Copies, Verdict};
 use crate::memory::{Address, Backing, Node};
@@ -98,7 +98,7 @@ impl Registry {
         let shape = copies.shape();
         match copies.add(named, claim, settings) {
             Ok((copy, in_image)) => {
-                tell(place, set, copy, shape, in_image).map(|()| Some(copy.address))
+                write_name(place, set, copy, shape, in_image).map(|()| Some(copy.address))
             }
             Err(problem) => {
                 problem.note();

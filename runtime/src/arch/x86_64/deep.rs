@@ -87,3 +87,19 @@ fn node(on_stack: &[u8], length: usize) -> Expression {
     node.op(dw::DW_OP_nop);
     node
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_call_returns_to_where_the_command_expects_it() {
+        let (slot, call_rcx) = (deep_trampoline().slot, [0xff, 0xd1]);
+        assert!(slot.len() == 32 && slot[..10].ends_with(&call_rcx));
+    }
+
+    #[test]
+    fn a_link_and_the_byte_before_it_lie_in_the_padding() {
+        assert!(deep_trampoline().length < LINK_OFFSET);
+    }
+}
