@@ -3,6 +3,7 @@
 import fcntl
 import os
 import select
+import shlex
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from .formats import read_folded
-from .install import PROGRAMS, need, provisioned, python_with_wheel
+from .install import PROGRAMS, ROOT, need, provisioned, python_with_wheel
 from .lab import TIMEOUT, Lab
 
 
@@ -35,6 +36,12 @@ def path_with_perf(lab, build):
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
+#: A command for `with_own_tmp` that lists what has been left there.
+LIST_TMP = "ls -A /tmp" + (
+    f" -I {shlex.quote(ROOT.parts[2])}" if ROOT.is_relative_to("/tmp") else ""
+)
+
+
 def with_own_tmp(script):
     """The start of a command that runs shell `script` with an empty /tmp of its own.
 
@@ -42,7 +49,13 @@ def with_own_tmp(script):
     """
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     need(subprocess.run([*unshare, "true"]).returncode == 0, "mount namespaces")
-    return [*unshare, "sh", "-c", f"mount -t tmpfs tmpfs /tmp || exit 99\n{script}", "sh"]
+    mount = "mount -t tmpfs tmpfs /tmp"
+    if ROOT.is_relative_to("/tmp"):
+        # The checkout stays where it is.
+        root = shlex.quote(str(ROOT))
+        bind = f"mkdir -p {root} && mount --no-canonicalize --rbind . {root}"
+        mount = f"(cd {root} && {mount} && {bind})"
+    return [*unshare, "sh", "-c", f"{mount} || exit 99\n{script}", "sh"]
 
 
 class Command:

@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from support.command import path_with_perf, perftramp, with_own_tmp
+from support.command import LIST_TMP, path_with_perf, perftramp, with_own_tmp
 from support.install import PROGRAMS, provisioned, python_with_wheel, wheel
 
 
@@ -43,7 +43,7 @@ def test_the_printed_command_gives_python_stacks(lab, python, flags):
 
 
 def test_it_checks_the_interpreter_beside_it_and_leaves_no_file(lab):
-    script = '"$@" && "$@" --python "$OTHER" && echo "left: $(ls -A /tmp)."'
+    script = f'"$@" && "$@" --python "$OTHER" && echo "left: $({LIST_TMP})."'
     env = {"HOME": "/tmp", "PERFTRAMP_DIR": None, "OTHER": provisioned("python/3.13")}
     done = lab.run(*with_own_tmp(script), perftramp("debian"), "doctor", env=env)
     assert str(perftramp("debian").parent) in finding(done, "ok", "interpreter")

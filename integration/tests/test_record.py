@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.command import (
+    LIST_TMP,
     Command,
     in_longer_suite,
     on_terminal,
@@ -102,7 +103,7 @@ def test_nothing_is_left_but_the_result(lab, version):
     command = Command(lab, version)
     env = {"HOME": "/tmp", "PERFTRAMP_DIR": None}
     record = [command.program, "record", "--", *command.profiled("family")]
-    done = lab.run(*with_own_tmp('cd /tmp && "$@" && ls -A'), *record, env=env)
+    done = lab.run(*with_own_tmp(f'cd /tmp && "$@" && {LIST_TMP}'), *record, env=env)
     assert done.out == "flame.svg\n"
 
 
