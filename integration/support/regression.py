@@ -19,11 +19,11 @@ from .install import ROOT, check
 TIMEOUT = 900
 ROUNDS = 4
 
-#: Cases that test for the absence of a hook or of our attributes: pattern, version, reason.
+#: Cases that test for the absence of a hook or of our attributes: pattern, interpreters, reason.
 EXPECTED = [
     (
         r"test_dis\.Dis(WithFile)?Tests\.test_loop_quicken$",
-        "3.11",
+        ["3.11", "debian"],
         "expects a call to be specialised, which 3.11 does only while no hook is set",
     ),
 ]
@@ -71,7 +71,7 @@ def run(python, file, switches):
 
 
 def is_expected(case, version):
-    return any(re.search(pattern, case) and version == only for pattern, only, _ in EXPECTED)
+    return any(re.search(pattern, case) and version in only for pattern, only, _ in EXPECTED)
 
 
 def compare(python, bare, version, file, switches):
