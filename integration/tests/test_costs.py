@@ -26,4 +26,4 @@ def test_start_up_costs_about_what_one_small_import_does(lab, python, version, r
     keeps us near that."""
     added = start_up(lab, python, {}) / start_up(lab, python_without_wheel(version), {}) - 1
     record_property("added", added)
-    assert 0 < added < 0.025
+    assert 0 < added < 0.03

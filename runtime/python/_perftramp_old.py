@@ -1,4 +1,4 @@
-"""Imported at start-up before Python 3.6, where pip refuses the wheel but a path can lead."""
+"""Imported by perftramp.pth before Python 3.6, where pip refuses the wheel but a path can lead."""
 
 import os
 import sys
