@@ -1,6 +1,6 @@
 //! Cutting each sample's copy of the stack down to what perf will read of it.
 //!
-//! perf copies a fixed amount. That must be large, since one frame of numpy's can take 16 KB, but in
+//! perf copies a fixed amount. That must be large, since numpy's frames can take over 16 KB, but in
 //! deep mode the unwinder leaves the stack at the innermost trampoline, usually a few hundred bytes in:
 //!
 //! ```text
