@@ -21,6 +21,7 @@ pub const FORK: u32 = 7;
 pub const SAMPLE: u32 = 9;
 pub const MMAP2: u32 = 10;
 pub const LOST_SAMPLES: u32 = 13;
+pub const END_OF_ROUND: u32 = 68;
 /// These two stand in a pipe for the sections of a file.
 pub const ATTRIBUTES: u32 = 64;
 pub const FEATURE: u32 = 80;

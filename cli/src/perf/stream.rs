@@ -10,8 +10,8 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 
 use super::format::{
-    ATTRIBUTES, FEATURE, FEATURES, HEADER_SIZE, Head, MAGIC, OPAQUE, PIPE_HEADER_SIZE, SAMPLE,
-    u64_at,
+    ATTRIBUTES, END_OF_ROUND, FEATURE, FEATURES, HEADER_SIZE, Head, MAGIC, OPAQUE,
+    PIPE_HEADER_SIZE, SAMPLE, u64_at,
 };
 use super::trim::Trimmer;
 
@@ -19,16 +19,17 @@ use super::trim::Trimmer;
 /// of all events.
 pub const MOST_IDS: usize = 2048;
 const BUFFER_SIZE: usize = 1 << 18;
+/// A larger round is taken in parts, which may be trimmed less.
+const LARGEST_ROUND: u64 = 16 << 20;
 
 /// Where something is in the file: its offset and its size.
 type Section = [u64; 2];
 
 pub fn save(pipe: impl Read, file: File) -> io::Result<()> {
-    let (mut records, mut out) = (Records::new(pipe)?, BufWriter::new(file));
-    let (mut events, mut next) = (Vec::new(), records.next()?);
-    while next.is_some_and(|head| head.kind == ATTRIBUTES) {
-        events.push(records.body.clone());
-        next = records.next()?;
+    let (mut records, mut out) = (records(pipe)?.peekable(), BufWriter::new(file));
+    let mut events = Vec::new();
+    while let Some(Ok(event)) = records.next_if(|it| it.as_ref().is_ok_and(Record::is_event)) {
+        events.push(event.body);
     }
     // As in perf's own file, a header with no data stands for a recording that has not ended.
     out.write_all(&[MAGIC, &[0; HEADER_SIZE - MAGIC.len()]].concat())?;
@@ -37,22 +38,23 @@ pub fn save(pipe: impl Read, file: File) -> io::Result<()> {
     // Any other event is the one that perf adds to collect mappings, which has no samples.
     let mut trimmer = Trimmer::new(events.first().ok_or(io::ErrorKind::UnexpectedEof)?);
     let (start, mut features) = (out.stream_position()?, BTreeMap::new());
-    while let Some(head) = next {
-        let body = &mut records.body;
-        if head.kind == FEATURE {
-            // The last has no content, and only marks the end.
-            let content = body.get(8..).filter(|content| !content.is_empty());
-            features.extend(content.map(|content| (u64_at(body, 0), content.to_vec())));
-        } else {
-            if head.kind == SAMPLE {
+    while records.peek().is_some() {
+        // In a round perf empties each CPU's buffer in turn, so a sample may come before the mapping
+        // or the fork that it follows.
+        let mut round = next_round(&mut records)?;
+        round.iter().for_each(|Record { head, body }| trimmer.note(*head, body));
+        for Record { head, body } in &mut round {
+            if head.kind == FEATURE {
+                // The last has no content, and only marks the end.
+                let content = body.get(8..).filter(|content| !content.is_empty());
+                features.extend(content.map(|content| (u64_at(body, 0), content.to_vec())));
+                continue;
+            } else if head.kind == SAMPLE {
                 trimmer.trim(body);
-            } else {
-                trimmer.note(head, body);
             }
-            out.write_all(&Head { body_size: body.len() as u16, ..head }.to_bytes())?;
+            out.write_all(&Head { body_size: body.len() as u16, ..*head }.to_bytes())?;
             out.write_all(body)?;
         }
-        next = records.next()?;
     }
     let data = [start, out.stream_position()? - start];
     let bitmap = write_features(&features, &mut out)?;
@@ -69,33 +71,51 @@ pub fn save(pipe: impl Read, file: File) -> io::Result<()> {
     out.flush()
 }
 
-struct Records<R> {
-    pipe: BufReader<R>,
-    /// Of the record that was read last.
+struct Record {
+    head: Head,
     body: Vec<u8>,
 }
 
-impl<R: Read> Records<R> {
-    fn new(pipe: R) -> io::Result<Self> {
-        let mut pipe = BufReader::with_capacity(BUFFER_SIZE, pipe);
-        let mut header = [0; PIPE_HEADER_SIZE as usize];
-        pipe.read_exact(&mut header)?;
-        let is_known = header.starts_with(MAGIC) && u64_at(&header, 8) == PIPE_HEADER_SIZE;
-        is_known.then_some(Self { pipe, body: Vec::new() }).ok_or_else(unknown)
+impl Record {
+    fn read(pipe: &mut impl Read) -> io::Result<Self> {
+        let head = Head::read(pipe)?;
+        if OPAQUE.contains(&head.kind) {
+            return Err(unknown());
+        }
+        let mut body = vec![0; head.body_size.into()];
+        pipe.read_exact(&mut body).map(|()| Self { head, body })
     }
 
-    /// If the pipe ends inside a record, perf has died, which its status tells.
-    fn next(&mut self) -> io::Result<Option<Head>> {
-        let read = Head::read(&mut self.pipe).and_then(|head| {
-            self.body.resize(head.body_size.into(), 0);
-            self.pipe.read_exact(&mut self.body).map(|()| head)
-        });
-        match read {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
-            Ok(head) if OPAQUE.contains(&head.kind) => Err(unknown()),
-            read => read.map(Some),
+    fn is_event(&self) -> bool {
+        self.head.kind == ATTRIBUTES
+    }
+}
+
+fn records(pipe: impl Read) -> io::Result<impl Iterator<Item = io::Result<Record>>> {
+    let mut pipe = BufReader::with_capacity(BUFFER_SIZE, pipe);
+    let mut header = [0; PIPE_HEADER_SIZE as usize];
+    pipe.read_exact(&mut header)?;
+    if !header.starts_with(MAGIC) || u64_at(&header, 8) != PIPE_HEADER_SIZE {
+        return Err(unknown());
+    }
+    // If the pipe ends inside a record, perf has died, which its status tells.
+    Ok(std::iter::from_fn(move || match Record::read(&mut pipe) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
+        read => Some(read),
+    }))
+}
+
+fn next_round(records: impl Iterator<Item = io::Result<Record>>) -> io::Result<Vec<Record>> {
+    let (mut round, mut size) = (Vec::new(), 0);
+    for record in records {
+        let Record { head, body } = record?;
+        size += head.record_size();
+        round.push(Record { head, body });
+        if head.kind == END_OF_ROUND || size >= LARGEST_ROUND {
+            break;
         }
     }
+    Ok(round)
 }
 
 /// Each of `events` is a `struct perf_event_attr`, which states its own size, and then ids.

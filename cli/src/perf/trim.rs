@@ -42,7 +42,7 @@ const REGISTER_MASK: usize = 80;
 pub struct Trimmer {
     sample_type: u64,
     registers: usize,
-    /// Those of all processes together. perf reports a mapping a little late, if on another CPU.
+    /// Those of all processes together.
     images: Ranges,
     trees: Ranges,
     has_greenlets: bool,
@@ -77,7 +77,7 @@ impl Trimmer {
         }
     }
 
-    /// Takes each record that is no sample.
+    /// Takes each record, before the samples that follow it in time are trimmed.
     pub fn note(&mut self, head: Head, body: &[u8]) {
         match head.kind {
             // Those that perf makes up for running processes have the flag.
