@@ -35,9 +35,12 @@ def assert_named(names, expected):
 
 @pytest.mark.parametrize("version", BUILDS_OF_PYTHON)
 def test_three_functions_get_their_shares(perf, python, record_property):
-    assert perf.record(PLAIN, python, PROGRAM, "ratio", 2.4, event=OFTEN).warnings == []
-    expected = {"one": 0.1, "three": 0.3, "six": 0.6}
-    samples = [(thread, name) for thread, name in evaluating(perf) if thread in expected]
+    """Over several processes: in the odd one, with copies or without, the processor runs one of
+    the three markedly slower throughout."""
+    expected, samples = {"one": 0.1, "three": 0.3, "six": 0.6}, []
+    for _ in range(4):
+        assert perf.record(PLAIN, python, PROGRAM, "ratio", 0.5, event=OFTEN).warnings == []
+        samples += [(thread, name) for thread, name in evaluating(perf) if thread in expected]
     right = Counter(name for thread, name in samples if thread == name)
     shares = {name: count / right.total() for name, count in right.items()}
     record_property("share", right.total() / len(samples))
