@@ -2,30 +2,30 @@
 
 use std::io;
 
-/// No limit, if it cannot be read.
-pub fn get(resource: libc::__rlimit_resource_t) -> libc::rlimit {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+/// `None` if it cannot be read, as under a seccomp filter.
+pub fn get(resource: libc::__rlimit_resource_t) -> Option<libc::rlimit> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is a valid place for the result.
-    unsafe { libc::getrlimit(resource, &mut limit) };
-    limit
+    (unsafe { libc::getrlimit(resource, &mut limit) } == 0).then_some(limit)
 }
 
 /// Fails as the kernel would for a write that ends at `end`, but without the signal.
 pub fn check_file_size(end: u64) -> io::Result<()> {
-    let is_over = end > get(libc::RLIMIT_FSIZE).rlim_cur;
+    let is_over = get(libc::RLIMIT_FSIZE).is_some_and(|limit| end > limit.rlim_cur);
     if is_over { Err(io::Error::from_raw_os_error(libc::EFBIG)) } else { Ok(()) }
 }
 
 /// The main thread's stack, as it is known without `/proc`.
 pub struct MainStack {
     pub top: usize,
-    /// How far down it may grow.
+    /// How far down it may grow; zero if that is not known.
     pub most_bytes: usize,
 }
 
 pub fn main_stack() -> MainStack {
     // SAFETY: getauxval has no preconditions.
     let program_name = unsafe { libc::getauxval(libc::AT_EXECFN) };
-    // That name lies at the very top.
-    MainStack { top: program_name as usize, most_bytes: get(libc::RLIMIT_STACK).rlim_cur as usize }
+    let most_bytes = get(libc::RLIMIT_STACK).map_or(0, |limit| limit.rlim_cur as usize);
+    // The program's name lies at the very top.
+    MainStack { top: program_name as usize, most_bytes }
 }

@@ -23,7 +23,7 @@ pub fn out_of_the_way(file: File) -> io::Result<File> {
 }
 
 fn past_the_limit(file: &File) -> Option<File> {
-    let limit = crate::limits::get(libc::RLIMIT_NOFILE);
+    let limit = crate::limits::get(libc::RLIMIT_NOFILE)?;
     let lowest = limit.rlim_cur.max(USUAL_LIMIT);
     if lowest > HIGHEST || lowest + ROOM > limit.rlim_max {
         return None;
