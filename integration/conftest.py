@@ -16,6 +16,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import install  # noqa: E402
+from support.command import Command  # noqa: E402
 from support.lab import SETUPS, Lab, Setup, remove_maps_of_descendants  # noqa: E402
 from support.perf import Perf  # noqa: E402
 
@@ -93,3 +94,8 @@ def lab(request, tmp_path):
 @pytest.fixture
 def perf(lab):
     return Perf(lab)
+
+
+@pytest.fixture
+def command(lab):
+    return Command(lab)

@@ -27,11 +27,6 @@ MOST_OF_A_LEAF = 120
 CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
 
 
-@pytest.fixture
-def command(lab):
-    return Command(lab)
-
-
 @pytest.mark.parametrize(
     "version", ["3.6", "debian", *in_longer_suite("3.7", "3.8", "3.9", "3.10", "3.11", "conda")]
 )

@@ -15,11 +15,6 @@ from support.perf import CPU_CLOCK, Perf
 CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
 
 
-@pytest.fixture
-def command(lab):
-    return Command(lab)
-
-
 def stock(command, setup, *flags, program=None, env=None, build="system"):
     """Record into perf.data with perf alone."""
     perf = [Perf(command.lab, build).program, "record", "--no-bpf-event", "-o", "perf.data"]

@@ -7,17 +7,12 @@ import shlex
 import signal
 
 import pytest
-from support.command import Command, in_longer_suite, warnings
+from support.command import in_longer_suite, warnings
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, compiled, provisioned, python_with_wheel
 from support.lab import DEEP
 
 CALLERS = ["<module>", *["descend"] * 51, "main", "native"]
-
-
-@pytest.fixture
-def command(lab):
-    return Command(lab)
 
 
 def large_frames(python, size, earlier_calls):

@@ -11,9 +11,8 @@ use std::path::Path;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::format::{
-    COMM, DATA_SIZE, DATA_START, FORK, HEADER_SIZE, Head, LOST_SAMPLES, MAGIC, MISC_EXEC,
-    MISC_FILTERED, MMAP, MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, is_new_process, pid_in,
-    u64_at,
+    COMM, DATA_SIZE, DATA_START, FORK, HEADER_SIZE, Head, LOST_SAMPLES, MAGIC, MISC_FILTERED, MMAP,
+    MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, pid_in, u64_at,
 };
 use crate::leftovers::{self, Kind};
 use crate::signals;
@@ -93,10 +92,10 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
                 survey.lost = survey.lost.saturating_add(u64_at(&body, 0))
             }
             MMAP | MMAP2 => Mapping::parse(kind, &body).iter().for_each(|it| survey.note(it)),
-            FORK if misc & MISC_EXEC == 0 && is_new_process(&body) => {
+            FORK if head.is_fork(&body) => {
                 reborn.insert(pid_in(&body));
             }
-            COMM if misc & MISC_EXEC != 0 => {
+            COMM if head.is_exec() => {
                 let pid = pid_in(&body);
                 if !execed.insert(pid) || survey.processes.contains(&pid) {
                     reborn.insert(pid);

@@ -53,6 +53,17 @@ impl Head {
         Ok(Self { kind: word as u32, misc: (word >> 32) as u16, body_size })
     }
 
+    /// Whether the record is of a true fork: not of a new thread, which has its parent's process id,
+    /// nor one that perf has made up for a process that was already running.
+    pub fn is_fork(self, body: &[u8]) -> bool {
+        let parent = (u64_at(body, 0) >> 32) as u32;
+        self.kind == FORK && self.misc & MISC_EXEC == 0 && pid_in(body) != parent
+    }
+
+    pub fn is_exec(self) -> bool {
+        self.kind == COMM && self.misc & MISC_EXEC != 0
+    }
+
     pub fn record_size(self) -> u64 {
         u64::from(Self::SIZE) + u64::from(self.body_size)
     }
@@ -92,11 +103,6 @@ impl<'a> Mapping<'a> {
 /// The process of a mapping, a COMM or a FORK.
 pub fn pid_in(body: &[u8]) -> u32 {
     u64_at(body, 0) as u32
-}
-
-/// Whether a FORK starts a process, rather than a thread. The second id is the parent's.
-pub fn is_new_process(fork: &[u8]) -> bool {
-    pid_in(fork) != (u64_at(fork, 0) >> 32) as u32
 }
 
 /// Zero past the end.

@@ -122,3 +122,10 @@ pub fn enlarge_pipe(pipe: &impl AsRawFd) -> bool {
 pub fn no_scratch(error: io::Error) -> anyhow::Error {
     anyhow!("cannot make a temporary file: {error}; set TMPDIR to a writable folder")
 }
+
+/// For the property tests in this folder.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -15,7 +15,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::format::{COMM, FORK, Head, MISC_EXEC, Mapping, is_new_process, pid_in, u64_at};
+use super::format::{Head, Mapping, pid_in, u64_at};
 use crate::leftovers::{self, Kind};
 
 const WORD: usize = size_of::<u64>();
@@ -79,13 +79,12 @@ impl Trimmer {
 
     /// Takes each record, before the samples that follow it in time are trimmed.
     pub fn note(&mut self, head: Head, body: &[u8]) {
-        match head.kind {
-            // Those that perf makes up for running processes have the flag.
-            FORK if head.misc & MISC_EXEC == 0 && is_new_process(body) => {
-                self.forked.insert(pid_in(body));
-            }
-            COMM if head.misc & MISC_EXEC != 0 => _ = self.forked.remove(&pid_in(body)),
-            kind => Mapping::parse(kind, body).iter().for_each(|it| self.note_mapping(it)),
+        if head.is_fork(body) {
+            self.forked.insert(pid_in(body));
+        } else if head.is_exec() {
+            self.forked.remove(&pid_in(body));
+        } else if let Some(mapping) = Mapping::parse(head.kind, body) {
+            self.note_mapping(&mapping);
         }
     }
 
@@ -155,7 +154,6 @@ impl Trimmer {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -218,11 +216,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::perf::seeded())]
 
         #[test]
         fn no_bytes_make_a_sample_grow(
