@@ -1,0 +1,67 @@
+"""What an earlier release wrote can still be read. See stored/README.md."""
+
+import re
+import tarfile
+
+import pytest
+from support.command import in_longer_suite, path_with_perf, with_own_tmp
+from support.files import qualnames, read_dump, read_image, read_map
+from support.formats import functions, read_folded
+from support.install import ROOT
+
+ARCHIVE = ROOT / "integration/stored/format-1.tar.xz"
+SAMPLES = 10
+CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
+#: The Python frames of every sample, by recording.
+RECORDINGS = {
+    "mixed": CHAIN,
+    "deep": CHAIN,
+    "lines": CHAIN,
+    "flat": ["leaf"],
+    "jitdump": CHAIN,
+    "map": CHAIN,
+}
+
+
+def run_beside_stored_files(lab, script, *arguments, env=None):
+    """The archive is unpacked in a private /tmp. No other process is visible, because perf would
+    look for the files in the /tmp of any that has a recorded process's id."""
+    unpacked = with_own_tmp('tar --no-same-owner -xJf "$1" -C /tmp && shift && exec "$@"')
+    alone = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-ec", script, "sh"]
+    return lab.run(*unpacked, ARCHIVE, *alone, *arguments, env=env)
+
+
+@pytest.mark.parametrize("recording", RECORDINGS)
+def test_report_reads_every_sample_of_a_stored_recording(lab, command, recording):
+    script = f'"$1" report /tmp/stored/{recording}.data --python-only -f folded >out.folded'
+    done = run_beside_stored_files(lab, script, command.program)
+    ((stack, samples),) = read_folded(command.folded).items()
+    assert (functions(stack), samples) == (RECORDINGS[recording], SAMPLES)
+    assert ("Cart.total (chain.py:8)" in stack) == (recording == "lines")
+    assert "warning" not in done.err
+
+
+@pytest.mark.parametrize("build", ["system", *in_longer_suite("conda")])
+@pytest.mark.parametrize("recording", RECORDINGS)
+def test_stock_perf_reads_every_sample_of_a_stored_recording(lab, recording, build):
+    prepare = (
+        "perf inject --jit -i $1 -o perf.data" if recording == "jitdump" else "cp $1 perf.data"
+    )
+    script = f"{prepare}\nperf script -i perf.data --no-inline -F tid,ip,sym"
+    path, env = f"/tmp/stored/{recording}.data", path_with_perf(lab, build)
+    done = run_beside_stored_files(lab, script, path, env=env)
+    innermost_first = RECORDINGS[recording][::-1]
+    assert re.findall(r" py::([^:]+):/tmp/stored/", done.out) == innermost_first * SAMPLES
+
+
+def test_the_stored_maps_images_and_jitdump_are_whole(lab):
+    with tarfile.open(ARCHIVE) as archive:
+        for member in archive:
+            path = lab.files / member.name.rpartition("/")[2]
+            path.write_bytes(archive.extractfile(member).read())
+    maps = [[name for _, _, name in read_map(path)] for path in lab.files.glob("*.map")]
+    images = [read_image(path) for path in lab.files.glob("*.so")]
+    (dump,) = map(read_dump, lab.files.glob("*.dump"))
+    assert (len(maps), len(images)) == (5, 5)
+    assert all("leaf" in qualnames(names) for names in maps + images)
+    assert set(CHAIN) <= set(qualnames(function["name"] for function in dump["functions"]))
