@@ -45,3 +45,5 @@ mod python_module;
 mod registry;
 mod settings;
 mod stderr;
+#[cfg(panic = "abort")]
+mod unwinder_stubs;
