@@ -14,17 +14,22 @@ import subprocess
 import tempfile
 from contextlib import suppress
 
-from .install import ROOT, check
+from .install import INTERPRETERS, ROOT, check
 
 TIMEOUT = 900
 ROUNDS = 4
 
-#: Cases that test for the absence of a hook or of our attributes: pattern, interpreters, reason.
+#: Cases that test for the absence of a hook or of our files: pattern, interpreters, reason.
 EXPECTED = [
     (
         r"test_dis\.Dis(WithFile)?Tests\.test_loop_quicken$",
         ["3.11", "debian"],
         "expects a call to be specialised, which 3.11 does only while no hook is set",
+    ),
+    (
+        r"test_subprocess\.POSIXProcessTestCase\.test_pass_fds_redirected$",
+        INTERPRETERS,
+        "lists every descriptor of a child interpreter, which holds its own map or jitdump open",
     ),
 ]
 

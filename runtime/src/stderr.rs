@@ -58,13 +58,18 @@ pub fn write(line: &[u8]) {
             &set_of(&[libc::SIGPIPE, libc::SIGXFSZ]),
             &mut before,
         );
+        // A signal that was pending already is the program's, and ours merges with it.
+        let mut pending = set_of(&[]);
+        libc::sigpending(&mut pending);
         if libc::write(STDERR, line.as_ptr().cast(), line.len()) < 0 {
-            let raised: &[_] = match io::Error::last_os_error().raw_os_error() {
-                Some(libc::EPIPE) => &[libc::SIGPIPE],
-                Some(libc::EFBIG) => &[libc::SIGXFSZ],
-                _ => &[],
+            let raised = match io::Error::last_os_error().raw_os_error() {
+                Some(libc::EPIPE) => Some(libc::SIGPIPE),
+                Some(libc::EFBIG) => Some(libc::SIGXFSZ),
+                _ => None,
             };
-            libc::sigtimedwait(&set_of(raised), std::ptr::null_mut(), &std::mem::zeroed());
+            if let Some(signal) = raised.filter(|&it| libc::sigismember(&pending, it) == 0) {
+                libc::sigtimedwait(&set_of(&[signal]), std::ptr::null_mut(), &std::mem::zeroed());
+            }
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
     }
