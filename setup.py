@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from functools import lru_cache
@@ -41,6 +42,15 @@ def cargo_build() -> Dict[str, str]:
     return built
 
 
+def compile_preload(target: str) -> None:
+    """Build the small library for LD_PRELOAD. Its source says why it must depend on nothing."""
+    command = [*shlex.split(os.environ.get("CC", "cc")), "-std=gnu11", "-O2", "-Wall", "-fPIC"]
+    # Some compilers would otherwise add calls to functions that only glibc has.
+    command += ["-shared", "-nostdlib", "-fno-builtin", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]
+    command += ["-Wl,--hash-style=both,-z,relro,-z,now,-z,noexecstack"]
+    subprocess.check_call([*command, str(ROOT / "runtime/preload/preload.c"), "-o", target])
+
+
 class BuildPackage(build_py):
     def run(self) -> None:
         # Modules of an earlier build must not get into this one.
@@ -48,6 +58,10 @@ class BuildPackage(build_py):
         super().run()
         for target, source in self.extra_files().items():
             shutil.copy(source, target)
+        compile_preload(self.preload_path())
+
+    def preload_path(self) -> str:
+        return os.path.join(self.build_lib, "perftramp/_preload.so")
 
     def extra_files(self) -> Dict[str, str]:
         sources = {
@@ -59,7 +73,7 @@ class BuildPackage(build_py):
 
     def get_outputs(self, include_bytecode: bool = True) -> List[str]:
         """An old pip installs without a wheel, and later removes only what is listed here."""
-        return super().get_outputs(include_bytecode) + list(self.extra_files())
+        return [*super().get_outputs(include_bytecode), *self.extra_files(), self.preload_path()]
 
 
 class BuildProgram(Command):

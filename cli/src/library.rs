@@ -13,6 +13,9 @@ pub const MAP_SWITCH: &str = "PYTHONPERFSUPPORT";
 pub const JIT_SWITCH: &str = "PYTHON_PERF_JIT_SUPPORT";
 
 const IN_PACKAGES: &str = "perftramp/_native.so";
+/// A small library beside the real one. Every loader accepts it, and it loads the real one where that
+/// can work, so a program that uses musl or an old glibc still starts.
+const PRELOAD_NAME: &str = "_preload.so";
 
 pub fn find() -> Result<PathBuf> {
     let program = env::current_exe().context("cannot tell where this program is; mount /proc")?;
@@ -41,7 +44,10 @@ fn installed_with(program: &Path) -> Option<PathBuf> {
 /// What to add to this program's environment so that a command and its children load the library. It
 /// acts there if one of the two switches is on as well.
 pub fn preloading() -> Result<Vec<(&'static str, OsString)>> {
-    let library = find()?;
+    let real_library = find()?;
+    // A plain `cargo build` makes only the real library.
+    let small_library = Some(real_library.with_file_name(PRELOAD_NAME)).filter(|it| it.exists());
+    let library = small_library.unwrap_or(real_library);
     let holds = |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|it| bytes.contains(it));
     if holds(b":;") {
         bail!("the loader cannot preload {library:?}; install perftramp in a path without : or ;");

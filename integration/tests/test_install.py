@@ -14,6 +14,7 @@ def test_the_wheel_suits_every_python_3_and_holds_all_four_parts():
     assert wheel().name.endswith("-py3-none-linux_x86_64.whl")
     names = zipfile.ZipFile(wheel()).namelist()
     assert {"perftramp/_native.so", "perftramp/py.typed", "perftramp.pth"} <= set(names)
+    assert "perftramp/_preload.so" in names
     assert any(name.endswith(".data/scripts/perftramp") for name in names)
     assert sum("LICENSE" in name for name in names) == 2
 
