@@ -37,7 +37,7 @@ def test_report_reads_every_sample_of_a_stored_recording(lab, command, recording
     done = run_beside_stored_files(lab, script, command.program)
     ((stack, samples),) = read_folded(command.folded).items()
     assert (functions(stack), samples) == (RECORDINGS[recording], SAMPLES)
-    assert ("Cart.total (chain.py:8)" in stack) == (recording == "lines")
+    assert any(label.endswith("chain.py:8)") for label in stack) == (recording == "lines")
     assert "warning" not in done.err
 
 
