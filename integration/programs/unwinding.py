@@ -43,6 +43,17 @@ def backtrace():
     return outer(unwinders.outermost_address) - getauxval(9)
 
 
+def libunwind_backtrace(library):
+    """How far from the program's entry point the backtrace of that libunwind ends."""
+    import ctypes
+
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.restype = ctypes.c_ulong
+    addresses, unw_backtrace = (ctypes.c_ulong * 1000)(), ctypes.CDLL(library).unw_backtrace
+    count = outer(lambda: unw_backtrace(addresses, len(addresses)))
+    return addresses[count - 1] - getauxval(9)
+
+
 def every_instruction():
     import unwinders
 

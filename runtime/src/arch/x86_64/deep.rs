@@ -14,7 +14,7 @@ use elf_image::UnwindRules;
 use gimli::write::{CallFrameInstruction as Rule, Expression};
 use gimli::{X86_64, constants as dw};
 
-use super::frame::{Builder, look_up};
+use super::frame::{Builder, look_up, push_constant};
 use crate::arch::Trampoline;
 
 const SLOT_SIZE: usize = 32;
@@ -64,9 +64,9 @@ pub fn deep_trampoline() -> Trampoline {
 fn node(on_stack: &[u8], length: usize) -> Expression {
     let mut node = Expression::new();
     node.op_breg(X86_64::RA, 0);
-    node.op_constu(SLOT_SIZE as u64 - 1);
+    push_constant(&mut node, SLOT_SIZE as u64 - 1);
     node.op(dw::DW_OP_and);
-    node.op_constu(length as u64);
+    push_constant(&mut node, length as u64);
     node.op(dw::DW_OP_ge);
     let if_padding = node.op_bra();
     look_up(&mut node, on_stack.iter().copied());

@@ -88,12 +88,24 @@ pub fn look_up(
 ) {
     let mask = table.len() as u64 - 1;
     let packed = table.rev().fold(0, |packed, entry| packed << 2 | u64::from(entry));
-    expression.op_constu(packed);
+    push_constant(expression, packed);
     if packed != 0 {
         expression.op_breg(X86_64::RA, 0);
-        expression.op_constu(mask);
+        push_constant(expression, mask);
         ops(expression, &[dw::DW_OP_and, dw::DW_OP_lit1, dw::DW_OP_shl, dw::DW_OP_shr]);
         ops(expression, &[dw::DW_OP_lit3, dw::DW_OP_and]);
+    }
+}
+
+/// Pushes `value` without `DW_OP_constu`, whose operand libunwind 1.3.2 and older do not read.
+pub fn push_constant(expression: &mut Expression, value: u64) {
+    match u8::try_from(value) {
+        Ok(small @ 0..32) => expression.op(DwOp(dw::DW_OP_lit0.0 + small)),
+        _ => {
+            // gimli has no method for operands of a fixed size, but it writes any opcode as one byte.
+            expression.op(dw::DW_OP_const8u);
+            ops(expression, &value.to_le_bytes().map(DwOp));
+        }
     }
 }
 
