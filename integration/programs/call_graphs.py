@@ -21,6 +21,8 @@ from greenlet import greenlet
 chance = random.Random(int(sys.argv[1]))
 stacks = []
 lock = threading.Lock()
+#: For the frame of each generator that a throw is passing through, the frame that it came from.
+throwers = {}
 
 CHANGES = [
     perftramp.deactivate,
@@ -54,7 +56,8 @@ def mark():
     while frame:
         line = frame.f_lineno if stack else frame.f_code.co_firstlineno
         stack.insert(0, [frame.f_code.co_name, frame.f_code.co_filename, line])
-        frame = frame.f_back
+        # The interpreter's own chain has no link from here on 3.9 and 3.10.
+        frame = frame.f_back or throwers.get(frame)
     with lock:
         stacks.append(stack)
         os.getppid()
@@ -126,7 +129,10 @@ def thrown_into(fuel):
 
 
 def elsewhere(generator, fuel):
+    middle = generator.gi_yieldfrom.gi_frame
+    throwers.update({middle: generator.gi_frame, generator.gi_frame: sys._getframe()})
     generator.throw(ValueError(fuel))
+    del throwers[middle], throwers[generator.gi_frame]
 
 
 @types.coroutine

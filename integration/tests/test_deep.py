@@ -11,6 +11,7 @@ from support.perf import BUILDS, Perf, assert_nearly_all
 
 DESCENT = PROGRAMS / "descent.py"
 LEAF = ["leaf", str(PROGRAMS / "leaf.py"), 7]
+UNKNOWN_CALLERS = "py::<unknown callers>:<perftramp>"
 MARKER = "py::<more callers>:<perftramp>"
 
 
@@ -61,7 +62,26 @@ def test_random_call_graphs_give_exactly_the_interpreters_stacks(lab, build, ver
         program.read_line()
     expected = json.loads(program.finish().out)
     assert len({str(it) for it in expected}) > 100
-    assert [places(it) for it in perf.samples("--max-stack", "1000")] == expected
+    found = [places(it) for it in perf.samples("--max-stack", "1000")]
+    for index, stack in enumerate(found):
+        # Switching names on again during a throw forgets the callers that these versions hide.
+        if version in ("3.9", "3.10") and stack[0] == UNKNOWN_CALLERS and stack[1][0] == "waiting":
+            expected[index][: 1 - len(stack)] = [UNKNOWN_CALLERS]
+    assert found == expected
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+@pytest.mark.parametrize("setup", [DEEP, pytest.param(LINES, marks=pytest.mark.long)])
+def test_a_handler_of_a_thrown_exception_has_its_awaiters_and_their_callers(
+    lab, perf, python, setup
+):
+    program = lab.start(python, PROGRAMS / "thrown.py", env=setup.env)
+    probe = ("-e", f"mem:{int(program.read_line()):#x}:x", "-c", "1")
+    with perf.attached(setup, program.pid, event=probe):
+        program.write_line()
+        program.read_line()
+    found = [[name.rpartition(".")[2] for name in it.chain] for it in perf.samples()]
+    assert found == program.finish().result
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -19,7 +19,9 @@ def test_perf_gives_whole_stacks(lab, python, setup):
 
 
 def test_a_backtrace_in_the_process_reaches_the_start(lab, python, setup):
-    library = provisioned("perf/old-libunwind").parent / "root/usr/lib/x86_64-linux-gnu/libunwind.so.8"
+    library = (
+        provisioned("perf/old-libunwind").parent / "root/usr/lib/x86_64-linux-gnu/libunwind.so.8"
+    )
     done = lab.run(python, PROGRAMS / "unwinding.py", "libunwind_backtrace", library, env=setup.env)
     assert 0 < done.result < 64
 

@@ -69,10 +69,13 @@ macro_rules! api {
 api! {
     required {
         // The addresses of objects.
+        PyAsyncGen_Type: usize,
         PyBaseObject_Type: usize,
         PyBytes_Type: usize,
         PyCode_Type: usize,
+        PyCoro_Type: usize,
         PyFunction_Type: usize,
+        PyGen_Type: usize,
         PyTuple_Type: usize,
         PyType_Type: usize,
         PyUnicode_Type: usize,

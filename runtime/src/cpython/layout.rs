@@ -14,6 +14,28 @@ pub const STR_ASCII_DATA: usize = 48;
 pub const THREAD_INTERPRETER: usize = 16;
 /// In versions without [`Inlining`].
 pub const THREAD_FRAME: usize = 24;
+/// In versions whose generators point to their frame.
+pub const GENERATOR_FRAME: usize = 16;
+/// In the objects that `__await__()`, `asend()` and `athrow()` return, which no header declares.
+pub const WRAPPED_GENERATOR: usize = 16;
+pub const FRAME_EXECUTING: u8 = 0;
+pub const FRAME_OWNED_BY_GENERATOR: u8 = 1;
+
+/// How a generator says that it is running, and where its frame's stack of values ends.
+#[derive(Clone, Copy)]
+pub enum Generators {
+    /// The generator has a flag, and the frame a pointer past its last value.
+    RunningFlag { is_running: usize, frame_generator: usize, frame_values_end: usize },
+    /// The frame has a state, a pointer to its values, and their number.
+    StateInFrame {
+        frame_state: usize,
+        frame_generator: usize,
+        frame_values: usize,
+        frame_value_count: usize,
+    },
+    /// The generator has a state and holds its frame, which holds its values and their number.
+    FrameInside { state: usize, frame: usize, frame_values: usize, frame_value_count: usize },
+}
 
 /// Where a function's qualified name is to be found.
 #[derive(Clone, Copy)]
@@ -55,6 +77,7 @@ pub struct Inlining {
     pub cframe_frame: usize,
     pub frame_locals: usize,
     pub frame_is_entry: usize,
+    pub frame_owner: usize,
     pub code_argument_count: usize,
     pub code_names: usize,
     pub function_version: usize,
@@ -81,6 +104,7 @@ pub struct Layout {
     pub code_extra: usize,
     pub qualname: Qualname,
     pub jumps: Jumps,
+    pub generators: Generators,
 }
 
 const PY36: Layout = Layout {
@@ -100,8 +124,23 @@ const PY36: Layout = Layout {
     code_extra: 136,
     qualname: Qualname::Derived { function_code: 16, function_qualname: 104 },
     jumps: Jumps::Absolute { opcodes: JUMPS_WITH_CONTINUE, bytes: 1 },
+    generators: Generators::RunningFlag {
+        is_running: 24,
+        frame_generator: 112,
+        frame_values_end: 72,
+    },
 };
-const PY37: Layout = Layout { minor: 7, interpreter_hook: Some(464), frame_position: 104, ..PY36 };
+const PY37: Layout = Layout {
+    minor: 7,
+    interpreter_hook: Some(464),
+    frame_position: 104,
+    generators: Generators::RunningFlag {
+        is_running: 24,
+        frame_generator: 96,
+        frame_values_end: 72,
+    },
+    ..PY36
+};
 const PY38: Layout = Layout {
     minor: 8,
     interpreter_hook: Some(568),
@@ -122,6 +161,12 @@ const PY310: Layout = Layout {
     bytecode: Bytecode::InObject { field: 48, position_bytes: 2 },
     qualname: Qualname::Derived { function_code: 48, function_qualname: 40 },
     jumps: Jumps::Absolute { opcodes: JUMPS, bytes: 2 },
+    generators: Generators::StateInFrame {
+        frame_state: 108,
+        frame_generator: 88,
+        frame_values: 64,
+        frame_value_count: 80,
+    },
     ..PY39
 };
 const PY311: Layout = Layout {
@@ -134,6 +179,7 @@ const PY311: Layout = Layout {
         cframe_frame: 8,
         frame_locals: 24,
         frame_is_entry: 68,
+        frame_owner: 69,
         code_argument_count: 56,
         code_names: 32,
         function_version: 128,
@@ -147,6 +193,12 @@ const PY311: Layout = Layout {
     code_extra: 176,
     qualname: Qualname::Field(128),
     jumps: Jumps::Backward(BACKWARD_JUMPS),
+    generators: Generators::FrameInside {
+        state: 75,
+        frame: 80,
+        frame_values: 72,
+        frame_value_count: 64,
+    },
     ..PY310
 };
 
@@ -182,6 +234,8 @@ impl Layout {
                 ("offsetof(PyThreadState, cframe)", inlining.thread_cframe),
                 ("offsetof(_PyCFrame, current_frame)", inlining.cframe_frame),
                 ("offsetof(Frame, is_entry)", inlining.frame_is_entry),
+                ("offsetof(Frame, owner)", inlining.frame_owner),
+                ("FRAME_OWNED_BY_GENERATOR", FRAME_OWNED_BY_GENERATOR.into()),
                 ("offsetof(PyCodeObject, co_argcount)", inlining.code_argument_count),
                 ("offsetof(Frame, f_locals)", inlining.frame_locals),
                 ("offsetof(PyCodeObject, co_names)", inlining.code_names),
@@ -210,6 +264,40 @@ impl Layout {
                 ("offsetof(PyFunctionObject, func_qualname)", function_qualname),
             ]),
         }
+        fields.extend(self.generators.fields());
         fields
+    }
+}
+
+impl Generators {
+    fn fields(self) -> Vec<(&'static str, usize)> {
+        match self {
+            Self::RunningFlag { is_running, frame_generator, frame_values_end } => vec![
+                ("offsetof(PyGenObject, gi_frame)", GENERATOR_FRAME),
+                ("offsetof(PyGenObject, gi_running)", is_running),
+                ("offsetof(Frame, f_gen)", frame_generator),
+                ("offsetof(Frame, f_stacktop)", frame_values_end),
+            ],
+            Self::StateInFrame {
+                frame_state,
+                frame_generator,
+                frame_values,
+                frame_value_count,
+            } => vec![
+                ("offsetof(PyGenObject, gi_frame)", GENERATOR_FRAME),
+                ("FRAME_EXECUTING", FRAME_EXECUTING.into()),
+                ("offsetof(Frame, f_state)", frame_state),
+                ("offsetof(Frame, f_gen)", frame_generator),
+                ("offsetof(Frame, f_valuestack)", frame_values),
+                ("offsetof(Frame, f_stackdepth)", frame_value_count),
+            ],
+            Self::FrameInside { state, frame, frame_values, frame_value_count } => vec![
+                ("FRAME_EXECUTING", FRAME_EXECUTING.into()),
+                ("offsetof(PyGenObject, gi_frame_state)", state),
+                ("offsetof(PyGenObject, gi_iframe)", frame),
+                ("offsetof(Frame, localsplus)", frame_values),
+                ("offsetof(Frame, stacktop)", frame_value_count),
+            ],
+        }
     }
 }

@@ -1,14 +1,42 @@
 //! Deep mode's slow path: working out a frame's callers from the interpreter's own chain of frames,
 //! where the tables in `running` and `sites` do not have the answer.
 
-use super::{chain, named, or_give_up, running, sites, trampoline_for};
+use super::awaiters::{self, Thrower};
+use super::{Call, chain, named, or_give_up, running, sites, trampoline_for};
 use crate::cpython::{Frame, Python};
 use crate::memory::Node;
+use crate::name::Name;
 use crate::registry::{self, Tag};
 
-/// The callers of a frame that `caller` starts. `None` if they cannot be told, or the settings have
+/// The callers of the frame that `call` starts. `None` if they cannot be told, or the settings have
 /// changed meanwhile.
-pub fn of_call_from(py: Python, tag: Tag, caller: Option<Frame>) -> Option<Node> {
+pub fn of(py: Python, tag: Tag, call: Call) -> Option<Node> {
+    let Some(throw) = awaiters::find(py, tag, call) else {
+        return of_call_from(py, tag, call.frame.starter());
+    };
+    let mut node = match throw.thrower {
+        Thrower::Known(thrower) => {
+            let node = of_call_from(py, tag, thrower)?;
+            thrower.into_iter().for_each(running::set_throw_mark);
+            node
+        }
+        Thrower::Unknown => unknown_callers(py, tag)?,
+    };
+    for awaiter in throw.awaiters.into_iter().rev() {
+        node = through(py, tag, awaiter, node)?;
+    }
+    Some(node)
+}
+
+/// A chain of one marker, which stands for callers that the interpreter has hidden.
+fn unknown_callers(py: Python, tag: Tag) -> Option<Node> {
+    let marker = named(py, tag, Name::marker("<unknown callers>")?)?;
+    let added = registry::lock().and_then(|mut registry| registry.node(marker, Node::NO_CALLERS));
+    or_give_up(py, added).map(|(node, _)| node)
+}
+
+/// The callers of a frame that `caller` starts, by the interpreter's own chain of frames.
+fn of_call_from(py: Python, tag: Tag, caller: Option<Frame>) -> Option<Node> {
     let (mut unknown, mut node) = (Vec::new(), Node::NO_CALLERS);
     for frame in std::iter::successors(caller, |frame| frame.back()) {
         if let Some(callers) = running::callers_of(frame) {
@@ -17,6 +45,9 @@ pub fn of_call_from(py: Python, tag: Tag, caller: Option<Frame>) -> Option<Node>
         }
         unknown.try_reserve(1).ok()?;
         unknown.push(frame);
+        if frame.hides_its_callers() {
+            node = unknown_callers(py, tag)?;
+        }
     }
     for frame in unknown.into_iter().rev() {
         let callers = node;

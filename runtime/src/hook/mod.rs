@@ -1,6 +1,7 @@
 //! The hook's slow path: a function's first call, the first call after a change of thread or a fork,
 //! and any call when the stack runs low. It leaves `errno` and a pending exception as it found them.
 
+mod awaiters;
 mod callers;
 mod chain;
 mod flat;
@@ -10,11 +11,12 @@ pub mod running;
 pub mod sites;
 mod stack;
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use parking_lot::Mutex;
 
+use self::awaiters::CallerStack;
 use self::gate::GATE;
 use self::running::Running;
 use crate::allocator;
@@ -43,14 +45,29 @@ impl Dispatch {
     }
 }
 
+/// What the interpreter has asked the hook to run.
+#[derive(Clone, Copy)]
+struct Call {
+    frame: Frame,
+    is_thrown_into: bool,
+    stack: CallerStack,
+}
+
 /// # Safety
-/// Only the hook calls this, with the GIL held and the frame that it was given.
-pub unsafe extern "C" fn resolve(frame: *const c_void, out: &mut MaybeUninit<Dispatch>) {
+/// Only the hook calls this, with the GIL held, the frame and the flag that it was given, and the
+/// address on the stack from which its caller's registers lie.
+pub unsafe extern "C" fn resolve(
+    frame: *const c_void,
+    throw_flag: c_int,
+    out: &mut MaybeUninit<Dispatch>,
+    registers: *const c_void,
+) {
     // SAFETY: by the caller's promise. `errno` is this thread's own.
     let chosen = unsafe {
         let errno = libc::__errno_location();
         let before = *errno;
-        let chosen = Python::loaded().and_then(|py| choose(py, Frame::borrow(py, frame)));
+        let chosen = Python::loaded()
+            .and_then(|py| choose(py, Frame::borrow(py, frame), throw_flag != 0, registers));
         *errno = before;
         chosen
     };
@@ -58,7 +75,12 @@ pub unsafe extern "C" fn resolve(frame: *const c_void, out: &mut MaybeUninit<Dis
 }
 
 /// `None` to go straight to the evaluator.
-fn choose(py: Python, frame: Frame) -> Option<Dispatch> {
+fn choose(
+    py: Python,
+    frame: Frame,
+    is_thrown_into: bool,
+    registers: *const c_void,
+) -> Option<Dispatch> {
     notice_fork(py);
     let tag = chain::reached(py)?;
     let allowance = stack::allowance();
@@ -75,7 +97,9 @@ fn choose(py: Python, frame: Frame) -> Option<Dispatch> {
     let tag = chain::tag()?;
     let mut dispatch = Dispatch::to(address.0);
     if tag.is_deep() {
-        dispatch.callers = callers::of_call_from(py, tag, frame.starter())?;
+        // SAFETY: the hook's registers lie above the stack pointer, which is within the allowance.
+        let stack = unsafe { CallerStack::new(registers, allowance.end) };
+        dispatch.callers = callers::of(py, tag, Call { frame, is_thrown_into, stack })?;
         dispatch.running = Some(running::enter(frame, code.identity(tag), dispatch.callers));
     }
     if code.may_define_subscript() {

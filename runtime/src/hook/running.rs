@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::cpython::{Frame, Python};
 use crate::memory::Node;
+use crate::registry::Tag;
 
 pub const RUNNING_ENTRIES: usize = 1 << 14;
 /// Frames are larger than this many bits of address.
@@ -39,6 +40,8 @@ pub static RUNNING: [Running; RUNNING_ENTRIES] = [const {
 
 /// For code that has none. No call site has it, so that code's calls take the slow path.
 const NO_IDENTITY: u64 = u64::MAX << 32;
+/// For a frame that has thrown into a chain of generators, so that its next call takes the slow path.
+const HAS_THROWN: u64 = (u64::MAX - 1) << 32;
 
 /// The frames that were running at activation, with their code, by address and sorted. They have no
 /// trampoline to clear an entry, but get one all the same, since a program's main loop is often among
@@ -51,11 +54,37 @@ fn entry(frame: usize) -> &'static Running {
     &RUNNING[(frame >> RUNNING_SHIFT) % RUNNING_ENTRIES]
 }
 
-pub fn callers_of(frame: Frame) -> Option<Node> {
+fn entry_of(frame: Frame) -> Option<&'static Running> {
     let entry = entry(frame.address());
     let is_ours = entry.frame.load(Relaxed) == frame.address()
         && entry.code.load(Relaxed) == frame.code()?.address();
-    is_ours.then(|| Node(entry.callers.load(Relaxed)))
+    is_ours.then_some(entry)
+}
+
+pub fn callers_of(frame: Frame) -> Option<Node> {
+    entry_of(frame).map(|entry| Node(entry.callers.load(Relaxed)))
+}
+
+/// The address of the frame in the entry at `address`, if there is such an entry and it has `callers`.
+pub fn frame_in(address: usize, callers: Node) -> Option<usize> {
+    let offset = address.checked_sub(RUNNING.as_ptr().addr())?;
+    let entry = RUNNING.get(offset / size_of::<Running>())?;
+    let matches = offset % size_of::<Running>() == 0 && entry.callers.load(Relaxed) == callers.0;
+    Some(entry.frame.load(Relaxed)).filter(|&frame| matches && frame != 0)
+}
+
+/// Sends the next call from `thrower` to the slow path, where [`take_throw_mark`] tells of this.
+pub fn set_throw_mark(thrower: Frame) {
+    if let Some(entry) = entry_of(thrower) {
+        entry.identity.store(HAS_THROWN, Relaxed);
+    }
+}
+
+/// Removes the mark of [`set_throw_mark`], and says whether `frame` had it.
+pub fn take_throw_mark(frame: Frame, tag: Tag) -> bool {
+    let marked = entry_of(frame).filter(|entry| entry.identity.load(Relaxed) == HAS_THROWN);
+    let identity = || frame.code().and_then(|code| code.identity(tag)).unwrap_or(NO_IDENTITY);
+    marked.inspect(|entry| entry.identity.store(identity(), Relaxed)).is_some()
 }
 
 /// Records a frame that is about to go through its trampoline, and returns what that must clear.

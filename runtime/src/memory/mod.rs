@@ -4,6 +4,7 @@
 //! written or unmapped after that. Handing out a slot only gives the next one a name. A chunk is an
 //! image, whose file names it for perf, or anonymous memory, which needs a map or a dump.
 
+mod checked_reader;
 mod image;
 mod nodes;
 mod repeated;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 use elf_image::{Capacity, UnwindRules};
 
+pub use self::checked_reader::CheckedReader;
 use self::image::ImageNames;
 pub use self::nodes::{Node, NodeMemory};
 pub use self::repeated::Repeated;

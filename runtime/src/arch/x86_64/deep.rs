@@ -16,11 +16,14 @@ use gimli::{X86_64, constants as dw};
 
 use super::frame::{Builder, look_up, push_constant};
 use crate::arch::Trampoline;
+use crate::memory::Node;
 
 const SLOT_SIZE: usize = 32;
 /// Where in a slot the nodes' return addresses point. perf looks up the byte before a return address,
 /// which must be padding too.
 pub const LINK_OFFSET: usize = SLOT_SIZE - 4;
+/// Where in a slot the call returns to.
+const RETURN_OFFSET: usize = 10;
 /// The node is the third word pushed.
 const NODE_DEPTH: u8 = 3;
 
@@ -59,6 +62,13 @@ pub fn deep_trampoline() -> Trampoline {
     Trampoline { image_rules, ..trampoline }
 }
 
+/// If these `words` of a stack, from the lowest address up, can be those of a trampoline whose call is
+/// running: the node of its callers, and the address of its entry among the running frames.
+pub fn saved_by_deep_trampoline(words: [usize; 3]) -> Option<(Node, usize)> {
+    let [return_address, callers, entry] = words;
+    (return_address % SLOT_SIZE == RETURN_OFFSET).then_some((Node(callers), entry))
+}
+
 /// The node's address: `rbx` in the padding, else on top of the stack or in `r8`. It branches, since
 /// reading `r8` is an error in any frame but the innermost.
 fn node(on_stack: &[u8], length: usize) -> Expression {
@@ -95,7 +105,9 @@ mod tests {
     #[test]
     fn the_call_returns_to_where_the_command_expects_it() {
         let (slot, call_rcx) = (deep_trampoline().slot, [0xff, 0xd1]);
-        assert!(slot.len() == 32 && slot[..10].ends_with(&call_rcx));
+        assert!(
+            slot.len() == 32 && RETURN_OFFSET == 10 && slot[..RETURN_OFFSET].ends_with(&call_rcx)
+        );
     }
 
     #[test]

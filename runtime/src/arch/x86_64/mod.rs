@@ -7,7 +7,7 @@ mod frame;
 mod trampoline;
 
 pub use copy::{Module, Plan};
-pub use deep::{LINK_OFFSET, deep_trampoline};
+pub use deep::{LINK_OFFSET, deep_trampoline, saved_by_deep_trampoline};
 pub use entry::entry;
 pub use frame::TRAP;
 pub use trampoline::plain_trampoline;

@@ -1,0 +1,165 @@
+//! Deep mode: the callers of a frame that runs during a generator's `throw()` or `close()`.
+//!
+//! `send()` resumes each generator of a chain in turn, so each is the caller of the next. A throw goes
+//! straight to the innermost one, by recursion in C, and the interpreter's chain of frames then lacks
+//! some or all of the awaiters. On 3.9 and 3.10 it also lacks the frame that threw, and its callers.
+//!
+//! Nothing points from a generator to its awaiter, but each level of that recursion keeps its generator
+//! on the C stack. So we try the words there. A word counts only if it is a running generator that
+//! waits for one that we already know, which no stale word is.
+
+use std::ffi::c_void;
+
+use super::{Call, running};
+use crate::arch;
+use crate::cpython::{Awaiter, Frame, Python};
+use crate::memory::CheckedReader;
+use crate::registry::Tag;
+
+/// How far the search goes on without finding a generator. The largest step is a throw that passes
+/// through a wrapper object, by a method call.
+const MOST_WORDS_BETWEEN_AWAITERS: usize = 256;
+/// Linux maps nothing outside these addresses unless it is asked to.
+const HEAP_ADDRESSES: std::ops::Range<usize> = 1 << 16..1 << 47;
+
+/// This thread's C stack, from the registers of the hook's caller up to its end.
+#[derive(Clone, Copy)]
+pub struct CallerStack {
+    start: usize,
+    end: usize,
+}
+
+impl CallerStack {
+    /// # Safety
+    /// The caller knows the addresses to be part of the stack that it runs on, and uses the result only
+    /// until it returns.
+    pub unsafe fn new(start: *const c_void, end: usize) -> Self {
+        Self { start: start.expose_provenance(), end }
+    }
+
+    fn words(self) -> impl Iterator<Item = usize> {
+        // SAFETY: whoever made `self` has promised that these words can be read.
+        let read = |address| unsafe { (address as *const usize).read_volatile() };
+        (self.start..self.end).step_by(size_of::<usize>()).map(read)
+    }
+}
+
+/// Who stands between a frame and the ordinary chain of frames.
+pub struct Throw {
+    /// Innermost first.
+    pub awaiters: Vec<Frame>,
+    pub thrower: Thrower,
+}
+
+pub enum Thrower {
+    /// `None` if the throw came from C code with no Python frame above it.
+    Known(Option<Frame>),
+    Unknown,
+}
+
+/// Looks for a throw that has led to `call`. `None` if there is none that has passed through an awaiter.
+pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
+    let Call { frame, is_thrown_into, stack } = call;
+    let starter = frame.starter();
+    // A frame also looks suspended while it calls a trace function, but is then among the running ones.
+    let linked_awaiter =
+        starter.filter(|&starter| starter.is_suspended() && running::callers_of(starter).is_none());
+    // An awaiter is resumed with no exception if what it waited for has caught that and returned.
+    let follows_throw = starter.is_some_and(|starter| running::take_throw_mark(starter, tag));
+    let generator = frame.awaitable_generator();
+    if linked_awaiter.is_none() && !((is_thrown_into || follows_throw) && generator.is_some()) {
+        return None;
+    }
+    let unknown = || Throw { awaiters: Vec::new(), thrower: Thrower::Unknown };
+    let Some(candidates) = awaiters_on(py, stack) else { return Some(unknown()) };
+    let Some(awaiters) = link(py, generator, linked_awaiter, candidates) else {
+        return Some(unknown());
+    };
+    if awaiters.is_empty() {
+        return None;
+    }
+    let is_awaiter = |frame: Frame| awaiters.iter().any(|it| it.address() == frame.address());
+    let mut next = starter;
+    while let Some(awaiter) = next.filter(|&frame| is_awaiter(frame)) {
+        if awaiter.hides_its_callers() {
+            return Some(Throw { thrower: hidden_thrower(py, stack), awaiters });
+        }
+        next = awaiter.back();
+    }
+    Some(Throw { thrower: Thrower::Known(next), awaiters })
+}
+
+/// All that looks like an awaiter in the part of the stack that a throw can have used.
+fn awaiters_on(py: Python, stack: CallerStack) -> Option<Vec<Awaiter>> {
+    let memory = CheckedReader::new()?;
+    let (mut found, mut tried) = (Vec::new(), hashbrown::HashSet::new());
+    let (mut last_index, mut latest) = (MOST_WORDS_BETWEEN_AWAITERS, [0; 3]);
+    for (index, word) in stack.words().enumerate() {
+        latest = [latest[1], latest[2], word];
+        if index > last_index || frame_of_trampoline(latest).is_some() {
+            break;
+        }
+        let may_be_object = word % size_of::<usize>() == 0
+            && HEAP_ADDRESSES.contains(&word)
+            && !(stack.start..stack.end).contains(&word);
+        tried.try_reserve(1).ok()?;
+        if may_be_object
+            && tried.insert(word)
+            && let Some(awaiter) = Awaiter::read(py, word, &memory)
+        {
+            found.try_reserve(1).ok()?;
+            found.push(awaiter);
+            last_index = index + MOST_WORDS_BETWEEN_AWAITERS;
+        }
+    }
+    Some(found)
+}
+
+/// The chain of those `candidates` that wait for `generator`, or else for `linked_awaiter`.
+fn link(
+    py: Python,
+    mut generator: Option<usize>,
+    linked_awaiter: Option<Frame>,
+    mut candidates: Vec<Awaiter>,
+) -> Option<Vec<Frame>> {
+    let mut chain = Vec::new();
+    chain.try_reserve(candidates.len() + 1).ok()?;
+    let is_awaited = generator.is_some_and(|it| candidates.iter().any(|other| other.waits_for(it)));
+    if let Some(awaiter) = linked_awaiter.filter(|_| !is_awaited) {
+        // The throw has reached an object that is no generator, and that has called Python code.
+        chain.push(awaiter);
+        generator = awaiter.awaitable_generator();
+    }
+    while let Some(awaited) = generator
+        && let Some(index) = candidates.iter().position(|it| it.waits_for(awaited))
+    {
+        let awaiter = candidates.remove(index);
+        // SAFETY: it waits for the frame that the hook was given, or for one of that frame's callers.
+        chain.push(unsafe { awaiter.frame(py) });
+        generator = Some(awaiter.generator);
+    }
+    Some(chain)
+}
+
+/// The thrower has the innermost trampoline on the stack, unless it started while names were off. The
+/// throw keeps its address, to make it the current frame again, so that must be on the stack too.
+fn hidden_thrower(py: Python, stack: CallerStack) -> Thrower {
+    let mut latest = [0; 3];
+    let innermost = stack.words().enumerate().find_map(|(index, word)| {
+        latest = [latest[1], latest[2], word];
+        Some((index, frame_of_trampoline(latest)?))
+    });
+    match innermost {
+        Some((index, frame)) if stack.words().take(index).any(|word| word == frame) => {
+            // SAFETY: a frame's trampoline takes it out of the table of running frames as it ends.
+            Thrower::Known(Some(unsafe { Frame::borrow(py, frame as *const c_void) }))
+        }
+        _ => Thrower::Unknown,
+    }
+}
+
+/// The address of the running frame whose trampoline has left these three `words` on the stack.
+fn frame_of_trampoline(words: [usize; 3]) -> Option<usize> {
+    let (callers, entry) = arch::saved_by_deep_trampoline(words)?;
+    running::frame_in(entry, callers)
+}
