@@ -26,6 +26,8 @@ pub enum Kind {
     Jitted,
     Image,
     Tree,
+    /// The mark that an interpreter has given its advice for one run of perf, whose id it carries.
+    Advised,
 }
 
 /// What a file of this name is, and the process that it was made for.
@@ -41,6 +43,7 @@ pub fn parse(name: &str) -> Option<(Kind, u32)> {
         (Kind::Jitted, before_tag("jitted-", ".so", u8::is_ascii_digit)),
         (Kind::Image, before_tag("perftramp-", ".so", u8::is_ascii_alphanumeric)),
         (Kind::Tree, before_tag("perftramp-", ".tree", u8::is_ascii_alphanumeric)),
+        (Kind::Advised, before_tag("perftramp-", ".advised", u8::is_ascii_digit)),
     ];
     let (kind, pid) = pids.into_iter().find_map(|(kind, pid)| Some((kind, pid?)))?;
     Some((kind, pid.parse().ok().filter(|number: &u32| number.to_string() == pid)?))

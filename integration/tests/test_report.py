@@ -13,6 +13,7 @@ from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
 from support.perf import CPU_CLOCK, Perf
 
 CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
+MIXED_WITHOUT_STACKS = Setup("plain", settings={"PERFTRAMP_MODE": "mixed"}, record=())
 
 
 def stock(command, setup, *flags, program=None, env=None, build="system"):
@@ -61,7 +62,7 @@ def test_a_map_alone_in_another_users_recording(lab):
 
 
 def test_without_stacks_the_table_is_one_list_of_the_functions_that_ran(command):
-    stock(command, Setup("plain", record=()))
+    stock(command, MIXED_WITHOUT_STACKS)
     table = command.run("report").out
     *rows, python = re.findall(r"^ *([\d.]+)%  (.*)", table, re.M)
     assert "\n  self  function\n" in table and "(thread)" not in table
@@ -112,7 +113,7 @@ def test_lost_samples_are_reported(command):
     "setup, env, words",
     [
         (MAP, {"PYTHONPERFSUPPORT": "0"}, "no Python frames; record with PYTHONPERFSUPPORT=1"),
-        (Setup("plain", record=()), {}, "no stacks.*--call-graph dwarf.*PERFTRAMP_MODE=flat"),
+        (MIXED_WITHOUT_STACKS, {}, "no stacks.*--call-graph dwarf.*PERFTRAMP_MODE=flat"),
         (Setup("no clock", "perf_jit"), {}, "jitdump are left out.*-k 1"),
         (DEEP, {"PERFTRAMP_MAX_NODES": "4"}, "<more callers>.*PERFTRAMP_MAX_NODES"),
         (DEEP, {"PERFTRAMP_MAX_NAMES": "4"}, "<too many names>.*PERFTRAMP_MAX_NAMES"),

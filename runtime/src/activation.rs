@@ -2,9 +2,9 @@
 
 use crate::cpython::{self, Code, Python, RawObject, Value};
 use crate::problem::{self, Kind, Problem};
-use crate::registry::{self, Insist, Summary};
+use crate::registry::{self, Insist, Registry, Summary};
 use crate::settings::{Mode, Request, Settings};
-use crate::{allocator, hook, stderr};
+use crate::{allocator, automatic, hook, stderr};
 
 const IN_SUB_INTERPRETER: &str = "only the main interpreter can be named; activate it there";
 
@@ -19,13 +19,22 @@ pub struct Status {
 pub fn activate(py: Python, request: Request) -> Result<(), Problem> {
     let result = problem::unless_failed(|| switch_on(py, request, Insist::OnEveryFile));
     problem::announce();
-    result
+    result.map(|()| advise())
 }
 
 /// Activation by a switch at start-up. A failure is one line on stderr.
 pub fn start(py: Python, request: Request) {
-    if py.in_main_interpreter() {
-        hook::or_give_up(py, switch_on(py, request, Insist::OnNames));
+    if py.in_main_interpreter()
+        && hook::or_give_up(py, switch_on(py, request, Insist::OnNames)).is_some()
+    {
+        advise();
+    }
+}
+
+/// Names a better perf command, if the mode that is now in force is a poor automatic choice.
+fn advise() {
+    if let Ok(Some(settings)) = registry::lock().as_deref().map(Registry::settings) {
+        automatic::advise_at_activation(settings);
     }
 }
 
@@ -36,11 +45,12 @@ fn switch_on(py: Python, request: Request, insist: Insist) -> Result<(), Problem
     py.check_hook_place()?;
     stderr::remember();
     allocator::forget_shortage();
-    let mut settings = Settings::read(request)?;
+    let mut settings = Settings::read(request, |flavor| automatic::choose_mode(py, flavor))?;
     cpython::expect_unseen_code(py);
     hook::notice_fork(py);
     if settings.flavor.lines && settings.flavor.mode != Mode::Deep {
-        let text = "line numbers need deep mode; set PERFTRAMP_MODE=deep";
+        let text = "line numbers need deep mode; set PERFTRAMP_MODE=deep, and record with \
+                    --call-graph dwarf,2048";
         Problem::new(Kind::Setting, text).so("Going on without them.").note();
         settings.flavor.lines = false;
     }

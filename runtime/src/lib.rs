@@ -17,7 +17,8 @@
 //! To follow one call, read `arch/x86_64/entry.rs` (every call), `hook/mod.rs` (a function's first
 //! call), `registry/mod.rs`, and then `memory/mod.rs` and `files/outputs.rs`.
 //!
-//! Deep mode starts at `registry/tree.rs`, and flat mode at `flat/mod.rs`.
+//! Deep mode starts at `registry/tree.rs`, and flat mode at `flat/mod.rs`. `automatic/mod.rs` chooses
+//! among the modes.
 //!
 //! This code runs in other people's processes. It never panics, starts no thread, handles no signal,
 //! and holds no lock and no value with a destructor while Python code runs.
@@ -30,6 +31,7 @@
 mod activation;
 mod allocator;
 mod arch;
+mod automatic;
 mod c_api;
 mod cpython;
 mod files;
@@ -37,6 +39,7 @@ mod flat;
 mod hook;
 mod limits;
 mod loaded;
+mod loaded_module;
 mod memory;
 mod name;
 mod preload;

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use crate::activation::{self, Status};
 use crate::cpython::{Code, Method, ModuleDefinition, Object, Python, RawObject, Value};
 use crate::problem::Problem;
-use crate::settings::{self, Backend, Request};
+use crate::settings::{self, Backend, ModeReason, Request};
 
 /// `None` if an exception has been set already.
 type Outcome = Option<Result<Value, Problem>>;
@@ -79,22 +79,26 @@ unsafe fn call(body: fn(Python, Object) -> Outcome, arguments: RawObject) -> Raw
     }
 }
 
-/// The arguments are the back end, the mode or `None`, and `lines` as 1, 0, or -1 for not given.
+/// The arguments are the back end, the mode or `None`, `lines` as 1, 0, or -1 for not given, and
+/// perhaps the `mode_reason` that an earlier `status()` gave for that mode.
 fn with_request(arguments: Object, work: impl FnOnce(Request) -> Result<(), Problem>) -> Outcome {
-    let (backend, mode, lines) = arguments.parse_options()?;
+    let (backend, mode, lines, reason) = arguments.parse_options()?;
     let lines = (lines >= 0).then_some(lines > 0);
-    let request = |backend| Request { mode, lines, ..Request::of(backend) };
+    let mode_reason = reason.and_then(ModeReason::from_text).unwrap_or(ModeReason::Argument);
+    let request = |backend| Request { mode, mode_reason, lines, ..Request::of(backend) };
     let done = Backend::parse(backend).map(request).and_then(work);
     Some(done.map(|()| Value::None))
 }
 
 fn describe(Status { why_off, summary, problems }: Status) -> Value {
-    let flavor = summary.settings.map(|settings| settings.flavor).filter(|_| why_off.is_none());
+    let settings = summary.settings.filter(|_| why_off.is_none());
+    let flavor = settings.as_ref().map(|settings| settings.flavor);
     Value::Dict(vec![
         ("active", Value::Bool(why_off.is_none())),
         ("reason", why_off.into()),
         ("backend", flavor.map(|flavor| flavor.backend.word().to_owned()).into()),
         ("mode", flavor.map(|flavor| flavor.mode.word().to_owned()).into()),
+        ("mode_reason", settings.map(|settings| settings.mode_reason.text().to_owned()).into()),
         ("lines", Value::Bool(flavor.is_some_and(|flavor| flavor.lines))),
         ("names", Value::Count(summary.names)),
         ("nodes", Value::Count(summary.nodes)),

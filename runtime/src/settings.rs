@@ -26,9 +26,60 @@ pub enum Mode {
     Flat,
 }
 
+/// Why a mode is in force.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ModeReason {
+    Argument,
+    Variable,
+    /// Mixed mode stands in for another one.
+    Fallback,
+    // The rest are automatic choices.
+    NoPerf,
+    UnknownOptions,
+    NoCallGraph,
+    NoFramePointers,
+    FramePointers,
+    BranchRecords,
+    LargeStackCopy,
+    SmallStackCopy,
+    Lines,
+    JitDump,
+    JitDumpWithoutCallers,
+    NoImage,
+}
+
+/// As `status()` words them.
+const MODE_REASONS: [(&str, ModeReason); 15] = [
+    ("it was given as an argument", ModeReason::Argument),
+    ("PERFTRAMP_MODE names it", ModeReason::Variable),
+    ("the mode that was chosen first could not be used; see the problems", ModeReason::Fallback),
+    ("no perf record was found among the ancestors of this process", ModeReason::NoPerf),
+    ("the options of perf record were not understood", ModeReason::UnknownOptions),
+    ("perf records no call graph", ModeReason::NoCallGraph),
+    (
+        "perf records with -g, but the interpreter has no frame pointers",
+        ModeReason::NoFramePointers,
+    ),
+    ("perf records with -g, and the interpreter has frame pointers", ModeReason::FramePointers),
+    ("perf takes callers from the processor's branch records", ModeReason::BranchRecords),
+    ("perf copies 8 KB or more of the stack", ModeReason::LargeStackCopy),
+    ("perf copies less than 8 KB of the stack", ModeReason::SmallStackCopy),
+    ("perf copies the stack, and line numbers need deep mode", ModeReason::Lines),
+    ("deep mode cannot work with a jitdump", ModeReason::JitDump),
+    (
+        "perf finds no callers, but flat mode cannot use a jitdump",
+        ModeReason::JitDumpWithoutCallers,
+    ),
+    ("deep mode needs an image, and PERFTRAMP_IMAGE is off", ModeReason::NoImage),
+];
 const BACKENDS: [(&str, Backend); 2] = [("perf", Backend::Map), ("perf_jit", Backend::JitDump)];
-const MODES: [(&str, Mode); 3] =
-    [("mixed", Mode::Mixed), ("deep", Mode::Deep), ("flat", Mode::Flat)];
+/// `None` leaves the choice to us.
+const MODES: [(&str, Option<Mode>); 4] = [
+    ("mixed", Some(Mode::Mixed)),
+    ("deep", Some(Mode::Deep)),
+    ("flat", Some(Mode::Flat)),
+    ("auto", None),
+];
 const SWITCH: [(&str, bool); 8] = [
     ("1", true),
     ("yes", true),
@@ -66,7 +117,17 @@ impl Backend {
 
 impl Mode {
     pub fn word(self) -> &'static str {
-        word_for(self, &MODES)
+        word_for(Some(self), &MODES)
+    }
+}
+
+impl ModeReason {
+    pub fn text(self) -> &'static str {
+        word_for(self, &MODE_REASONS)
+    }
+
+    pub fn from_text(text: &str) -> Option<Self> {
+        MODE_REASONS.iter().find(|(known, _)| *known == text).map(|&(_, reason)| reason)
     }
 }
 
@@ -82,6 +143,7 @@ pub struct Flavor {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub flavor: Flavor,
+    pub mode_reason: ModeReason,
     /// Absolute, so that a later `chdir` changes nothing.
     pub directory: PathBuf,
     pub max_names: u32,
@@ -94,6 +156,8 @@ pub struct Settings {
 pub struct Request<'a> {
     pub backend: Backend,
     pub mode: Option<&'a str>,
+    /// Why `mode` is asked for. The end of a `with` block restores an earlier mode with its reason.
+    pub mode_reason: ModeReason,
     pub lines: Option<bool>,
     /// Each is `NAME=VALUE`, and comes before the environment.
     pub variables: &'a [&'a [u8]],
@@ -101,7 +165,7 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     pub fn of(backend: Backend) -> Self {
-        Self { backend, mode: None, lines: None, variables: &[] }
+        Self { backend, mode: None, mode_reason: ModeReason::Argument, lines: None, variables: &[] }
     }
 
     pub fn given(&self, name: &str) -> Option<OsString> {
@@ -124,17 +188,16 @@ pub fn environment_is_trusted() -> bool {
 impl Settings {
     /// The same in mixed mode, which has no lines.
     pub fn mixed(&self) -> Self {
-        Self { flavor: Flavor { mode: Mode::Mixed, lines: false, ..self.flavor }, ..self.clone() }
+        let flavor = Flavor { mode: Mode::Mixed, lines: false, ..self.flavor };
+        Self { flavor, mode_reason: ModeReason::Fallback, ..self.clone() }
     }
 
-    pub fn read(request: Request) -> Result<Self, Problem> {
-        Self::parse(request, |name| request.given(name).or_else(|| from_environment(name)))
-    }
-
-    fn parse(
+    /// `choose_mode` is given the other settings if the mode is `auto`, as it is by default.
+    pub fn read(
         request: Request,
-        variable: impl Fn(&str) -> Option<OsString>,
+        choose_mode: impl FnOnce(Flavor) -> (Mode, ModeReason),
     ) -> Result<Self, Problem> {
+        let variable = |name: &str| request.given(name).or_else(|| from_environment(name));
         let word = |name: &'static str| {
             let word = variable(name)?.to_string_lossy().trim().to_owned();
             (!word.is_empty()).then_some((name, word))
@@ -145,7 +208,7 @@ impl Settings {
             .mode
             .map(|mode| ("mode", mode.trim().to_owned()))
             .or_else(|| word("PERFTRAMP_MODE"));
-        let mode = mode.map_or(Ok(Mode::Mixed), |given| choose(given, &MODES))?;
+        let mode = mode.map_or(Ok(None), |given| choose(given, &MODES))?;
         let lines = match request.lines {
             Some(lines) => lines,
             None => switch("PERFTRAMP_LINES")?.unwrap_or(false),
@@ -159,13 +222,13 @@ impl Settings {
         let directory =
             variable("PERFTRAMP_DIR").filter(|path| !path.is_empty()).unwrap_or("/tmp".into());
         let directory = std::path::absolute(&directory).unwrap_or(directory.into());
-        Ok(Self {
-            flavor: Flavor { backend: request.backend, mode, lines, image },
-            directory,
-            max_names,
-            max_nodes,
-            flat_mb,
-        })
+        let flavor = |mode| Flavor { backend: request.backend, mode, lines, image };
+        let (mode, mode_reason) = match mode {
+            Some(mode) if request.mode.is_some() => (mode, request.mode_reason),
+            Some(mode) => (mode, ModeReason::Variable),
+            None => choose_mode(flavor(Mode::Mixed)),
+        };
+        Ok(Self { flavor: flavor(mode), mode_reason, directory, max_names, max_nodes, flat_mb })
     }
 }
 

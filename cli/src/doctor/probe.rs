@@ -139,6 +139,11 @@ impl<'a> Probe<'a> {
             .arg(self.folder.path().join("probe.py"))
             .args(busy.then_some(BUSY_THREAD));
         command.env_remove(JIT_SWITCH).env(method.switch(), "1");
+        // A trial is of what perf's flags give in mixed mode, so the mode must not adapt to them.
+        let mode = std::env::var("PERFTRAMP_MODE").unwrap_or_default();
+        if ["", "auto"].contains(&&*mode.trim().to_lowercase()) {
+            command.env("PERFTRAMP_MODE", "mixed");
+        }
         command.envs(self.preloading.iter().cloned());
         command.stdin(Stdio::null()).output().map(Run)
     }

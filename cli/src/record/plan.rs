@@ -35,7 +35,7 @@ impl Plan {
             _ if setting(JIT_SWITCH).parse().is_ok_and(|on: i32| on != 0) => Self::JitDump,
             (_, Some(Mode::Mixed)) => Self::Mixed,
             (_, None) => match &*setting("PERFTRAMP_MODE") {
-                "" | "deep" => Self::Deep,
+                "" | "auto" | "deep" => Self::Deep,
                 "flat" => Self::Flat,
                 _ => Self::Mixed,
             },

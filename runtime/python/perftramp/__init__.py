@@ -33,7 +33,9 @@ def activate(
     """Name every Python call that starts from now on, in all threads.
 
     `backend` is "perf" (an image and the perf map) or "perf_jit" (a jitdump). `mode` and `lines`
-    default to PERFTRAMP_MODE and PERFTRAMP_LINES. It may be called again, with other settings.
+    default to PERFTRAMP_MODE and PERFTRAMP_LINES. `mode` is "mixed", "deep", "flat", or "auto" for
+    the one that suits the `perf record` that started this process, which is also what an unset
+    PERFTRAMP_MODE means. It may be called again, with other settings.
 
     Raises ValueError for a bad setting, OSError if a file or memory cannot be had, and
     RuntimeError for an interpreter that is not supported. Nothing has changed in those cases.
@@ -81,8 +83,8 @@ class active:
 
     #: The open blocks, oldest first.
     _open: "List[active]" = []
-    #: How things were before the first of them, if names were on.
-    _before: "Optional[active]" = None
+    #: How things were before the first of them.
+    _before: "Status"
 
     def __init__(
         self, backend: str = "perf", *, mode: "Optional[str]" = None, lines: "Optional[bool]" = None
@@ -95,21 +97,20 @@ class active:
     def __enter__(self) -> None:
         with _blocks_lock:
             if not active._open:
-                now = status()
-                backend = now["backend"]
-                before = active(backend, mode=now["mode"], lines=now["lines"]) if backend else None
-                active._before = before
+                active._before = status()
             self._activate()
             active._open.append(self)
 
     def __exit__(self, *exception: object) -> None:
         with _blocks_lock:
             active._open.remove(self)
-            remaining = active._open[-1] if active._open else active._before
-            if remaining is None:
+            earlier_backend = active._before["backend"]
+            if active._open:
+                active._open[-1]._activate()
+            elif earlier_backend is None:
                 deactivate()
             else:
-                remaining._activate()
+                _provider.restore(earlier_backend, active._before)
 
 
 def _new_lock() -> None:

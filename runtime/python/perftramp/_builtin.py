@@ -21,7 +21,7 @@ _backend = (requested_backend(True) if sys.version_info >= (3, 13) else None) or
 
 def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> None:
     global _backend
-    if lines or (mode is not None and mode.strip().lower() != "mixed"):
+    if lines or (mode is not None and mode.strip().lower() not in ("auto", "mixed")):
         raise ValueError(
             "Python 3.12 and later use their own support, which has only the mixed mode and no "
             "lines; leave out `mode` and `lines`"
@@ -30,6 +30,10 @@ def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> No
     if not (backend == _backend == "perf_jit" and is_active()):
         sys.activate_stack_trampoline(backend)
     _backend = backend
+
+
+def restore(backend: str, earlier: "Status") -> None:
+    activate(backend, None, None)
 
 
 def deactivate() -> None:
@@ -44,6 +48,7 @@ def status() -> "Status":
     result = bare_status(None if is_active() else "not activated")
     if result["active"]:
         result["backend"], result["mode"] = _backend, "mixed"
+        result["mode_reason"] = "Python 3.12 and later use their own support, which has one mode"
         if _backend == "perf":
             result["map"] = f"/tmp/perf-{os.getpid()}.map"
         else:

@@ -49,6 +49,12 @@ def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> No
     _native.activate(backend, mode, -1 if lines is None else bool(lines))
 
 
+def restore(backend: str, earlier: "Status") -> None:
+    """Go back to the settings of an earlier status, with its reason for the mode."""
+    reason = earlier["mode_reason"]
+    _native.activate(backend, earlier["mode"], earlier["lines"], *([reason] if reason else []))
+
+
 def deactivate() -> None:
     if _is_in_use():
         _native.deactivate()
@@ -63,7 +69,10 @@ def status() -> "Status":
         load()
     except RuntimeError as error:
         return bare_status(reason=str(error))
-    return _native.status()
+    result = _native.status()
+    # An older copy of the library may have been preloaded or attached, and then does all the work.
+    result.setdefault("mode_reason", None)
+    return result
 
 
 def precompile(codes: "List[CodeType]") -> int:

@@ -13,6 +13,7 @@ def bare_status(reason: "Optional[str]") -> "Status":
         "reason": reason,
         "backend": None,
         "mode": None,
+        "mode_reason": None,
         "lines": False,
         "names": 0,
         "nodes": 0,

@@ -7,6 +7,7 @@ class Status(TypedDict):
     reason: Optional[str]
     backend: Optional[str]
     mode: Optional[str]
+    mode_reason: Optional[str]
     lines: bool
     names: int
     nodes: int

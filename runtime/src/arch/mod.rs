@@ -9,7 +9,7 @@ mod x86_64;
 use elf_image::UnwindRules;
 pub use x86_64::{
     LINK_OFFSET, MACHINE, Module, Plan, TRAP, deep_trampoline, entry, plain_trampoline,
-    saved_by_deep_trampoline,
+    saved_by_deep_trampoline, sets_up_frame_pointer,
 };
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.

@@ -88,22 +88,26 @@ impl ModuleDefinition {
 }
 
 impl Object {
-    /// Reads the arguments `(str, str or None, int)`; `None` with an exception set if they are not.
-    pub fn parse_options(&self) -> Option<(&str, Option<&str>, c_int)> {
+    /// Reads the arguments `(str, str or None, int[, str or None])`; `None` with an exception set if they
+    /// are not.
+    pub fn parse_options(&self) -> Option<(&str, Option<&str>, c_int, Option<&str>)> {
+        let mut last = null::<c_char>();
         let (mut first, mut second, mut number) = (null::<c_char>(), null::<c_char>(), 0);
         // SAFETY: the places match the format. The strings are UTF-8, and live as long as the tuple.
         unsafe {
             let parsed = (self.py.api().PyArg_ParseTuple)(
                 self.raw(),
-                c"szi".as_ptr(),
+                c"szi|z".as_ptr(),
                 &mut first,
                 &mut second,
                 &mut number,
+                &mut last,
             );
             let text = |raw: *const c_char| {
                 (!raw.is_null()).then(|| CStr::from_ptr(raw).to_str().unwrap_or_default())
             };
-            (parsed != 0).then(|| (text(first).unwrap_or_default(), text(second), number))
+            (parsed != 0)
+                .then(|| (text(first).unwrap_or_default(), text(second), number, text(last)))
         }
     }
 

@@ -14,6 +14,8 @@ const LOOP_WEIGHT: u32 = 10;
 /// One part in so many of the budget may go on guesses, and on those of them made during imports.
 const GUESS_SHARE: usize = 2;
 const IMPORT_SHARE: usize = 16;
+/// The processor's caches cannot share their work among copies. With this many busy ones, that shows.
+const MANY_HOT_COPIES: usize = 100;
 
 /// Why a function should have a copy now.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,9 +45,10 @@ impl Heat {
     }
 }
 
-/// The guesses made so far.
+/// The copies granted so far.
 #[derive(Default)]
 pub struct Budget {
+    hot: usize,
     guesses: usize,
     in_imports: usize,
 }
@@ -65,7 +68,12 @@ impl Budget {
         }
     }
 
+    pub fn slows_the_program(&self) -> bool {
+        self.hot >= MANY_HOT_COPIES
+    }
+
     pub fn grant(&mut self, claim: Claim) {
+        self.hot += usize::from(claim == Claim::Hot);
         self.guesses += usize::from(claim != Claim::Hot);
         self.in_imports += usize::from(claim == Claim::LoopInImport);
     }

@@ -16,7 +16,6 @@
 
 mod budget;
 mod chunks;
-mod module;
 
 use std::path::Path;
 
@@ -24,10 +23,10 @@ use hashbrown::HashMap;
 
 use self::budget::{Budget, Claim, Heat};
 use self::chunks::Chunks;
-use self::module::LoadedModule;
 use crate::arch::Plan;
 use crate::cpython::Frame;
 use crate::files::{Record, Shape};
+use crate::loaded_module::LoadedModule;
 use crate::memory::{Address, Backing, CodeMemory, Filling};
 use crate::problem::{Kind, Problem};
 use crate::registry::DebuggerNames;
@@ -135,6 +134,9 @@ impl Copies {
         match added {
             Ok(_) => self.budget.grant(claim),
             Err(_) => self.stuck = true,
+        }
+        if self.budget.slows_the_program() {
+            crate::automatic::advise_on_slowness(settings);
         }
         added
     }

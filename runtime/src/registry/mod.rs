@@ -199,6 +199,11 @@ impl Registry {
         self.open_output(&settings).or_else(|problem| go_on_without_output(problem, true))
     }
 
+    /// Those in force, or last in force.
+    pub fn settings(&self) -> Option<&Settings> {
+        self.settings.as_ref()
+    }
+
     pub fn summary(&self) -> Summary {
         let path = |output: &Option<Output>| output.as_ref().map(|output| output.path().to_owned());
         let flavor = self.settings.as_ref().map(|settings| settings.flavor);

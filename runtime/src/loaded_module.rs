@@ -1,4 +1,4 @@
-//! The loaded program or library that holds the evaluator, for the planner to read.
+//! The loaded program or library that holds the evaluator, for reading its machine code.
 
 use std::ops::Range;
 

@@ -1,0 +1,164 @@
+//! The one line that names a better perf command, when the automatic choice costs the user something.
+//!
+//! It is not a [`Problem`](crate::problem::Problem): nothing has gone wrong, and a later failure must
+//! still get its own line. It is printed once for each run of perf, however many interpreters that
+//! starts. The first to print it leaves an empty file that is named after perf's process.
+
+use std::fs::OpenOptions;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::process::{Process, read_text};
+use super::recorder::Recorder;
+use crate::settings::{Backend, ModeReason, Settings};
+use crate::stderr;
+
+/// A longer command is described rather than repeated.
+const LONGEST_COMMAND: usize = 1000;
+const USER_CALLCHAINS: &str = "--user-callchains";
+const CAP_SYS_ADMIN: u64 = 1 << 21;
+const CAP_PERFMON: u64 = 1 << 38;
+
+/// Whether this process has considered giving advice.
+static HAS_TRIED: AtomicBool = AtomicBool::new(false);
+
+/// Call this once names are on.
+pub fn advise_at_activation(settings: &Settings) {
+    let cost = match settings.mode_reason {
+        ModeReason::NoFramePointers => {
+            "this interpreter has no frame pointers, so perf's -g finds no callers and shows only \
+             the running Python function. To see its callers"
+        }
+        ModeReason::JitDumpWithoutCallers => {
+            "a jitdump gives Python names only among a sample's callers, and this perf command finds \
+             none. To get names from `perf inject --jit`"
+        }
+        _ => return,
+    };
+    advise(cost, settings);
+}
+
+/// Call this when flat mode has made enough copies to slow the program.
+pub fn advise_on_slowness(settings: &Settings) {
+    if settings.mode_reason == ModeReason::NoCallGraph {
+        let cost = "without a call graph, Python names need flat mode, which slows a program with \
+                    this many busy functions. To run faster and see callers";
+        advise(cost, settings);
+    }
+}
+
+fn advise(cost: &str, settings: &Settings) {
+    if HAS_TRIED.swap(true, Relaxed) {
+        return;
+    }
+    let Some(recorder) = Recorder::of_this_process() else { return };
+    if !reaches_the_user(&recorder.process) || !is_first(&recorder.process, &settings.directory) {
+        return;
+    }
+    let options = better_options(recorder, settings.flavor.backend);
+    let remedy = match better_command(recorder, &options, settings) {
+        Some(command) => format!("run: {command}"),
+        None => format!("add these after perf record's options: {}", options.join(" ")),
+    };
+    stderr::write(format!("perftramp: {cost}, {remedy}\n").as_bytes());
+}
+
+/// A program that captures its child's stderr must not find our advice there. `sudo` gives its command
+/// a terminal of its own.
+fn reaches_the_user(perf: &Process) -> bool {
+    perf.shares_our_stderr() != Some(false) || io::stderr().is_terminal()
+}
+
+fn is_first(perf: &Process, directory: &Path) -> bool {
+    let path = directory.join(format!("perftramp-{}-{}.advised", perf.id, perf.start_time));
+    let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+    !created.is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
+}
+
+fn better_options(recorder: &Recorder, backend: Backend) -> Vec<&'static str> {
+    let names_a_clock = recorder.recording.is_some_and(|recording| recording.names_a_clock);
+    let mut options = match backend {
+        Backend::Map => vec!["--call-graph", "dwarf,2048"],
+        Backend::JitDump if names_a_clock => vec!["--call-graph", "dwarf"],
+        Backend::JitDump => vec!["-k", "1", "--call-graph", "dwarf"],
+    };
+    let mut perf_words =
+        recorder.words.iter().take(recorder.recording.map_or(0, |it| it.options_end));
+    if needs_user_callchains(&recorder.process) && !perf_words.any(|it| it == USER_CALLCHAINS) {
+        options.push(USER_CALLCHAINS);
+    }
+    options
+}
+
+/// Recent kernels refuse a call graph that includes the kernel to a user who may not sample the kernel.
+/// The option came with perf 5.3, and older kernels do not need it.
+fn needs_user_callchains(perf: &Process) -> bool {
+    let setting = |name: &str| read_text(&format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    let is_open_to_all = setting("perf_event_paranoid").trim().parse().is_ok_and(|it: i32| it < 2);
+    let is_privileged =
+        perf.capabilities().is_some_and(|it| it & (CAP_SYS_ADMIN | CAP_PERFMON) != 0);
+    let release = setting("osrelease");
+    let version: Vec<u32> = release.split('.').take(2).map_while(|it| it.parse().ok()).collect();
+    let is_old_kernel = matches!(version[..], [major, minor] if (major, minor) < (5, 3));
+    !(is_open_to_all || is_privileged || is_old_kernel)
+}
+
+/// The user's own command with `options` added, if it fits on one line. They come last, and so win.
+fn better_command(recorder: &Recorder, options: &[&str], settings: &Settings) -> Option<String> {
+    let (perf, command) = recorder.words.split_at_checked(recorder.recording?.options_end)?;
+    let sudo = sudo_words(recorder);
+    let mut variables = recorder.process.environment();
+    variables.retain(|(name, value)| {
+        switches_names_on(name, value) && !sudo.contains(&format!("{name}={value}"))
+    });
+    // perf cannot unwind through a trampoline without an image.
+    let needs_image = !settings.flavor.image && settings.flavor.backend == Backend::Map;
+
+    let mut words: Vec<_> =
+        variables.iter().map(|(name, value)| format!("{name}={}", quote(value))).collect();
+    words.extend(sudo.iter().map(|word| quote(word)));
+    if needs_image {
+        words.retain(|word| !word.starts_with("PERFTRAMP_IMAGE="));
+        words.push("PERFTRAMP_IMAGE=1".into());
+    }
+    words.extend(perf.iter().map(|word| quote(word)));
+    words.extend(options.iter().map(|word| quote(word)));
+    words.extend(command.iter().map(|word| quote(word)));
+    let is_untypeable = |it: char| it.is_control() || it == char::REPLACEMENT_CHARACTER;
+    Some(words.join(" ")).filter(|it| it.len() <= LONGEST_COMMAND && !it.contains(is_untypeable))
+}
+
+/// Whether the user may have set this variable for the one command, to get names.
+fn switches_names_on(name: &str, value: &str) -> bool {
+    match name {
+        "PYTHONPERFSUPPORT" | "PYTHON_PERF_JIT_SUPPORT" => true,
+        // As `perftramp run` sets them.
+        "LD_PRELOAD" => value.contains("_preload.so") || value.contains("_native.so"),
+        "LD_LIBRARY_PATH" => value.ends_with("/perftramp"),
+        "ASAN_OPTIONS" => value.ends_with("verify_asan_link_order=0"),
+        _ => name.starts_with("PERFTRAMP_"),
+    }
+}
+
+/// If `sudo` started perf, the words that came before perf's own.
+fn sudo_words(recorder: &Recorder) -> Vec<String> {
+    let sudo = recorder.process.parent().filter(|parent| parent.name == "sudo");
+    let mut words = sudo.map(|sudo| sudo.command_line()).unwrap_or_default();
+    // The first word may differ, as where `perf` is a script that runs the real program.
+    let is_of_perf = words.ends_with(recorder.words.get(1..).unwrap_or_default());
+    words.truncate(if is_of_perf { words.len().saturating_sub(recorder.words.len()) } else { 0 });
+    words
+}
+
+/// For a POSIX shell.
+fn quote(word: &str) -> String {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "%+,-./:=@_".contains(it);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}

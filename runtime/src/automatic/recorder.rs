@@ -1,0 +1,66 @@
+//! Finding the `perf record` that started this process, directly or through other programs.
+
+use std::sync::OnceLock;
+
+use super::call_graph::Method;
+use super::command_line::{self, CommandLine, Recording};
+use super::process::{Process, read_text};
+
+/// The ancestors are searched only once. A program may activate for every request that it serves, and
+/// perf goes on recording a daemon that has left its ancestors. A forked child inherits the result.
+static FOUND: OnceLock<Option<Recorder>> = OnceLock::new();
+
+pub struct Recorder {
+    pub process: Process,
+    pub words: Vec<String>,
+    /// `None` if the options were not understood.
+    pub recording: Option<Recording>,
+}
+
+impl Recorder {
+    /// The nearest one, if it has not ended.
+    pub fn of_this_process() -> Option<&'static Self> {
+        if FOUND.get().is_none() {
+            // If even this cannot be read, as when descriptors have run out, a later call tries again.
+            let found = Process::current()?.ancestors().find_map(Self::from_process);
+            _ = FOUND.set(found);
+        }
+        FOUND.get()?.as_ref().filter(|recorder| recorder.process.still_exists())
+    }
+
+    fn from_process(process: Process) -> Option<Self> {
+        // Reading a command line waits for that process's memory lock, so read as few as possible.
+        if !command_line::may_be_perf(&process.name) {
+            return None;
+        }
+        let words = process.command_line();
+        let borrowed: Vec<_> = words.iter().map(String::as_str).collect();
+        let recording = match command_line::parse(&borrowed, || configured_method(&process)) {
+            CommandLine::Unrelated => return None,
+            CommandLine::NotUnderstood => None,
+            CommandLine::Record(recording) => Some(recording),
+        };
+        Some(Self { process, words, recording })
+    }
+}
+
+/// Reads the configuration files that `perf` has read.
+fn configured_method(perf: &Process) -> Option<Method> {
+    let environment = perf.environment();
+    let variable = |name| environment.iter().find(|it| it.0 == name).map(|it| it.1.as_str());
+    let is_off = |name| {
+        variable(name)
+            .is_none_or(|it| ["", "0", "no", "false", "off"].contains(&&*it.to_lowercase()))
+    };
+    let paths = match variable("PERF_CONFIG") {
+        Some(path) if path.starts_with('/') => [Some(path.to_owned()), None],
+        Some(path) => [Some(format!("/proc/{}/cwd/{path}", perf.id)), None],
+        None => [
+            is_off("PERF_CONFIG_NOSYSTEM").then(|| "/etc/perfconfig".to_owned()),
+            variable("HOME")
+                .filter(|_| is_off("PERF_CONFIG_NOGLOBAL"))
+                .map(|home| format!("{home}/.perfconfig")),
+        ],
+    };
+    Method::configured_in(paths.iter().flatten().filter_map(|path| read_text(path)))
+}
