@@ -15,37 +15,60 @@
 #endif
 
 typedef PyObject *(*Evaluator)(void *, void *, void *);
-static Evaluator found;
+/* There are two such tools. A function that takes no number means the first. */
+static Evaluator found[2];
 static long frames;
-static int passes_on;
+static int passes_on = 1;
+/* Python code to run before each frame is passed on, as a debugger has. */
+static PyObject *callback;
+static int in_callback;
 
-static PyObject *hook(void *first, void *second, void *third) {
+static PyObject *evaluate(int tool, void *first, void *second, void *third) {
     frames++;
-    return (passes_on ? found : (Evaluator)_PyEval_EvalFrameDefault)(first, second, third);
+    if (callback && !in_callback && !PyErr_Occurred()) {
+        in_callback = 1;
+        PyObject *result = PyObject_CallObject(callback, NULL);
+        in_callback = 0;
+        if (!result)
+            return NULL;
+        Py_DECREF(result);
+    }
+    return (passes_on ? found[tool] : (Evaluator)_PyEval_EvalFrameDefault)(first, second, third);
 }
+
+static PyObject *hook(void *first, void *second, void *third) { return evaluate(0, first, second, third); }
+static PyObject *second_hook(void *first, void *second, void *third) { return evaluate(1, first, second, third); }
 
 static PyObject *pass_on(PyObject *module, PyObject *value) {
     passes_on = PyObject_IsTrue(value);
     Py_RETURN_NONE;
 }
 
-static PyObject *install(PyObject *module, PyObject *unused) {
-    found = (Evaluator)GET_HOOK();
-    passes_on = 1;
-    SET_HOOK((_PyFrameEvalFunction)hook);
+static PyObject *set_callback(PyObject *module, PyObject *value) {
+    Py_INCREF(value);
+    callback = value == Py_None ? NULL : value;
+    Py_RETURN_NONE;
+}
+
+static PyObject *install(PyObject *module, PyObject *arguments) {
+    int tool = PyTuple_Size(arguments) && PyObject_IsTrue(PyTuple_GetItem(arguments, 0));
+    found[tool] = (Evaluator)GET_HOOK();
+    SET_HOOK((_PyFrameEvalFunction)(tool ? second_hook : hook));
     Py_RETURN_NONE;
 }
 
 /* As most tools do it: whoever is first now. */
-static PyObject *uninstall(PyObject *module, PyObject *unused) {
-    SET_HOOK((_PyFrameEvalFunction)found);
+static PyObject *uninstall(PyObject *module, PyObject *arguments) {
+    int tool = PyTuple_Size(arguments) && PyObject_IsTrue(PyTuple_GetItem(arguments, 0));
+    SET_HOOK((_PyFrameEvalFunction)found[tool]);
     Py_RETURN_NONE;
 }
 
 static PyObject *first(PyObject *module, PyObject *unused) {
     Evaluator now = (Evaluator)GET_HOOK();
     int is_default = now == (Evaluator)_PyEval_EvalFrameDefault;
-    return PyUnicode_FromString(now == hook ? "other" : is_default ? "default" : "perftramp");
+    int is_other = now == hook || now == second_hook;
+    return PyUnicode_FromString(is_other ? "other" : is_default ? "default" : "perftramp");
 }
 
 static PyObject *count(PyObject *module, PyObject *unused) { return PyLong_FromLong(frames); }
@@ -96,8 +119,9 @@ static PyObject *errno_after(PyObject *module, PyObject *function) {
 }
 
 static PyMethodDef methods[] = {
-    {"install", install, METH_NOARGS},
-    {"uninstall", uninstall, METH_NOARGS},
+    {"install", install, METH_VARARGS},
+    {"uninstall", uninstall, METH_VARARGS},
+    {"set_callback", set_callback, METH_O},
     {"pass_on", pass_on, METH_O},
     {"first", first, METH_NOARGS},
     {"count", count, METH_NOARGS},

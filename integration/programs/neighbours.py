@@ -1,11 +1,14 @@
 """Other tools in the process. Each check starts with names off, and gets the back end."""
 
 import gc
+import itertools
 import os
+import random
+import signal
 import sys
 
 import perftramp
-from checks import new_function, run_named
+from checks import new_function, raises, run_named
 
 
 def both_see(name):
@@ -93,6 +96,86 @@ def later_hook_passes_only_some_frames_on(backend):
     hooks.uninstall()
     new_function("unnamed")()
     assert hooks.first() == "default"
+
+
+def debugger_callback():
+    """A function that compiles and runs new code each time, as a debugger's hook does."""
+    numbers = itertools.count()
+    return lambda: new_function(f"in_debugger_{next(numbers) % 50}")()
+
+
+def mode_changes_behind_a_debugger(backend):
+    import hooks
+
+    perftramp.activate(backend, mode="mixed")
+    hooks.install()
+    hooks.set_callback(debugger_callback())
+    perftramp.activate(mode="deep")
+    perftramp.activate(backend)
+    new_function("named")()
+
+
+def exception_during_the_trial_frame(backend):
+    """Behind another hook, is_active() evaluates a frame, in which a signal handler can run."""
+    import hooks
+
+    def interrupt():
+        if sys._getframe(1).f_code.co_name == "is_active":
+            if "_library" in sys._getframe(1).f_code.co_filename and next(calls) == 1:
+                os.kill(os.getpid(), signal.SIGUSR1)
+
+    calls = itertools.count()
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit("from the handler"))
+    perftramp.activate(backend)
+    hooks.install()
+    hooks.set_callback(interrupt)
+    with raises(SystemExit, "from the handler"):
+        perftramp.is_active()
+        for _ in range(10):
+            new_function("waiting")()
+    new_function("named")()
+
+
+def random_switches(seed):
+    """Two other tools and perftramp come and go in any order, at any depth."""
+    import hooks
+
+    chance, installed = random.Random(int(seed)), []
+
+    def toggle(tool):
+        if tool in installed:
+            # A tool that is removed from under a later one takes that one's hook out too.
+            del installed[installed.index(tool) :]
+            hooks.uninstall(tool)
+        else:
+            installed.append(tool)
+            hooks.install(tool)
+
+    def activate():
+        mode = chance.choice(["mixed", "deep", "flat"])
+        backend = chance.choice(["perf", "perf_jit"]) if mode == "mixed" else "perf"
+        perftramp.activate(backend, mode=mode, lines=mode == "deep" and chance.random() < 0.5)
+        status = perftramp.status()
+        assert (status["active"], status["mode"]) == (True, mode), status
+        new_function(f"after_activation_{next(numbers)}")()
+        assert perftramp.status()["names"] > status["names"]
+
+    def descend(steps):
+        chance.choice(actions)()
+        assert new_function("double", body="return sum(2 for _ in range(21))")() == 42
+        return descend(steps - 1) if steps else None
+
+    numbers = itertools.count()
+    actions = [
+        *[activate] * 3,
+        *[lambda: toggle(chance.randrange(2))] * 3,
+        perftramp.deactivate,
+        lambda: hooks.pass_on(chance.random() < 0.7),
+        lambda: hooks.set_callback(chance.choice([None, debugger_callback()])),
+    ]
+    for _ in range(60):
+        descend(chance.randrange(10))
+    return next(numbers)
 
 
 def co_extra(backend):

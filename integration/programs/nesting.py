@@ -1,6 +1,7 @@
 """Calls functions of every kind of nesting. With "late", names come on after all are defined."""
 
 import functools
+import gc
 import sys
 import types
 
@@ -56,6 +57,8 @@ exec("class Big:\n" + "".join(f"    def m{number}(self): pass\n" for number in r
 
 def main():
     if "late" in sys.argv:
+        if "frozen" in sys.argv and hasattr(gc, "freeze"):
+            gc.freeze()
         sys.activate_stack_trampoline("perf")
 
     def defined_by_a_running_frame():

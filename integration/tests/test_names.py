@@ -27,10 +27,10 @@ CALLED = {
 DEFINING = {"<module>", "Outer", "Outer.Inner", "decorator", "main", "Big", "<genexpr>"}
 
 
-@pytest.mark.parametrize("when", ["early", "late"])
+@pytest.mark.parametrize("when", ["early", "late", "late frozen"])
 def test_names_are_qualified(lab, python, when):
     script = PROGRAMS / "nesting.py"
-    done = lab.run(python, script, when, env=MAP.env if when == "early" else {})
+    done = lab.run(python, script, *when.split(), env=MAP.env if when == "early" else {})
     names = names_in_output(lab, MAP, done.pid)
     found = set(qualnames(it for it in names if it.endswith(str(script)) or "::Big" in it))
     assert found == (CALLED | DEFINING if when == "early" else CALLED)

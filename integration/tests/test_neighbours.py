@@ -13,10 +13,14 @@ DEBUGGED = PROGRAMS / "debugged.py"
 PACKAGES = ("coverage", "debugpy", "gevent")
 
 
-def run_check(lab, python, version, setup, check):
+def with_other_tools(version):
     path = f"{PROGRAMS}:{compiled(PROGRAMS / 'hooks.c', version).parent}"
     # The debug allocator catches any block of ours that CPython misreads or frees wrongly.
-    env = {**setup.settings, "PYTHONPATH": path, "PYTHONMALLOC": "debug"}
+    return {"PYTHONPATH": path, "PYTHONMALLOC": "debug"}
+
+
+def run_check(lab, python, version, setup, check):
+    env = {**setup.settings, **with_other_tools(version)}
     done = lab.run(python, PROGRAMS / "neighbours.py", check, setup.backend, env=env)
     assert done.err == ""
     return [
@@ -32,6 +36,8 @@ def run_check(lab, python, version, setup, check):
         "later_hook",
         "later_hook_leaves_last",
         "later_hook_passes_only_some_frames_on",
+        "mode_changes_behind_a_debugger",
+        "exception_during_the_trial_frame",
         "no_index_left",
         "sub_interpreter",
         "profilers",
@@ -44,6 +50,14 @@ def run_check(lab, python, version, setup, check):
 def test_both_work(lab, python, version, setup, check):
     names = run_check(lab, python, version, setup, check)
     assert "named" in names and "unnamed" not in names
+
+
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.long)])
+def test_hooks_modes_and_switches_work_in_any_order(lab, python, version, seeds):
+    for seed in seeds:
+        program = [python, PROGRAMS / "neighbours.py", "random_switches", seed]
+        done = lab.run(*program, env=with_other_tools(version))
+        assert done.result > 50 and done.err == ""
 
 
 def test_co_extra_is_shared(lab, python, version, setup):

@@ -61,6 +61,16 @@ impl<'a, M: Memory> Object<'a, M> {
         Some(object)
     }
 
+    /// What the loader has added to the addresses in the file.
+    pub fn bias(&self) -> u64 {
+        self.bias
+    }
+
+    /// The value at `address`, if that lies in one of its segments.
+    pub fn read<T: Pod>(&self, address: u64) -> Option<T> {
+        self.contains(address).then(|| self.item(address, 0))?
+    }
+
     /// Its loaded segments.
     pub fn segments(&self) -> impl Iterator<Item = Segment> {
         self.headers().filter(|it| it.p_type.get(ENDIAN) == elf::PT_LOAD).map(|header| {

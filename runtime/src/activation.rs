@@ -1,6 +1,7 @@
 //! Switching names on and off, and saying how things stand. Every entry point comes through here.
 
 use crate::cpython::{self, Code, Python, RawObject, Value};
+use crate::hook::Trial;
 use crate::problem::{self, Kind, Problem};
 use crate::registry::{self, Insist, Registry, Summary};
 use crate::settings::{Mode, Request, Settings};
@@ -17,15 +18,27 @@ pub struct Status {
 
 /// An explicit activation. On failure nothing has changed, and nothing is printed.
 pub fn activate(py: Python, request: Request) -> Result<(), Problem> {
-    let result = problem::unless_failed(|| switch_on(py, request, Insist::OnEveryFile));
+    let attempt = || switch_on(py, request, Insist::OnEveryFile, Trial::RunEmptyFrame);
+    let result = problem::unless_failed(attempt).inspect(|()| problem::set_printing(true));
     problem::announce();
     result.map(|()| advise())
+}
+
+/// Activation by `perftramp attach`, at a moment that the program has not chosen. It runs no Python
+/// code, and from now on nothing is printed: the command reports problems instead.
+pub fn activate_from_outside(py: Python, request: Request) -> Result<(), Problem> {
+    problem::unless_failed(|| {
+        problem::forget_all();
+        problem::set_printing(false);
+        switch_on(py, request, Insist::OnEveryFile, Trial::Skip)
+    })
 }
 
 /// Activation by a switch at start-up. A failure is one line on stderr.
 pub fn start(py: Python, request: Request) {
     if py.in_main_interpreter()
-        && hook::or_give_up(py, switch_on(py, request, Insist::OnNames)).is_some()
+        && hook::or_give_up(py, switch_on(py, request, Insist::OnNames, Trial::RunEmptyFrame))
+            .is_some()
     {
         advise();
     }
@@ -38,15 +51,20 @@ fn advise() {
     }
 }
 
-fn switch_on(py: Python, request: Request, insist: Insist) -> Result<(), Problem> {
-    if !py.in_main_interpreter() {
-        return Err(Problem::new(Kind::Interpreter, IN_SUB_INTERPRETER));
-    }
+pub fn require_main_interpreter(py: Python) -> Result<(), Problem> {
+    let is_main = py.in_main_interpreter();
+    is_main.then_some(()).ok_or_else(|| Problem::new(Kind::Interpreter, IN_SUB_INTERPRETER))
+}
+
+fn switch_on(py: Python, request: Request, insist: Insist, trial: Trial) -> Result<(), Problem> {
+    require_main_interpreter(py)?;
     py.check_hook_place()?;
     stderr::remember();
     allocator::forget_shortage();
     let mut settings = Settings::read(request, |flavor| automatic::choose_mode(py, flavor))?;
-    cpython::expect_unseen_code(py);
+    // This can run Python code, which must not happen while the mode is changing.
+    let was_reachable = hook::is_reachable(py, trial);
+    cpython::expect_unseen_code();
     hook::notice_fork(py);
     if settings.flavor.lines && settings.flavor.mode != Mode::Deep {
         let text = "line numbers need deep mode; set PERFTRAMP_MODE=deep, and record with \
@@ -55,7 +73,7 @@ fn switch_on(py: Python, request: Request, insist: Insist) -> Result<(), Problem
         settings.flavor.lines = false;
     }
     let tag = registry::lock()?.select(py, settings, insist)?;
-    hook::switch_on(py, tag)
+    hook::switch_on(py, tag, was_reachable)
 }
 
 pub fn deactivate(py: Python) {
@@ -66,7 +84,18 @@ pub fn deactivate(py: Python) {
 
 pub fn why_off(py: Python) -> Option<String> {
     hook::notice_fork(py);
-    if py.in_main_interpreter() { hook::why_off(py) } else { Some(IN_SUB_INTERPRETER.into()) }
+    if py.in_main_interpreter() {
+        hook::why_off(py, Trial::RunEmptyFrame)
+    } else {
+        Some(IN_SUB_INTERPRETER.into())
+    }
+}
+
+/// The settings in force, if names are enabled. Unlike [`status`], this runs no Python code.
+pub fn settings_in_force(py: Python) -> Result<Option<Settings>, Problem> {
+    hook::notice_fork(py);
+    let is_enabled = hook::why_off(py, Trial::Skip).is_none();
+    Ok(registry::lock()?.summary().settings.filter(|_| is_enabled))
 }
 
 pub fn status(py: Python) -> Result<Status, Problem> {

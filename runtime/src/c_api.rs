@@ -8,7 +8,7 @@ use std::fmt::Display;
 use perfmap_writer::Entry;
 
 use crate::cpython::Python;
-use crate::problem::{Kind, Problem};
+use crate::problem::{self, Kind, Problem};
 use crate::settings::{Backend, Request};
 use crate::{activation, files, loaded};
 
@@ -86,23 +86,30 @@ exported! {
     }
 }
 
+/// The text of the reply is the back end and the mode on one line, and then a line for each problem.
 fn serve(words: &[&[u8]]) -> Result<(c_int, String), Problem> {
     let py = Python::of_this_thread()?;
-    let was_on = activation::why_off(py).is_none();
+    activation::require_main_interpreter(py)?;
+    let was_on = activation::settings_in_force(py)?.is_some();
+    let problems = || problem::noted().iter().flat_map(|line| ["\n", line]).collect::<String>();
     match words {
         [b"off"] => {
             activation::deactivate(py);
-            Ok((was_on.into(), String::new()))
+            Ok((was_on.into(), problems()))
         }
         [b"on", variables @ ..] => {
+            let request = Request { variables, ..Request::of(Backend::Map) };
             if !was_on {
-                let request = Request { variables, ..Request::of(Backend::Map) };
                 let backend = Backend::asked_for(|name| request.given(name));
-                activate(Request { backend: backend.unwrap_or(Backend::Map), ..request })?;
+                activation::move_in(py);
+                let request = Request { backend: backend.unwrap_or(Backend::Map), ..request };
+                activation::activate_from_outside(py, request)?;
             }
-            let flavor = activation::status(py)?.summary.settings.map(|it| it.flavor);
+            let flavor = activation::settings_in_force(py)?.map(|it| it.flavor);
             let words = flavor.map(|it| format!("{} {}", it.backend.word(), it.mode.word()));
-            Ok(((!was_on).into(), words.unwrap_or_default()))
+            // The first release of the command does not ask, and would take them for part of the mode.
+            let problems = request.given("REPORT_PROBLEMS").filter(|_| !was_on).map(|_| problems());
+            Ok(((!was_on).into(), words.into_iter().chain(problems).collect()))
         }
         _ => {
             Err(Problem::new(Kind::Setting, "it holds another version of perftramp; use that one"))

@@ -101,11 +101,25 @@ impl Display for Problem {
 }
 
 /// A forked child inherits this, so a pool of workers does not repeat what its parent has said.
-static LOG: Mutex<Log> = Mutex::new(Log { noted: Vec::new(), announced: Vec::new() });
+static LOG: Mutex<Log> =
+    Mutex::new(Log { noted: Vec::new(), announced: Vec::new(), may_print: true });
 
 struct Log {
     noted: Vec<Problem>,
     announced: Vec<Topic>,
+    may_print: bool,
+}
+
+pub fn set_printing(may_print: bool) {
+    if let Some(mut log) = LOG.try_lock() {
+        log.may_print = may_print;
+    }
+}
+
+pub fn forget_all() {
+    if let Some(mut log) = LOG.try_lock() {
+        log.noted.clear();
+    }
 }
 
 pub fn noted() -> Vec<String> {
@@ -124,7 +138,7 @@ pub fn unless_failed<T>(attempt: impl FnOnce() -> Result<T, Problem>) -> Result<
 
 pub fn announce() {
     let Some(mut log) = LOG.try_lock() else { return };
-    let Log { noted, announced } = &mut *log;
+    let Log { noted, announced, may_print: true } = &mut *log else { return };
     for problem in noted.iter().rev() {
         if problem.topic != Topic::Unannounced && !announced.contains(&problem.topic) {
             announced.push(problem.topic);

@@ -1,35 +1,25 @@
 //! The interpreter's functions, looked up by name. The library is not linked to libpython, which many
 //! interpreters lack, and it must load into every version.
 
-use std::ffi::{CStr, c_char, c_int, c_longlong, c_void};
-use std::mem::transmute_copy;
+use std::ffi::{CStr, c_char, c_int, c_longlong, c_ulong, c_void};
 
 use super::Evaluator;
+use super::exports::Exports;
 
 /// A `PyObject *`, possibly null.
 pub type RawObject = *mut c_void;
 
-/// The object that exports this holds the interpreter.
-pub const MARK: &str = "Py_GetVersion";
-
+/// Looks up one symbol of the running interpreter.
+///
 /// # Safety
 /// `T` is pointer-sized, and is the type of the symbol's address.
 pub unsafe fn find<T>(name: &CStr) -> Option<T> {
-    // SAFETY: `name` is a C string.
-    let mut address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
-    if address.is_null() {
-        // SAFETY: this only clears the error, which is not the host's to find.
-        unsafe { libc::dlerror() };
-        // The host may have loaded libpython with RTLD_LOCAL.
-        address = crate::loaded::beside(MARK, name.to_str().ok()?)? as *mut c_void;
-    }
-    // SAFETY: by the caller's promise.
-    Some(unsafe { transmute_copy(&address) })
+    // SAFETY: the caller promises the type.
+    unsafe { Exports::of_running_interpreter().find(name) }
 }
 
 pub fn exports(name: &CStr) -> bool {
-    // SAFETY: any address is a `usize`.
-    unsafe { find::<usize>(name) }.is_some()
+    Exports::of_running_interpreter().has(name)
 }
 
 pub fn version() -> Option<&'static CStr> {
@@ -52,14 +42,15 @@ macro_rules! api {
             /// Fails with the name of a missing symbol.
             pub fn load() -> Result<Self, &'static CStr> {
                 let name = |text: &'static str| CStr::from_bytes_until_nul(text.as_bytes()).unwrap_or_default();
+                let exports = Exports::of_running_interpreter();
                 Ok(Self {
                     $($name: {
                         let name = name(concat!(stringify!($name), "\0"));
                         // SAFETY: the types below are those of CPython's headers.
-                        unsafe { find(name) }.ok_or(name)?
+                        unsafe { exports.find(name) }.ok_or(name)?
                     },)*
                     // SAFETY: as above.
-                    $($extra: unsafe { find(name(concat!(stringify!($extra), "\0"))) },)*
+                    $($extra: unsafe { exports.find(name(concat!(stringify!($extra), "\0"))) },)*
                 })
             }
         }
@@ -72,16 +63,20 @@ api! {
         PyAsyncGen_Type: usize,
         PyBaseObject_Type: usize,
         PyBytes_Type: usize,
+        PyCFunction_Type: usize,
         PyCode_Type: usize,
         PyCoro_Type: usize,
         PyFunction_Type: usize,
         PyGen_Type: usize,
+        PyModule_Type: usize,
         PyTuple_Type: usize,
         PyType_Type: usize,
         PyUnicode_Type: usize,
         _Py_NoneStruct: usize,
 
         _PyEval_EvalFrameDefault: Evaluator,
+        Py_AddPendingCall: unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void) -> c_int,
+        Py_CompileStringExFlags: unsafe extern "C" fn(*const c_char, *const c_char, c_int, *mut c_void, c_int) -> RawObject,
         Py_DecRef: unsafe extern "C" fn(RawObject),
         Py_IncRef: unsafe extern "C" fn(RawObject),
         PyArg_ParseTuple: unsafe extern "C" fn(RawObject, *const c_char, ...) -> c_int,
@@ -92,7 +87,8 @@ api! {
         PyDict_SetItemString: unsafe extern "C" fn(RawObject, *const c_char, RawObject) -> c_int,
         PyErr_Fetch: unsafe extern "C" fn(*mut RawObject, *mut RawObject, *mut RawObject),
         PyErr_Restore: unsafe extern "C" fn(RawObject, RawObject, RawObject),
-        PyImport_ImportModule: unsafe extern "C" fn(*const c_char) -> RawObject,
+        PyEval_EvalCode: unsafe extern "C" fn(RawObject, RawObject, RawObject) -> RawObject,
+        PyImport_GetModuleDict: unsafe extern "C" fn() -> RawObject,
         PyInterpreterState_Head: unsafe extern "C" fn() -> *mut c_void,
         PyInterpreterState_Next: unsafe extern "C" fn(*mut c_void) -> *mut c_void,
         PyInterpreterState_ThreadHead: unsafe extern "C" fn(*mut c_void) -> *mut c_void,
@@ -103,12 +99,11 @@ api! {
         PyLong_FromSize_t: unsafe extern "C" fn(usize) -> RawObject,
         PyMem_Malloc: unsafe extern "C" fn(usize) -> *mut c_void,
         PyModule_Create2: unsafe extern "C" fn(*mut c_void, c_int) -> RawObject,
+        PyModule_GetDict: unsafe extern "C" fn(RawObject) -> RawObject,
         PyObject_CallMethod: unsafe extern "C" fn(RawObject, *const c_char, *const c_char, ...) -> RawObject,
-        PyObject_CallObject: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
-        PyObject_GetAttrString: unsafe extern "C" fn(RawObject, *const c_char) -> RawObject,
-        PyRun_StringFlags: unsafe extern "C" fn(*const c_char, c_int, RawObject, RawObject, *mut c_void) -> RawObject,
         PyThreadState_Get: unsafe extern "C" fn() -> *mut c_void,
         PyThreadState_Next: unsafe extern "C" fn(*mut c_void) -> *mut c_void,
+        PyThreadState_SetAsyncExc: unsafe extern "C" fn(c_ulong, RawObject) -> c_int,
         PyType_IsSubtype: unsafe extern "C" fn(usize, usize) -> c_int,
         PyUnicode_DecodeFSDefaultAndSize: unsafe extern "C" fn(*const u8, isize) -> RawObject,
         PyUnicode_GetLength: unsafe extern "C" fn(RawObject) -> isize,

@@ -23,8 +23,7 @@ impl Code {
         self.0.raw().addr()
     }
 
-    /// The name under which perf shows this code; `None` if there is no memory for it. The caller
-    /// must own a reference, as a frame does: before 3.11 this may run Python code.
+    /// The name under which perf shows this code; `None` if there is no memory for it.
     pub fn name(self) -> Option<Name> {
         let mut name = Name::start()?;
         match self.0.py.layout().qualname {

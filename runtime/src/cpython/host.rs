@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 
 use super::api::{self, find};
 use super::object::Owned;
-use super::{Method, Python, RawObject};
+use super::{Method, Object, Python, RawObject};
 use crate::loaded;
 use crate::problem::{Kind, Problem};
 
@@ -34,7 +34,8 @@ struct BuiltIn {
 /// # Safety
 /// The interpreter's object is relocated, and no other thread is changing its table of modules.
 pub unsafe fn intercept_start(ours: ModuleInitialiser) -> Option<usize> {
-    let table = loaded::beside(api::MARK, "PyImport_Inittab")? as *const *mut BuiltIn;
+    let table = loaded::beside(cpython_layout::INTERPRETER_SYMBOL, "PyImport_Inittab")?
+        as *const *mut BuiltIn;
     // SAFETY: the variable points to a writable array, which ends with a null name.
     unsafe {
         let mut module = table.read();
@@ -105,6 +106,20 @@ impl Python {
         }
     }
 
+    /// A function of a module that is imported already, unless the program has replaced it by its own.
+    fn builtin_function(self, module: &CStr, name: &CStr) -> Option<Object> {
+        let api = self.api();
+        // SAFETY: each function returns a borrowed reference or null, and runs no Python code.
+        unsafe {
+            let item = |dict, key: &CStr, class| {
+                Object::borrow(self, (api.PyDict_GetItemString)(dict, key.as_ptr()))
+                    .filter(|object| object.is_a(class))
+            };
+            let module = item((api.PyImport_GetModuleDict)(), module, api.PyModule_Type)?;
+            item((api.PyModule_GetDict)(module.raw()), name, api.PyCFunction_Type)
+        }
+    }
+
     /// Sets that mark, and has `in_child` called after `os.fork()`, from 3.7 on.
     pub fn move_in(self, in_child: unsafe extern "C" fn(RawObject, RawObject) -> RawObject) {
         type New = unsafe extern "C" fn(*const Method, RawObject, RawObject) -> RawObject;
@@ -112,16 +127,14 @@ impl Python {
         let api = self.api();
         // SAFETY: the types are those of CPython's headers, and each `own` takes a new reference or null.
         // CPython keeps a pointer to the method, so it is leaked.
-        self.shielded(|| unsafe {
+        self.without_side_effects(|| unsafe {
             let own = |raw| Owned::new(self, raw);
             let set = find::<unsafe extern "C" fn(*const c_char, RawObject) -> c_int>(
                 c"PySys_SetObject",
             )?;
             set(MOVED_IN.as_ptr(), api._Py_NoneStruct as RawObject);
 
-            let posix = own((api.PyImport_ImportModule)(c"posix".as_ptr()))?;
-            let register =
-                own((api.PyObject_GetAttrString)(posix.0.raw(), c"register_at_fork".as_ptr()))?;
+            let register = self.builtin_function(c"posix", c"register_at_fork")?;
             let method = Box::into_raw(Box::new(Method::new(c"perftramp_after_fork", in_child)));
             let callback = own(find::<New>(c"PyCFunction_NewEx")?(method, null_mut(), null_mut()))?;
             let none = own(find::<unsafe extern "C" fn(isize) -> RawObject>(c"PyTuple_New")?(0))?;
@@ -129,7 +142,7 @@ impl Python {
             let keyword = c"after_in_child".as_ptr();
             ((api.PyDict_SetItemString)(keywords.0.raw(), keyword, callback.0.raw()) == 0)
                 .then_some(())?;
-            own(find::<Call>(c"PyObject_Call")?(register.0.raw(), none.0.raw(), keywords.0.raw()))
+            own(find::<Call>(c"PyObject_Call")?(register.raw(), none.0.raw(), keywords.0.raw()))
                 .map(drop)
         });
     }

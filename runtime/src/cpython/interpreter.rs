@@ -1,16 +1,13 @@
 //! The main interpreter's frame evaluation hook.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
-use super::object::Owned;
 use super::{Python, layout};
 use crate::problem::Problem;
 
 /// A PEP 523 evaluator. Its arguments differ between versions, and we only pass them on: up to three
 /// words in, and an object out.
 pub type Evaluator = unsafe extern "C" fn(usize, usize, usize) -> usize;
-
-const PY_EVAL_INPUT: c_int = 258;
 
 impl Python {
     /// The interpreter that was made first, and so is last in the list.
@@ -91,20 +88,5 @@ impl Python {
                 (None, None) => {}
             }
         }
-    }
-
-    /// Evaluates a frame that does nothing.
-    pub fn run_empty_frame(self) {
-        let api = self.api();
-        // SAFETY: both return a new reference or null.
-        self.shielded(|| unsafe {
-            let globals = Owned::new(self, (api.PyDict_New)())?;
-            let (source, names) = (c"None".as_ptr(), globals.0.raw());
-            Owned::new(
-                self,
-                (api.PyRun_StringFlags)(source, PY_EVAL_INPUT, names, names, std::ptr::null_mut()),
-            )
-            .map(drop)
-        });
     }
 }

@@ -4,6 +4,8 @@
 mod api;
 mod bytecode;
 mod code;
+mod collector;
+mod exports;
 mod frame;
 mod generator;
 pub mod host;
@@ -15,6 +17,7 @@ mod note;
 mod object;
 mod qualname;
 mod subscripts;
+mod trial_frame;
 
 use std::ffi::CStr;
 use std::marker::PhantomData;

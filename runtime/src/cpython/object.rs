@@ -3,6 +3,7 @@
 
 use std::ptr::NonNull;
 
+use super::collector::Collector;
 use super::{Python, RawObject, layout};
 use crate::name::Text;
 
@@ -156,8 +157,14 @@ impl Drop for Owned {
 }
 
 impl Python {
+    /// Runs `work`, which may allocate objects but must call no Python code, so that the program cannot
+    /// tell: the garbage collector does not run, and a pending exception stays as it is.
+    pub(super) fn without_side_effects<T>(self, work: impl FnOnce() -> Option<T>) -> Option<T> {
+        self.with_exception_saved(|| Collector::find(self)?.while_disabled(work))
+    }
+
     /// Runs `work` with no exception pending, drops any that it raises, and puts back what was there.
-    pub(super) fn shielded<T>(self, work: impl FnOnce() -> T) -> T {
+    pub(super) fn with_exception_saved<T>(self, work: impl FnOnce() -> T) -> T {
         let [mut class, mut value, mut traceback] = [std::ptr::null_mut(); 3];
         // SAFETY: the three references are taken here and given back below.
         unsafe { (self.api().PyErr_Fetch)(&mut class, &mut value, &mut traceback) };

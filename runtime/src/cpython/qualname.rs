@@ -6,13 +6,13 @@
 //! defined while we were off is found by one walk over the heap's function objects, at the first name
 //! that we miss. If that fails too, the bare name is used.
 
-use std::ffi::c_void;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
 use super::bytecode::{Instruction, instructions};
+use super::collector::Collector;
 use super::layout::Qualname;
 use super::object::Owned;
 use super::{Code, Object, Python};
@@ -49,30 +49,19 @@ struct Table {
 unsafe impl Send for Table {}
 
 static TABLE: Mutex<Option<Table>> = Mutex::new(None);
-/// `gc.get_objects`, while a walk is owed.
-static LIST_OBJECTS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+/// Whether the heap may hold functions that are not in the table.
+static HAS_UNSEEN_CODE: AtomicBool = AtomicBool::new(false);
 
 /// Says that functions may have been defined without our seeing it.
-pub fn expect_unseen_code(py: Python) {
-    if let Qualname::Derived { .. } = py.layout().qualname {
-        let api = py.api();
-        // SAFETY: both return a new reference or null. An earlier one is not released, since it may
-        // belong to an interpreter that has been finalised.
-        py.shielded(|| unsafe {
-            if let Some(gc) = Owned::new(py, (api.PyImport_ImportModule)(c"gc".as_ptr())) {
-                LIST_OBJECTS.store(
-                    (api.PyObject_GetAttrString)(gc.0.raw(), c"get_objects".as_ptr()),
-                    Relaxed,
-                );
-            }
-        });
-    }
+pub fn expect_unseen_code() {
+    HAS_UNSEEN_CODE.store(true, Relaxed);
 }
 
 /// Appends the qualified name of `code` to `name`, and learns those of its children.
 pub fn push(code: Code, name: &mut Unfinished) -> Option<()> {
-    if code.is_function() && with_table(|table| table.get(code).is_none()) == Some(true) {
-        code.0.py.shielded(|| walk_heap(code.0.py));
+    let is_unknown = || with_table(|table| table.get(code).is_none()) == Some(true);
+    if code.is_function() && is_unknown() && HAS_UNSEEN_CODE.swap(false, Relaxed) {
+        walk_heap(code.0.py);
     }
     let found = with_table(|table| {
         table.learn_children(code, 0);
@@ -109,14 +98,11 @@ fn walk_heap(py: Python) -> Option<()> {
         return None;
     };
     let api = py.api();
-    // SAFETY: the static held a reference or null, and the call returns one.
-    let list = unsafe {
-        let list_objects = Owned::new(py, LIST_OBJECTS.swap(std::ptr::null_mut(), Relaxed))?;
-        Owned::new(py, (api.PyObject_CallObject)(list_objects.0.raw(), std::ptr::null_mut()))?
-    };
-    // SAFETY: the list keeps its items alive, and a function has both fields.
+    let collector = py.with_exception_saved(|| Collector::find(py))?;
+    // SAFETY: a function object has both fields. The table holds only bytes objects, which the
+    // collector does not track.
     let functions = || unsafe {
-        list.0.list_items().filter(|object| object.is_exactly(api.PyFunction_Type)).filter_map(
+        collector.objects().filter(|object| object.is_exactly(api.PyFunction_Type)).filter_map(
             |it| Some((Code::from_object(it.field(function_code)?)?, it.field(function_qualname)?)),
         )
     };

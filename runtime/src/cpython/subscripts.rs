@@ -29,10 +29,10 @@ static METHODS: Mutex<Methods> =
     Mutex::new(Methods { references: Vec::new(), next_version: u32::MAX });
 
 impl Python {
-    /// Finds the methods of all existing classes. This may run Python code.
+    /// Finds the methods of all existing classes.
     pub fn find_subscripts(self) {
         if self.loaded.bypasses_subscripts {
-            self.shielded(|| walk_classes(self));
+            self.without_side_effects(|| walk_classes(self));
         }
     }
 
@@ -66,14 +66,14 @@ impl Code {
 }
 
 impl Frame {
-    /// Call this when the frame has run. It may run Python code.
+    /// Call this when the frame has run.
     pub fn hook_new_subscript(self) {
         let py = self.py;
         // SAFETY: the layout says so, and the frame's caller has not cleared it yet.
         let names =
             py.layout().inlining.map(|it| unsafe { self.read::<RawObject>(it.frame_locals) });
         if let Some(names) = names.filter(|names| !names.is_null()) {
-            py.shielded(|| watch_method_in(py, names));
+            py.without_side_effects(|| watch_method_in(py, names));
         }
     }
 }
@@ -105,8 +105,8 @@ fn walk_classes(py: Python) -> Option<()> {
 /// `names` is a class's namespace, which its owner keeps alive.
 fn watch_method_in(py: Python, names: RawObject) -> Option<()> {
     let api = py.api();
-    // SAFETY: the lookup returns a borrowed reference, or null also for what is not a dict. Making the
-    // weak reference can run the collector, so we hold the function meanwhile.
+    // SAFETY: the lookup returns a borrowed reference, or null also for what is not a dict. The
+    // weak reference is a new reference or null.
     let (function, reference) = unsafe {
         let function =
             Object::borrow(py, (api.PyDict_GetItemString)(names, c"__getitem__".as_ptr()))?;

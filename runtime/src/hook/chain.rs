@@ -16,12 +16,13 @@ use crate::registry::Tag;
 
 /// Zero while we are off.
 static TAG: AtomicU32 = AtomicU32::new(0);
-/// The evaluator that we found, and put back when we leave.
-static FOUND: AtomicUsize = AtomicUsize::new(0);
-/// If `FOUND` had itself replaced us, what we had found before that; see [`through_replacer`].
-static FOUND_EARLIER: AtomicUsize = AtomicUsize::new(0);
-/// Whether some tool may hold a pointer to our hook.
-static JOINED: AtomicBool = AtomicBool::new(false);
+/// Each time that we install the hook in front of a tool that had replaced it, we get one more place in
+/// the chain. Each place has its own entry point, so that we can tell which one a tool has restored.
+const MOST_PLACES: usize = 7;
+/// For each place, the evaluator that we found there, and put back when we leave.
+static FOUND: [AtomicUsize; MOST_PLACES] = [const { AtomicUsize::new(0) }; MOST_PLACES];
+/// The number of places to which some tool may hold a pointer.
+static PLACES: AtomicUsize = AtomicUsize::new(0);
 /// Whether we have taken the hook out for the length of one call; see [`without_stack`].
 static ASIDE: AtomicBool = AtomicBool::new(false);
 /// Set by [`is_reachable`], and cleared when the hook is reached.
@@ -32,16 +33,37 @@ pub fn tag() -> Option<Tag> {
 }
 
 /// The evaluator that frames go on to.
-pub fn next() -> usize {
-    match FOUND_EARLIER.load(Relaxed) {
-        0 => FOUND.load(Relaxed),
-        _ => through_replacer as Evaluator as usize,
+pub fn next(py: Python) -> usize {
+    match found(last_place()).map(|found| found as usize) {
+        Some(found) if found != py.default_evaluator() as usize => {
+            through_other_tool as Evaluator as usize
+        }
+        _ => py.default_evaluator() as usize,
     }
 }
 
-fn load(evaluator: &AtomicUsize) -> Option<Evaluator> {
-    // SAFETY: these statics hold an evaluator or zero.
-    unsafe { std::mem::transmute::<usize, Option<Evaluator>>(evaluator.load(Relaxed)) }
+fn last_place() -> usize {
+    PLACES.load(Relaxed).saturating_sub(1)
+}
+
+fn found(place: usize) -> Option<Evaluator> {
+    // SAFETY: only `switch_on` stores to these statics, and it stores evaluators.
+    unsafe { std::mem::transmute::<usize, Option<Evaluator>>(FOUND.get(place)?.load(Relaxed)) }
+}
+
+/// The entry point of each place. All but the first only call the first.
+fn entry_points(py: Python) -> impl Iterator<Item = Evaluator> {
+    unsafe extern "C" fn later<const PLACE: usize>(a: usize, b: usize, c: usize) -> usize {
+        // This keeps the compiler from giving all places one address.
+        std::hint::black_box(PLACE);
+        // SAFETY: the interpreter calls an evaluator with the GIL held, and the arguments are its own.
+        unsafe {
+            Python::loaded().and_then(|py| arch::entry(py.layout())).map_or(0, |it| it(a, b, c))
+        }
+    }
+    let later: [Evaluator; MOST_PLACES - 1] =
+        [later::<1>, later::<2>, later::<3>, later::<4>, later::<5>, later::<6>];
+    arch::entry(py.layout()).into_iter().chain(later)
 }
 
 fn hook_is(py: Python, evaluator: Option<Evaluator>) -> bool {
@@ -49,15 +71,29 @@ fn hook_is(py: Python, evaluator: Option<Evaluator>) -> bool {
 }
 
 pub fn is_first(py: Python) -> bool {
-    hook_is(py, arch::entry(py.layout()))
+    let hook = py.hook().map(|hook| hook as usize);
+    let place = entry_points(py).position(|entry| Some(entry as usize) == hook);
+    // If this is an earlier place, the tools in front of it have gone.
+    place.inspect(|place| PLACES.store(place + 1, Relaxed)).is_some()
 }
 
-/// Whether frames come through our hook. Behind another tool, only trying one tells.
-pub fn is_reachable(py: Python) -> bool {
+/// How to tell whether another tool's hook, which comes before ours, passes frames on to us.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trial {
+    /// Evaluate an empty frame. Any Python code can run meanwhile, so the program must have called us.
+    RunEmptyFrame,
+    /// Assume that it does.
+    Skip,
+}
+
+/// Whether frames come through our hook.
+pub fn is_reachable(py: Python, trial: Trial) -> bool {
     if hook_is(py, Some(py.default_evaluator())) {
         return ASIDE.load(Relaxed);
-    } else if is_first(py) || !JOINED.load(Relaxed) {
+    } else if is_first(py) || PLACES.load(Relaxed) == 0 {
         return is_first(py);
+    } else if trial == Trial::Skip {
+        return true;
     }
     PROBING.store(true, Relaxed);
     GATE.close();
@@ -77,17 +113,18 @@ pub fn reached(py: Python) -> Option<Tag> {
     })
 }
 
-pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
+/// `was_reachable` is what [`is_reachable`] said before the registry changed its mode. This runs no Python
+/// code, since a frame must not meet a hook and a registry that are in different modes.
+pub fn switch_on(py: Python, tag: Tag, was_reachable: bool) -> Result<(), Problem> {
     let missing = || Problem::unsupported("this interpreter has no frame evaluation hook");
-    let ours = arch::entry(py.layout()).ok_or_else(missing)?;
     ASIDE.store(false, Relaxed);
-    if !is_reachable(py) {
+    if !(is_first(py) || (was_reachable && is_reachable(py, Trial::Skip))) {
         let found = py.hook().ok_or_else(missing)? as usize;
-        let replaced_us = JOINED.swap(true, Relaxed) && found != py.default_evaluator() as usize;
-        let earlier = FOUND.swap(found, Relaxed);
-        if !replaced_us || earlier != found {
-            FOUND_EARLIER.store(if replaced_us { earlier } else { 0 }, Relaxed);
-        }
+        let is_alone = found == py.default_evaluator() as usize;
+        let place = if is_alone { 0 } else { PLACES.load(Relaxed).min(MOST_PLACES - 1) };
+        let (ours, stored) = entry_points(py).zip(&FOUND).nth(place).ok_or_else(missing)?;
+        stored.store(found, Relaxed);
+        PLACES.store(place + 1, Relaxed);
         py.set_hook(ours);
     }
     set_tag(tag);
@@ -105,29 +142,40 @@ pub fn switch_off(py: Python) {
     }
     GATE.close();
     ASIDE.store(false, Relaxed);
-    if let Some(found) = load(&FOUND).filter(|_| is_first(py)) {
+    if is_first(py)
+        && let Some(found) = found(last_place())
+    {
         py.set_hook(found);
         // A tool that replaced us still points to our place behind it.
-        let earlier = FOUND_EARLIER.swap(0, Relaxed);
-        JOINED.store(earlier != 0, Relaxed);
-        if earlier != 0 {
-            FOUND.store(earlier, Relaxed);
-        }
+        PLACES.store(last_place(), Relaxed);
     }
 }
 
-/// Calls a tool that replaced us and that we have replaced in turn. It did not pass our trial frame on,
-/// but it may pass others to the hook that it found, which is us: those must not go round for ever.
-unsafe extern "C" fn through_replacer(first: usize, second: usize, third: usize) -> usize {
-    static HANDED_OVER: PerThread = PerThread::new(None);
-    // SAFETY: an evaluator is called with the GIL held.
-    let takes_thread = unsafe { Python::loaded() }.is_some_and(|py| py.layout().hook_takes_thread);
-    let (frame, outer) = (if takes_thread { second } else { first }, HANDED_OVER.get());
-    let goes_round = outer == frame || !HANDED_OVER.set(frame);
-    let evaluator = load(&FOUND_EARLIER).filter(|_| goes_round).or(load(&FOUND));
+/// Passes a frame to the other tool that we found. That tool may pass it to the hook that it found, which
+/// can be ours: if it had replaced us, or was installed again later. Such a frame must not go round for
+/// ever, so it goes next to what we had found earlier, and then to the interpreter's own evaluator.
+unsafe extern "C" fn through_other_tool(first: usize, second: usize, third: usize) -> usize {
+    /// The frame that this thread has passed on last. Its low bits count the rounds that it has made.
+    static PASSED_ON: PerThread = PerThread::new(None);
+    const ROUNDS: usize = 0b111;
+    // SAFETY: the interpreter calls an evaluator with the GIL held.
+    let Some(py) = (unsafe { Python::loaded() }) else { return 0 };
+    let frame = if py.layout().hook_takes_thread { second } else { first };
+    let outer = PASSED_ON.get();
+    let round = if outer & !ROUNDS == frame { (outer & ROUNDS) + 1 } else { 0 };
+    // This also notices a tool that has gone.
+    is_first(py);
+    let tool = match last_place().checked_sub(round) {
+        Some(place) => found(place),
+        // After a greenlet has ended, a new frame can be mistaken for one that had its address. So a tool
+        // that is not known to lead back to us is given up only after several rounds.
+        None if last_place() == 0 && round < ROUNDS => found(0),
+        None => None,
+    };
+    let evaluator = tool.filter(|_| PASSED_ON.set(frame | round)).unwrap_or(py.default_evaluator());
     // SAFETY: the arguments are the interpreter's own.
-    let result = evaluator.map_or(0, |evaluator| unsafe { evaluator(first, second, third) });
-    HANDED_OVER.set(outer);
+    let result = unsafe { evaluator(first, second, third) };
+    PASSED_ON.set(outer);
     result
 }
 
@@ -136,7 +184,7 @@ unsafe extern "C" fn through_replacer(first: usize, second: usize, third: usize)
 /// 3.11 runs Python calls without any C stack, but only while no hook is set. So we take ours out until
 /// this frame returns. The hook is shared, and other threads' new calls go unnamed meanwhile.
 pub fn without_stack(py: Python) -> Option<usize> {
-    let alone = is_first(py) && next() == py.default_evaluator() as usize;
+    let alone = is_first(py) && next(py) == py.default_evaluator() as usize;
     (py.layout().inlining.is_some() && alone).then_some(run_aside as Evaluator as usize)
 }
 
@@ -155,7 +203,7 @@ unsafe extern "C" fn run_aside(thread: usize, frame: usize, throw: usize) -> usi
 fn come_back(py: Python) {
     if ASIDE.swap(false, Relaxed)
         && hook_is(py, Some(py.default_evaluator()))
-        && let Some(ours) = arch::entry(py.layout())
+        && let Some(ours) = entry_points(py).nth(last_place())
     {
         py.set_hook(ours);
         py.hook_subscripts(true);

@@ -9,7 +9,7 @@ use crate::registry::{self, Tag};
 /// The tag that the fast path looks for on code. Copies are of the interpreter's own evaluator, so they
 /// are not used while another tool's hook comes after ours.
 pub fn fast_tag(py: Python, tag: Tag) -> Tag {
-    let is_last = || chain::next() == py.default_evaluator() as usize;
+    let is_last = || chain::next(py) == py.default_evaluator() as usize;
     if tag.is_flat() && is_last() { tag.settled() } else { tag }
 }
 

@@ -17,6 +17,7 @@ use std::mem::MaybeUninit;
 use parking_lot::Mutex;
 
 use self::awaiters::CallerStack;
+pub use self::chain::{Trial, is_reachable};
 use self::gate::GATE;
 use self::running::Running;
 use crate::allocator;
@@ -40,8 +41,8 @@ pub struct Dispatch {
 }
 
 impl Dispatch {
-    fn to(target: usize) -> Self {
-        Self { target, evaluator: chain::next(), callers: Node::NO_CALLERS, running: None }
+    fn to(py: Python, target: usize) -> Self {
+        Self { target, evaluator: chain::next(py), callers: Node::NO_CALLERS, running: None }
     }
 }
 
@@ -66,12 +67,13 @@ pub unsafe extern "C" fn resolve(
     let chosen = unsafe {
         let errno = libc::__errno_location();
         let before = *errno;
-        let chosen = Python::loaded()
-            .and_then(|py| choose(py, Frame::borrow(py, frame), throw_flag != 0, registers));
+        // Only an interpreter that has been loaded gets our hook.
+        let py = Python::loaded().unwrap_unchecked();
+        let chosen = choose(py, Frame::borrow(py, frame), throw_flag != 0, registers);
         *errno = before;
-        chosen
+        chosen.unwrap_or_else(|| Dispatch::to(py, chain::next(py)))
     };
-    out.write(chosen.unwrap_or_else(|| Dispatch::to(chain::next())));
+    out.write(chosen);
 }
 
 /// `None` to go straight to the evaluator.
@@ -85,17 +87,17 @@ fn choose(
     let tag = chain::reached(py)?;
     let allowance = stack::allowance();
     let fast_tag = flat::fast_tag(py, tag);
-    GATE.open(&allowance, fast_tag, chain::next());
+    GATE.open(&allowance, fast_tag, chain::next(py));
     if !allowance.contains(&stack::pointer()) {
         stack::note_shortage();
-        return chain::without_stack(py).map(Dispatch::to);
+        return chain::without_stack(py).map(|target| Dispatch::to(py, target));
     }
     let code = frame.code()?;
     let address =
         if fast_tag == tag { trampoline_for(py, code) } else { flat::code_for(py, tag, frame) }?;
     // Naming may have changed the mode, and the trampoline is for the new one.
     let tag = chain::tag()?;
-    let mut dispatch = Dispatch::to(address.0);
+    let mut dispatch = Dispatch::to(py, address.0);
     if tag.is_deep() {
         // SAFETY: the hook's registers lie above the stack pointer, which is within the allowance.
         let stack = unsafe { CallerStack::new(registers, allowance.end) };
@@ -113,8 +115,9 @@ unsafe extern "C" fn run_class_body(thread: usize, frame: usize, throw: usize) -
     // SAFETY: the arguments are the interpreter's own, and an evaluator is called with the GIL held and
     // returns with it.
     unsafe {
-        let result = std::mem::transmute::<usize, Evaluator>(chain::next())(thread, frame, throw);
-        if let Some(py) = Python::loaded().filter(|_| chain::tag().is_some()) {
+        let Some(py) = Python::loaded() else { return 0 };
+        let result = std::mem::transmute::<usize, Evaluator>(chain::next(py))(thread, frame, throw);
+        if chain::tag().is_some() {
             Frame::borrow(py, frame as *const c_void).hook_new_subscript();
         }
         result
@@ -127,7 +130,6 @@ pub fn trampoline_for(py: Python, code: Code) -> Option<Address> {
     if let Some(address) = code.trampoline(chain::tag()?) {
         return Some(address);
     }
-    // Python code may run here, and change anything.
     let name = code.name()?;
     notice_fork(py);
     let (tag, line) = (chain::tag()?, name.line);
@@ -185,9 +187,9 @@ fn set_reason(reason: Option<String>) {
     }
 }
 
-pub fn switch_on(py: Python, tag: Tag) -> Result<(), Problem> {
+pub fn switch_on(py: Python, tag: Tag, was_reachable: bool) -> Result<(), Problem> {
     set_reason(None);
-    chain::switch_on(py, tag)?;
+    chain::switch_on(py, tag, was_reachable)?;
     if tag.is_deep() {
         running::start(py);
         sites::forget_all();
@@ -203,10 +205,10 @@ pub fn switch_off(py: Python) {
 }
 
 /// Why calls get no names; `None` if they do.
-pub fn why_off(py: Python) -> Option<String> {
+pub fn why_off(py: Python, trial: Trial) -> Option<String> {
     if chain::tag().is_none() {
         Some(GAVE_UP.try_lock().and_then(|reason| reason.clone()).unwrap_or("not activated".into()))
-    } else if !chain::is_reachable(py) {
+    } else if !is_reachable(py, trial) {
         Some(
             "another tool has replaced the frame evaluation hook; call perftramp.activate() again"
                 .into(),

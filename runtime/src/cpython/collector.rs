@@ -1,0 +1,103 @@
+//! The garbage collector's lists of objects, and keeping the collector from running.
+//!
+//! The `gc` module offers both, but importing it can re-enter an import that the program is in the middle
+//! of, and `gc.get_objects` calls the program's audit hooks. So this reads the collector's state directly:
+//!
+//! ```text
+//!     | generation 0 | generation 1 | generation 2 | pointer to 0 | frozen objects |     (the last two from 3.7)
+//!       a generation: | list head | threshold | count |
+//!       an object:    | list entry | PyObject ... |
+//! ```
+//!
+//! Each list is a ring through its head. A new object goes to the end of generation 0, so its `next`
+//! pointer leads to the state, wherever this version keeps it.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use super::object::Owned;
+use super::{Object, Python, RawObject};
+
+const GENERATIONS: usize = 3;
+/// The sizes of `PyGC_Head`, smallest first. It grew within 3.7, and shrank in 3.8.
+const ENTRY_SIZES: [usize; 3] = [16, 24, 32];
+
+/// The start of `PyGC_Head`.
+#[repr(C)]
+struct ListEntry {
+    next: *mut ListEntry,
+    previous: *mut ListEntry,
+}
+
+/// The collector of the current interpreter.
+#[derive(Clone, Copy)]
+pub(super) struct Collector {
+    py: Python,
+    youngest: *mut ListEntry,
+    entry_size: usize,
+}
+
+impl Collector {
+    /// `None` if there is no memory. No exception may be pending.
+    pub fn find(py: Python) -> Option<Self> {
+        let api = py.api();
+        // SAFETY: `PyErr_Restore` takes over the reference to `None`, and `PyList_New` returns a new
+        // reference or null. An allocation starts no collection while an exception is pending.
+        let newest = unsafe {
+            (api.Py_IncRef)(api._Py_NoneStruct as RawObject);
+            (api.PyErr_Restore)(api._Py_NoneStruct as RawObject, null_mut(), null_mut());
+            let list = Owned::new(py, (api.PyList_New)(0));
+            (api.PyErr_Restore)(null_mut(), null_mut(), null_mut());
+            list?
+        };
+        let sizes =
+            if py.layout().minor >= 8 { ENTRY_SIZES.get(..1) } else { ENTRY_SIZES.get(1..) };
+        sizes?.iter().find_map(|&entry_size| {
+            let entry = newest.0.raw().wrapping_byte_sub(entry_size).cast::<ListEntry>();
+            // SAFETY: CPython has just linked the list's entry. With a size that is one word too
+            // small, this follows its `previous` pointer, which also leads to an entry.
+            let youngest = unsafe { Some((*entry).next).filter(|&head| (*head).previous == entry) };
+            youngest.map(|youngest| Self { py, youngest, entry_size })
+        })
+    }
+
+    /// Runs `work` with automatic collection disabled, so that it can allocate objects without running
+    /// the program's finalisers. `work` must not run Python code, which could see the change.
+    pub fn while_disabled<T>(self, work: impl FnOnce() -> T) -> T {
+        let threshold = self.youngest.wrapping_byte_add(self.entry_size).cast::<c_int>();
+        // SAFETY: the threshold follows the list head, and the GIL guards it. Zero means never.
+        let original = unsafe { threshold.replace(0) };
+        let result = work();
+        // SAFETY: as above.
+        unsafe { threshold.write(original) };
+        result
+    }
+
+    /// Every object that the collector tracks. The caller must neither allocate nor free a tracked
+    /// object while it uses the iterator.
+    pub fn objects(self) -> impl Iterator<Item = Object> {
+        self.list_heads().flat_map(move |head| {
+            // SAFETY: CPython keeps each ring whole whenever Python code can run, and the caller does
+            // not change it.
+            let next = move |&entry: &*mut ListEntry| Some(unsafe { (*entry).next });
+            let entries = std::iter::successors(next(&head), next);
+            entries.take_while(move |&entry| entry != head).filter_map(move |entry| {
+                // SAFETY: an object follows its entry, and is alive while it is in a list.
+                unsafe { Object::borrow(self.py, entry.byte_add(self.entry_size).cast()) }
+            })
+        })
+    }
+
+    fn list_heads(self) -> impl Iterator<Item = *mut ListEntry> {
+        let alignment = if self.entry_size == 32 { 16 } else { 8 };
+        let generation_size =
+            (self.entry_size + 2 * size_of::<c_int>()).next_multiple_of(alignment);
+        let generation = move |index| self.youngest.wrapping_byte_add(index * generation_size);
+        let after = generation(GENERATIONS);
+        // SAFETY: from 3.7 on, the collector's state goes on after the generations.
+        let has_frozen_list = self.py.layout().minor >= 7
+            && unsafe { after.cast::<*mut ListEntry>().read() } == self.youngest;
+        let frozen = has_frozen_list.then(|| after.wrapping_byte_add(alignment));
+        (0..GENERATIONS).map(generation).chain(frozen)
+    }
+}

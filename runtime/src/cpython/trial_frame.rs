@@ -1,0 +1,59 @@
+//! Evaluating a frame that does nothing, to see which frame evaluation hooks it passes through.
+//!
+//! This is the only Python code that the runtime runs, and only inside a function that the program has
+//! called. Signal handlers and other tools' Python code can run meanwhile.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use super::object::Owned;
+use super::{Python, RawObject};
+
+const PY_EVAL_INPUT: c_int = 258;
+
+/// An exception's class, value and traceback.
+type Exception = [RawObject; 3];
+
+impl Python {
+    pub fn run_empty_frame(self) {
+        let api = self.api();
+        // SAFETY: each function returns a new reference or null, and `Owned` releases it.
+        self.with_exception_saved(|| unsafe {
+            let globals = Owned::new(self, (api.PyDict_New)())?;
+            let (source, file) = (c"None".as_ptr(), c"<perftramp>".as_ptr());
+            let code = (api.Py_CompileStringExFlags)(source, file, PY_EVAL_INPUT, null_mut(), -1);
+            let (code, names) = (Owned::new(self, code)?, globals.0.raw());
+            if Owned::new(self, (api.PyEval_EvalCode)(code.0.raw(), names, names)).is_none() {
+                self.raise_later();
+            }
+            Some(())
+        });
+    }
+
+    /// The empty frame raises nothing itself, so its exception is meant for the program, as a
+    /// `KeyboardInterrupt` is. This has the interpreter raise it in the program's next instructions.
+    fn raise_later(self) {
+        unsafe extern "C" fn raise(exception: *mut c_void) -> c_int {
+            // SAFETY: `raise_later` made this box, and the interpreter makes each pending call once,
+            // with the GIL held.
+            unsafe {
+                let [class, value, traceback] = *Box::from_raw(exception.cast::<Exception>());
+                Python::loaded().inspect(|py| (py.api().PyErr_Restore)(class, value, traceback));
+            }
+            -1
+        }
+        let (api, [mut class, mut value, mut traceback]) = (self.api(), [null_mut(); 3]);
+        // SAFETY: this takes the exception's references, and passes them to `raise` or puts them back.
+        unsafe {
+            (api.PyErr_Fetch)(&mut class, &mut value, &mut traceback);
+            if libc::syscall(libc::SYS_gettid) == libc::getpid().into() {
+                let exception: Box<Exception> = Box::new([class, value, traceback]);
+                (api.Py_AddPendingCall)(raise, Box::into_raw(exception).cast());
+            } else {
+                // Only the main thread makes pending calls. Another one gets exceptions only in this way.
+                (api.PyThreadState_SetAsyncExc)(libc::pthread_self(), class);
+                (api.PyErr_Restore)(class, value, traceback);
+            }
+        }
+    }
+}
