@@ -67,8 +67,12 @@ impl Event {
     }
 }
 
+/// Each kind of core has its own PMU, such as `cpu_core`, `cpu_atom` and `cpu_lowpower`.
 fn without_core(name: &str) -> &str {
-    name.trim_start_matches("cpu_core/").trim_start_matches("cpu_atom/")
+    match name.split_once('/') {
+        Some((pmu, event)) if pmu.starts_with("cpu_") => event,
+        _ => name,
+    }
 }
 
 /// Whether the event called `name` counts nanoseconds.
@@ -89,4 +93,19 @@ pub fn list(perf: &Perf, data: &Path) -> Result<Vec<Event>> {
         damaged(data, format_args!("perf cannot read it: {}", last_words(&output.stderr)))
     );
     Ok(events)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_is_the_same_on_every_kind_of_core() {
+        for pmu in ["cpu_core", "cpu_atom", "cpu_lowpower"] {
+            let event =
+                Event::parse(&format!("{pmu}/cycles/P: size: 136, sample_type: IP")).unwrap();
+            assert!(event.is_called("cycles") && event.is_called("cpu_atom/cycles/P"), "{pmu}");
+            assert!(!event.is_called("instructions"), "{pmu}");
+        }
+    }
 }
