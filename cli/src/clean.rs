@@ -18,7 +18,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (mut count, mut status) = (0, ExitCode::SUCCESS);
-    for path in leftovers::abandoned(&leftovers::folders(), |_| true) {
+    for path in leftovers::abandoned(|_| true) {
         if arguments.dry_run {
             writeln!(io::stdout(), "{}", quoted(&path))?;
             count += 1;

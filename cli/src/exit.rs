@@ -3,7 +3,10 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::{Child, ExitCode, ExitStatus};
+
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::Pid;
 
 use crate::text::{quoted, tell};
 
@@ -17,6 +20,15 @@ pub fn after(command: ExitStatus, we_succeeded: bool) -> ExitCode {
         (Some(0), _) if !we_succeeded => ExitCode::FAILURE,
         (_, Some(signal)) => by_signal(signal),
         (code, None) => ExitCode::from(code.unwrap_or(1) as u8),
+    }
+}
+
+/// `None` while `program` runs. Its status is not collected, so its id stays reserved.
+pub fn has_succeeded(program: &Child) -> Option<bool> {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    match waitid(Id::Pid(Pid::from_raw(program.id() as i32)), flags) {
+        Ok(WaitStatus::StillAlive) => None,
+        status => Some(matches!(status, Ok(WaitStatus::Exited(_, 0)))),
     }
 }
 

@@ -1,8 +1,10 @@
-//! What the kernel lets this user sample. It is asked, because capabilities, seccomp filters and
-//! distributors' patches all have a say beside `perf_event_paranoid`.
+//! What the kernel lets this user's perf sample. We try it, because capabilities, seccomp filters and
+//! distributions' patches all have a say beside `perf_event_paranoid`.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::str::FromStr;
 
 use anyhow::{Result, bail};
 
@@ -12,36 +14,68 @@ pub enum Access {
     UserOnly,
 }
 
+/// perf may do all that we may, and more if its file has capabilities. Asking it takes longer.
 pub fn access() -> Result<Access> {
-    if open_clock(Access::UserAndKernel).is_ok() {
+    if open_clock(Access::UserAndKernel).is_ok() || perf_can_count("cpu-clock:k") {
         return Ok(Access::UserAndKernel);
     }
     match open_clock(Access::UserOnly) {
-        Ok(()) => Ok(Access::UserOnly),
-        Err(error) => bail!(refusal(&error, paranoia())),
+        Err(error) if !perf_can_count("cpu-clock:u") => bail!(refusal(&error, paranoia())),
+        _ => Ok(Access::UserOnly),
     }
+}
+
+fn perf_can_count(event: &str) -> bool {
+    let mut perf = Command::new("perf");
+    perf.args(["stat", "--field-separator=;", "--event", event, "--", "/bin/sh", "-c", ":"]);
+    perf.stdin(Stdio::null()).output().is_ok_and(|output| {
+        // The line is COUNT;UNIT;EVENT;... If perf falls back to another event, it changes the name.
+        String::from_utf8_lossy(&output.stderr).lines().any(|line| {
+            let has_count = line.starts_with(|first: char| first.is_ascii_digit());
+            has_count && line.split(';').nth(2) == Some(event)
+        })
+    })
 }
 
 fn refusal(error: &io::Error, paranoia: Option<i32>) -> String {
-    match paranoia {
-        None => format!(
+    match (error.raw_os_error(), paranoia) {
+        (_, None) => format!(
             "this kernel has no perf events ({error}); use one built with CONFIG_PERF_EVENTS"
         ),
-        Some(level @ 3..) => format!(
-            "perf_event_paranoid is {level}, which keeps this user from profiling; \
-             run `sudo sysctl kernel.perf_event_paranoid=2`"
+        (Some(libc::EACCES), Some(level @ 3..)) => format!(
+            "perf_event_paranoid is {level}, at which profiling needs CAP_SYS_ADMIN, and CAP_PERFMON \
+             is not enough; run `sudo sysctl kernel.perf_event_paranoid=2`, on the host if this is a \
+             container"
         ),
-        Some(level) => format!(
-            "the kernel refuses perf events ({error}) although perf_event_paranoid is {level}, so \
-             a seccomp filter or a security module forbids them; start a container with \
-             `--cap-add PERFMON`"
+        (Some(libc::EACCES), Some(level)) => format!(
+            "the kernel refuses perf events ({error}) although perf_event_paranoid is {level}, so a \
+             security module such as SELinux forbids them; allow perf_event in its policy"
         ),
+        (Some(libc::EPERM | libc::ENOSYS), Some(level @ ..=2)) => format!(
+            "the kernel refuses perf events ({error}) although perf_event_paranoid is {level}, so a \
+             seccomp filter forbids them; start a container with `--cap-add PERFMON`"
+        ),
+        (Some(libc::EPERM | libc::ENOSYS), Some(level)) => format!(
+            "a seccomp filter forbids perf events ({error}), and perf_event_paranoid is {level}; start \
+             a container with `--cap-add PERFMON`, and run `sudo sysctl \
+             kernel.perf_event_paranoid=2` on the host"
+        ),
+        _ => format!("cannot open a perf event: {error}; check that `perf stat true` works"),
     }
 }
 
-/// The value of `kernel.perf_event_paranoid`.
+/// The value of the sysctl `kernel.NAME`.
+pub fn setting<T: FromStr>(name: &str) -> Option<T> {
+    fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
 pub fn paranoia() -> Option<i32> {
-    fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").ok()?.trim().parse().ok()
+    setting("perf_event_paranoid")
+}
+
+pub fn online_cpus() -> u64 {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as u64
 }
 
 /// Whether this user sees the addresses of the kernel's symbols, without which perf cannot name them.
@@ -94,5 +128,15 @@ mod tests {
         let denied = io::Error::from_raw_os_error(libc::EACCES);
         assert!(refusal(&denied, Some(4)).contains("sysctl kernel.perf_event_paranoid=2"));
         assert!(!refusal(&denied, Some(2)).contains("sysctl"));
+    }
+
+    #[test]
+    fn a_capability_is_the_whole_remedy_only_where_it_is_enough() {
+        let advice = |errno, level| refusal(&io::Error::from_raw_os_error(errno), Some(level));
+        assert!(advice(libc::EPERM, 2).ends_with("`--cap-add PERFMON`"));
+        assert!(advice(libc::EPERM, 3).contains("`--cap-add PERFMON`, and run `sudo sysctl"));
+        for (errno, level) in [(libc::EACCES, 2), (libc::EACCES, 3), (libc::EMFILE, 2)] {
+            assert!(!advice(errno, level).contains("--cap-add"));
+        }
     }
 }

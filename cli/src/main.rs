@@ -17,6 +17,7 @@ mod progress;
 mod record;
 mod report;
 mod run;
+mod scratch;
 mod signals;
 mod text;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use tempfile::NamedTempFile;
 
-use crate::text::quoted;
+use crate::text::{quoted, tell};
 
 pub enum Output {
     Stdout,
@@ -41,6 +41,14 @@ impl Output {
         matches!(self, Self::File { target, .. } if resolve(path).is_ok_and(|it| it == *target))
     }
 
+    /// The file as the user named it, if writing would replace an earlier result.
+    pub fn earlier_result(&self) -> Option<&Path> {
+        match self {
+            Self::File { given, target } if has_content(target) => Some(given),
+            _ => None,
+        }
+    }
+
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         let write_to = |file: &mut dyn Write| {
             let mut buffer = BufWriter::new(file);
@@ -62,6 +70,19 @@ impl Output {
                 .map_err(|error| cannot_write(given, error)),
         }
     }
+}
+
+pub fn has_content(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.len() > 0)
+}
+
+/// Tells the user that the profile of a command that failed at once is not written over `earlier`.
+pub fn explain_not_replaced(earlier: &Path) {
+    tell(format_args!(
+        "the command failed at once, so {} was not replaced; to profile such a run, remove that \
+         file or name another",
+        quoted(earlier)
+    ));
 }
 
 /// The file that `path` stands for, if a new one can take its place.

@@ -25,6 +25,11 @@ def killed():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def fails_late():
+    leaf(1.1)
+    sys.exit(3)
+
+
 def in_thread():
     leaf()
 
@@ -115,11 +120,16 @@ def faults():
     touch(500)
 
 
+def is_perf(pid):
+    with open(f"/proc/{pid}/comm") as name:
+        return name.read().startswith("perf")
+
+
 def stall_perf():
-    """Keeps busy while the perf that records it is stopped. perf is its parent's other child."""
+    """Keeps busy while the perf that records it is stopped. perf is a child of its parent."""
     parent = os.getppid()
     with open(f"/proc/{parent}/task/{parent}/children") as children:
-        (perf,) = {int(pid) for pid in children.read().split()} - {os.getpid()}
+        (perf,) = [int(pid) for pid in children.read().split() if is_perf(pid)]
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cpus[:1])
     os.kill(perf, signal.SIGSTOP)

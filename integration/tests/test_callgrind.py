@@ -10,7 +10,7 @@ from support.install import INTERPRETERS, PROGRAMS, ROOT, check, need
 from support.preload import bare
 
 LAYERS = ROOT / "examples/layers.py"
-ROW = re.compile(r" *([\d,]+) +([*>]) +(.*?)(?: \(([\d,]+)x\))?(?: \[.*\])?")
+ROW = re.compile(r" *([\d,]+) +([*>]) +(.*?)(?: \(([\d,]+)x\))?(?: \[[^][]*\])?")
 
 
 class Profile:
@@ -118,3 +118,16 @@ def test_failures_are_explained_and_leave_an_earlier_profile(lab):
     assert earlier.read_text() == "earlier" and not (lab.folder / "ran").exists()
     assert "no Python function" in said("true")
     assert earlier.read_text().startswith("# callgrind format")
+
+
+def test_a_child_whose_exec_fails_does_not_count_its_parent_again(lab):
+    profile = Profile(lab, bare("3.11"), "-S", PROGRAMS / "failed_exec.py")
+    assert profile.calls["<module>", "counted"] == 4 * 5
+
+
+def test_a_command_that_fails_at_once_leaves_an_earlier_profile(lab):
+    need(shutil.which("valgrind"), "valgrind")
+    earlier = lab.folder / "callgrind.out"
+    earlier.write_text("earlier")
+    done = lab.run(perftramp(), "callgrind", "--", bare("3.9"), "-S", "mistyped.py", status=2)
+    assert earlier.read_text() == "earlier" and "callgrind.out was not replaced" in done.err

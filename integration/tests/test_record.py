@@ -279,3 +279,27 @@ def test_the_recording_is_kept_if_the_result_cannot_be_written(lab, command):
     assert "No space left" in done.err
     _, stacks = command.report(re.search(r"`perftramp report (.*)`", done.err)[1])
     assert weight_under(stacks, *CHAIN) > MOST_OF_A_LEAF
+
+
+@pytest.mark.parametrize("earlier", ["flame.svg", "kept.data"])
+def test_a_command_that_fails_at_once_leaves_an_earlier_result(lab, command, earlier):
+    (lab.folder / earlier).write_text("earlier")
+    record = ["record", "--keep-data", "kept.data", "--", command.python]
+    done = command.run(*record, "mistyped.py", status=2)
+    assert (lab.folder / earlier).read_text() == "earlier"
+    assert f"{earlier} was not replaced" in done.err
+    assert sorted(os.listdir(lab.folder)) == ["files", earlier] and not os.listdir(lab.files)
+
+
+def test_a_command_that_fails_after_some_work_replaces_an_earlier_result(command):
+    command.folded.write_text("earlier 1\n")
+    _, stacks = command.record(command.profiled("fails_late"), status=3)
+    assert weight_under(stacks, "fails_late", "leaf") > MOST_OF_A_LEAF
+
+
+def test_a_clock_in_place_of_a_missing_counter_is_announced(lab, command):
+    counted = lab.run("perf", "stat", "-x;", "-e", "cycles", "true", status=None).err
+    has_counter = re.search(r"^\d+;.*cycles", counted, re.M) is not None
+    done, _ = command.record([command.python, PROGRAMS / "chain.py"], "-e", "cycles")
+    announced = re.search(r"cannot sample cycles.*(cpu|task)-clock instead", warnings(done))
+    assert bool(announced) != has_counter, done.err

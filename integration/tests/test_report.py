@@ -2,13 +2,14 @@
 
 import os
 import re
+import shutil
 import stat
 from pathlib import Path
 
 import pytest
 from support.command import Command, in_longer_suite, path_with_perf, warnings
 from support.formats import functions, weight_under
-from support.install import PROGRAMS, need
+from support.install import PROGRAMS, need, provisioned
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
 from support.perf import CPU_CLOCK, Perf
 
@@ -166,3 +167,18 @@ def test_a_result_is_written_through_a_link_and_keeps_its_permissions(lab, comma
     _, stacks = command.report("--python-only")
     assert functions(max(stacks, key=stacks.get)) == CHAIN
     assert command.folded.is_symlink() and stat.S_IMODE(target.stat().st_mode) == 0o600
+
+
+def test_the_users_perfconfig_does_not_reverse_the_stacks(lab, command):
+    (lab.folder / ".perfconfig").write_text("[call-graph]\n\torder = caller\n")
+    _, stacks = command.record([command.python, PROGRAMS / "chain.py"], "--python-only")
+    assert functions(max(stacks, key=stacks.get)) == CHAIN
+
+
+def test_the_build_id_cache_that_perfconfig_names_is_still_used(lab, command):
+    (lab.folder / ".perfconfig").write_text(f"[buildid]\n\tdir = {lab.folder}/cache\n")
+    program = lab.folder / "python"
+    shutil.copy(provisioned("python/frame-pointers"), program)
+    stock(command, Setup("plain", record=()), program=[program, PROGRAMS / "chain.py"])
+    program.unlink()
+    assert "_PyEval_EvalFrameDefault" in command.run("report").out

@@ -20,9 +20,10 @@ use clap::ValueHint;
 use self::graph::Graph;
 use self::trampolines::Trampolines;
 use crate::library::{self, JIT_SWITCH};
-use crate::output::Output;
+use crate::output::{self, Output};
+use crate::signals::Relay;
 use crate::text::{command_line, quoted, tell};
-use crate::{exit, leftovers, signals};
+use crate::{exit, leftovers, scratch, signals};
 
 /// callgrind adds `.PID`, and `.PART` to all but a process's last file.
 const RAW_NAME: &str = "counts";
@@ -30,8 +31,6 @@ const OPTIONS: &[&str] = &[
     "--tool=callgrind",
     "--quiet",
     "--trace-children=yes",
-    // A child starts with a copy of its parent's counts. This empties them first.
-    "--dump-before=fork",
     "--separate-recs=1",
     // The form that we read, whatever VALGRIND_OPTS or a .valgrindrc may say.
     "--dump-line=yes",
@@ -40,6 +39,14 @@ const OPTIONS: &[&str] = &[
     "--combine-dumps=no",
     "--separate-threads=no",
 ];
+
+/// The functions of the C library that make a process. Under valgrind the child always starts with a
+/// copy of its parent's counts, and writes them out unless it reaches a successful exec. So the parent
+/// writes and empties its counts first. `posix_spawn`, `system` and `popen` all call `clone`.
+const PROCESS_MAKERS: &[&str] = &["fork", "_Fork", "vfork", "clone"];
+/// A command that fails within this many instructions, which would take it about a tenth of a second
+/// without valgrind, has most likely been mistyped.
+const AT_ONCE: u64 = 500_000_000;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -56,12 +63,17 @@ pub struct Arguments {
 pub fn run(Arguments { output: path, command }: Arguments) -> Result<ExitCode> {
     let output = Output::prepare(Some(&path))?;
     signals::catch();
-    let folder = tempfile::Builder::new().prefix("perftramp-callgrind-").tempdir();
-    let folder = folder.context("cannot make a temporary folder; set TMPDIR to a writable one")?;
+    let folder = scratch::folder("callgrind")?;
     let status = count(&command, folder.path())?;
 
     let written = gather(folder.path()).and_then(|(graph, has_python)| {
         let Some(&instructions) = graph.total().events.first() else { return Ok(false) };
+        let has_failed_at_once =
+            !status.success() && instructions < AT_ONCE && signals::received().is_none();
+        if let Some(earlier) = output.earlier_result().filter(|_| has_failed_at_once) {
+            output::explain_not_replaced(earlier);
+            return Ok(true);
+        }
         output.write(|out| graph.write(&command_line(&command), out))?;
         if !has_python {
             tell("warning: no Python function was named; the command must run CPython 3.6-3.11");
@@ -94,6 +106,7 @@ fn count(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
     let mut valgrind = Command::new("valgrind");
     valgrind
         .args(OPTIONS)
+        .args(PROCESS_MAKERS.iter().map(|function| format!("--dump-before={function}")))
         .arg(format!("--separate-callers={}", fold::CALLERS))
         .args(fold::PLUMBING.iter().map(|start| format!("--fn-skip={start}*")))
         .arg(OsString::from_vec(file.concat()))
@@ -102,16 +115,13 @@ fn count(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
         .envs(library::preloading()?)
         .envs([(JIT_SWITCH, "1"), ("PERFTRAMP_MODE", "mixed"), ("PERFTRAMP_LINES", "0")])
         .env("PERFTRAMP_DIR", folder);
-    let mut child = match valgrind.spawn() {
+    let child = match valgrind.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             bail!("valgrind was not found; install the package valgrind, and put it on PATH")
         }
         spawned => spawned.context("valgrind does not run; install it again")?,
     };
-    signals::pass_on_to(Some(child.id()));
-    let status = child.wait();
-    signals::pass_on_to(None);
-    Ok(status?)
+    Ok(Relay::start(child.id()).wait_for(child)?)
 }
 
 /// The sum of all processes, and whether any Python function is in it.

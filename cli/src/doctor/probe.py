@@ -1,7 +1,8 @@
 """Run by `perftramp doctor`, with a switch on, in whatever interpreter it is asked about.
 
 It prints its process id. Then it prints what it knows as JSON or, given an argument, keeps busy
-under a known chain of calls. Python 2 must be able to run it, so its types are in comments.
+under a known chain of calls. Last it names the files that it has mapped, which are then removed.
+Python 2 must be able to run it, so its types are in comments.
 """
 
 import json
@@ -25,6 +26,12 @@ def describe():
         if not (isinstance(error, ImportError) and str(error).rstrip("'").endswith(" 'perftramp")):
             facts["import_error"] = repr(error)
     return facts
+
+
+def mapped_file_names():
+    # type: () -> set
+    with open("/proc/self/maps", "rb") as maps:
+        return set(line.strip().split(b"/")[-1] for line in maps if b"/" in line)
 
 
 def outer():
@@ -51,7 +58,12 @@ def leaf():
 
 sys.stdout.write("\npid " + str(os.getpid()) + "\n")
 sys.stdout.flush()
-if sys.argv[1:]:
-    outer()
-else:
-    sys.stdout.write("facts " + json.dumps(describe()) + "\n")
+try:
+    if sys.argv[1:]:
+        outer()
+    else:
+        sys.stdout.write("facts " + json.dumps(describe()) + "\n")
+finally:
+    sys.stdout.write(
+        "mapped " + str(b" ".join(mapped_file_names()).decode("ascii", "ignore")) + "\n"
+    )

@@ -10,9 +10,10 @@ use serde::Deserialize;
 use tempfile::TempDir;
 
 use crate::kernel::Access;
-use crate::leftovers;
+use crate::leftovers::FilesOfRun;
 use crate::library::{self, JIT_SWITCH, MAP_SWITCH};
 use crate::perf::Perf;
+use crate::scratch;
 use crate::text::{last_words, quoted};
 
 const BUSY_THREAD: &str = "perftramp-trial";
@@ -97,39 +98,41 @@ pub struct Probe<'a> {
 }
 
 /// A run of the probe. Its files go when this does.
-struct Run(Output);
-
-impl Run {
-    fn line(&self, label: &str) -> Option<&str> {
-        let lines = self.0.stdout.split(|&byte| byte == b'\n');
-        lines.filter_map(|line| str::from_utf8(line).ok()).find_map(|it| it.strip_prefix(label))
-    }
+struct Run {
+    output: Output,
+    files: FilesOfRun,
 }
 
-impl Drop for Run {
-    fn drop(&mut self) {
-        if let Some(pid) = self.line("pid ").and_then(|pid| pid.parse::<u32>().ok()) {
-            leftovers::remove(|owner| owner == pid);
-        }
+impl Run {
+    fn new(command: &mut Command) -> std::io::Result<Self> {
+        let files = FilesOfRun::new();
+        let mut run = Self { output: command.output()?, files };
+        let pid = run.line("pid ").and_then(|pid| pid.parse().ok());
+        let mapped = run.line("mapped ").unwrap_or_default().to_owned();
+        run.files.add_processes(pid);
+        run.files.add_mapped_files(mapped.split(' ').map(str::to_owned));
+        Ok(run)
+    }
+
+    fn line(&self, label: &str) -> Option<&str> {
+        let lines = self.output.stdout.split(|&byte| byte == b'\n');
+        lines.filter_map(|line| str::from_utf8(line).ok()).find_map(|it| it.strip_prefix(label))
     }
 }
 
 impl<'a> Probe<'a> {
     pub fn new(python: &'a Path) -> Result<Self> {
-        let folder = tempfile::tempdir().and_then(|it| {
-            fs::write(it.path().join("probe.py"), include_str!("probe.py")).map(|()| it)
-        });
-        match folder {
-            Ok(folder) => Ok(Self { python, folder, preloading: Vec::new() }),
-            Err(error) => bail!("cannot run a trial: {error}; set TMPDIR to a writable folder"),
-        }
+        let folder = scratch::folder("doctor")?;
+        fs::write(folder.path().join("probe.py"), include_str!("probe.py"))
+            .map_err(scratch::cannot_create)?;
+        Ok(Self { python, folder, preloading: Vec::new() })
     }
 
     /// Loads the library into every later run, as `perftramp run` does. Returns what it complains of.
     pub fn preload(&mut self) -> Result<Vec<String>> {
         self.preloading = library::preloading()?;
         let run = self.run(Command::new(self.python), Method::Dwarf, false)?;
-        let said = String::from_utf8_lossy(&run.0.stderr);
+        let said = String::from_utf8_lossy(&run.output.stderr);
         Ok(said.lines().filter_map(|it| it.strip_prefix("perftramp: ")).map(String::from).collect())
     }
 
@@ -145,7 +148,7 @@ impl<'a> Probe<'a> {
             command.env("PERFTRAMP_MODE", "mixed");
         }
         command.envs(self.preloading.iter().cloned());
-        command.stdin(Stdio::null()).output().map(Run)
+        Run::new(command.stdin(Stdio::null()))
     }
 
     pub fn facts(&self) -> Result<Facts> {
@@ -155,8 +158,11 @@ impl<'a> Probe<'a> {
             Err(error) => bail!("cannot run {python}: {error}; {remedy}"),
         };
         run.line("facts ").and_then(|line| serde_json::from_str(line).ok()).with_context(|| {
-            let words = last_words(&run.0.stderr);
-            format!("{python} does not answer as Python does ({}): {words}; {remedy}", run.0.status)
+            let words = last_words(&run.output.stderr);
+            format!(
+                "{python} does not answer as Python does ({}): {words}; {remedy}",
+                run.output.status
+            )
         })
     }
 
@@ -175,7 +181,7 @@ impl<'a> Probe<'a> {
         let mut record = perf(&["record", "-e", "cpu-clock", "-F", "499", "--no-buildid"]);
         record.args(without_wait).args(flags).arg("-o").arg(&data).arg("--").arg(self.python);
         let run = self.run(record, method, true)?;
-        check("record", &run.0)?;
+        check("record", &run.output)?;
         if method == Method::JitDump {
             let injected = data.with_extension("jit");
             let mut inject = perf(&["inject", "--jit", "-i"]);

@@ -1,5 +1,7 @@
 //! The files that a profiled process leaves behind: where they are, and whose they are.
 
+mod of_run;
+
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -8,6 +10,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+pub use self::of_run::FilesOfRun;
 use crate::processes;
 
 /// Where perf looks for maps, whatever `TMPDIR` says.
@@ -55,15 +58,21 @@ pub fn in_folder(folder: &Path) -> impl Iterator<Item = ((Kind, u32), PathBuf)> 
     entries.filter_map(|entry| Some((parse(entry.file_name().to_str()?)?, entry.path())))
 }
 
-/// This user's files in `folders` that were made for a process that is `chosen` and has ended, and
-/// that no living process uses.
-pub fn abandoned(folders: &[PathBuf], chosen: impl Fn(u32) -> bool) -> Vec<PathBuf> {
-    let folders: BTreeSet<_> = folders.iter().filter_map(|it| it.canonicalize().ok()).collect();
+/// Each such file in the folders where they are made under the present settings.
+fn in_folders() -> impl Iterator<Item = ((Kind, u32), PathBuf)> {
+    let folders = [MAP_FOLDER.into(), folder()].map(|folder| folder.canonicalize());
+    let folders: BTreeSet<_> = folders.into_iter().flatten().collect();
+    folders.into_iter().flat_map(|folder| in_folder(&folder))
+}
+
+/// Of the files that are `chosen`, those that are this user's, that were made for a process that has
+/// ended, and that no living process uses.
+pub fn abandoned(chosen: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
     let is_own = |path: &Path| {
         fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.uid() == processes::user())
     };
-    let mut files: Vec<_> = (folders.iter().flat_map(|folder| in_folder(folder)))
-        .filter(|((_, pid), path)| chosen(*pid) && is_own(path) && !processes::is_alive(*pid))
+    let mut files: Vec<_> = in_folders()
+        .filter(|((_, pid), path)| chosen(path) && is_own(path) && !processes::is_alive(*pid))
         .map(|(_, path)| path)
         .collect();
     if !files.is_empty() {
@@ -74,16 +83,6 @@ pub fn abandoned(folders: &[PathBuf], chosen: impl Fn(u32) -> bool) -> Vec<PathB
     }
     files.sort();
     files
-}
-
-/// Where files are made under the present settings.
-pub fn folders() -> [PathBuf; 2] {
-    [MAP_FOLDER.into(), folder()]
-}
-
-/// Removes the abandoned files of the processes that are `chosen`.
-pub fn remove(chosen: impl Fn(u32) -> bool) {
-    abandoned(&folders(), chosen).iter().for_each(|path| _ = fs::remove_file(path));
 }
 
 /// The names of our kind among the files that any process maps. A child maps its ancestors' images.

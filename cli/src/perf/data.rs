@@ -7,9 +7,11 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
+use std::process::Stdio;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
+use super::Perf;
 use super::format::{
     COMM, DATA_SIZE, DATA_START, FORK, HEADER_SIZE, Head, LOST_SAMPLES, MAGIC, MISC_FILTERED, MMAP,
     MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, pid_in, u64_at,
@@ -28,6 +30,8 @@ pub struct Survey {
     pub lost: u64,
     /// Every process that mapped something.
     pub processes: BTreeSet<u32>,
+    /// The names of the images, trees and jitdumps that they mapped.
+    pub mapped_files: BTreeSet<String>,
     /// The jitdumps that `perf inject` has yet to read.
     pub dumps: BTreeSet<String>,
     /// Whether deep mode was on.
@@ -63,6 +67,21 @@ pub fn survey(path: &Path) -> Result<Survey> {
     ensure!(size > 0, damaged(path, "perf record is still writing it, or was killed"));
     file.seek(SeekFrom::Start(start))?;
     read_records(&mut file, start..start + size, path)
+}
+
+/// Adds the processes and their files to a survey that is not complete, by having perf read the file.
+pub fn add_mappings_from_perf(perf: &Perf, path: &Path, survey: &mut Survey) -> io::Result<()> {
+    let mut command = perf.command();
+    command.args(["script", "--force", "--show-mmap-events", "-F", "pid", "-i"]).arg(path);
+    let output = command.stderr(Stdio::null()).output()?;
+    // A line is `PID PERF_RECORD_MMAP2 PID/TID: [ADDRESSES]: PERMISSIONS PATH`.
+    for line in String::from_utf8_lossy(&output.stdout).lines() {
+        let Some((pid, mapping)) = line.split_once(" PERF_RECORD_MMAP") else { continue };
+        survey.processes.extend(pid.trim().parse::<u32>().ok());
+        let name = mapping.rsplit('/').next().filter(|name| leftovers::parse(name).is_some());
+        survey.mapped_files.extend(name.map(str::to_owned));
+    }
+    Ok(())
 }
 
 fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) -> Result<Survey> {
@@ -114,7 +133,9 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
 impl Survey {
     fn note(&mut self, mapping: &Mapping) {
         self.processes.insert(mapping.pid);
-        match leftovers::parse(mapping.file_name()) {
+        let parsed = leftovers::parse(mapping.file_name());
+        self.mapped_files.extend(parsed.map(|_| mapping.file_name().to_owned()));
+        match parsed {
             Some((Kind::Tree, _)) => self.saw_tree = true,
             // A child that inherits its parent's dump does not own it.
             Some((Kind::Dump, owner)) if owner == mapping.pid => {

@@ -12,9 +12,10 @@ use std::path::Path;
 
 use super::data::Survey;
 use super::format::{DATA_SIZE, FEATURES, FORK, HEADER_SIZE, Head, MISC_EXEC, u64_at};
+use crate::scratch;
 
 pub fn separate(data: &Path, survey: &Survey, copy: &Path) -> io::Result<()> {
-    let (mut input, mut output) = (File::open(data)?, File::create(copy)?);
+    let (mut input, mut output) = (File::open(data)?, scratch::create_private(copy)?);
     let (mut copied, mut added) = (0, 0);
     for (offset, body) in &survey.execs {
         io::copy(&mut Read::by_ref(&mut input).take(offset - copied), &mut output)?;

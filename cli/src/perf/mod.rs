@@ -1,6 +1,7 @@
 //! Stock perf, which does the recording and the unwinding. This file finds it, and learns what this
 //! build can do.
 
+pub mod buffers;
 pub mod data;
 pub mod events;
 pub mod execs;
@@ -17,9 +18,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 
 use crate::kernel::Access;
+use crate::scratch;
 use crate::text::last_words;
 
 /// The most that perf copies of a stack.
@@ -69,11 +71,23 @@ impl Perf {
         })
     }
 
-    /// perf, out of reach of the terminal's signals, and not waiting on the network for symbols.
+    /// perf, out of reach of the terminal's signals, and not waiting on the network for symbols. It
+    /// ignores the user's perfconfig, which can change what it records and reverse the stacks it prints.
     pub fn command(&self) -> Command {
         let mut command = Command::new("perf");
         command.env("DEBUGINFOD_URLS", "").stdin(Stdio::null()).process_group(0);
+        // Older versions know only the last two.
+        command.env("PERF_CONFIG", "/dev/null");
+        command.env("PERF_CONFIG_NOSYSTEM", "1").env("PERF_CONFIG_NOGLOBAL", "1");
         command
+    }
+
+    /// The folder of cached binaries that the user's perfconfig names. A recording may depend on it.
+    pub fn configured_build_id_cache(&self) -> Option<String> {
+        let mut command = Command::new("perf");
+        let output = command.args(["config", "buildid.dir"]).stdin(Stdio::null()).output().ok()?;
+        let text = String::from_utf8(output.stdout).ok()?;
+        Some(text.lines().next()?.strip_prefix("buildid.dir=")?.to_owned())
     }
 
     /// `flag`, if this `perf record` has it.
@@ -98,7 +112,7 @@ pub struct Log(File);
 
 impl Log {
     pub fn new() -> Result<Self> {
-        tempfile::tempfile().map(Self).map_err(no_scratch)
+        tempfile::tempfile().map(Self).map_err(scratch::cannot_create)
     }
 
     pub fn writer(&self) -> io::Result<File> {
@@ -117,10 +131,6 @@ impl Log {
 pub fn enlarge_pipe(pipe: &impl AsRawFd) -> bool {
     // SAFETY: the descriptor is open. A refusal leaves the pipe as it was.
     unsafe { libc::fcntl(pipe.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_SIZE) > 0 }
-}
-
-pub fn no_scratch(error: io::Error) -> anyhow::Error {
-    anyhow!("cannot make a temporary file: {error}; set TMPDIR to a writable folder")
 }
 
 /// For the property tests in this folder.

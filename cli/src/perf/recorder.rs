@@ -5,11 +5,9 @@
 //! even if we are killed. The profiled program keeps its streams, signals and exit status to itself.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -18,7 +16,8 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow, bail};
 
-use super::{Log, Perf, enlarge_pipe, stream};
+use super::{Log, Perf, buffers, enlarge_pipe, stream};
+use crate::scratch;
 use crate::text::first_words;
 
 /// The echo goes back the way it came, since perf may need standard output for itself.
@@ -29,7 +28,17 @@ pub struct Settings {
     pub flags: Vec<OsString>,
     /// Whether the recording comes through us, to have its stacks trimmed.
     pub is_trimmed: bool,
+    /// The size of the ring buffers in `flags`, unless the user chose it.
+    pub buffer_kilobytes: Option<u64>,
 }
+
+/// The error when the kernel refuses even the smallest buffers, or those that the user asked for.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "perf cannot lock enough memory for its buffers; end this user's other recordings, raise \
+     `ulimit -l`, or raise the sysctl kernel.perf_event_mlock_kb"
+)]
+pub struct Unlockable;
 
 pub struct Recorder {
     perf: Child,
@@ -39,17 +48,35 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Returns once `pids` are being recorded.
+    /// Returns once `pids` are being recorded. If this user's other recordings have taken some of the
+    /// memory that may be locked, it tries smaller buffers.
     pub fn start(perf: &Perf, settings: &Settings, pids: &[u32], data: &Path) -> Result<Self> {
+        let (mut flags, mut kilobytes) = (settings.flags.clone(), settings.buffer_kilobytes);
+        loop {
+            match Self::start_once(perf, &flags, settings.is_trimmed, pids, data) {
+                Err(error) if buffers::were_refused(&error.to_string()) => {
+                    kilobytes = kilobytes.and_then(buffers::next_smaller);
+                    flags.push(buffers::flag(kilobytes.ok_or(Unlockable)?).into());
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn start_once(
+        perf: &Perf,
+        flags: &[OsString],
+        is_trimmed: bool,
+        pids: &[u32],
+        data: &Path,
+    ) -> Result<Self> {
         let (log, (echo, their_end)) = (Log::new()?, UnixStream::pair()?);
         let pids: Vec<_> = pids.iter().map(u32::to_string).collect();
         let mut command = perf.command();
-        command.arg("record").args(&settings.flags).arg("-o");
+        command.arg("record").args(flags).arg("-o");
         let mut saving = None;
-        if settings.is_trimmed {
-            // As perf's own, since stacks hold the program's data.
-            let file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(data)?;
+        if is_trimmed {
+            let file = scratch::create_private(data)?;
             let (pipe, their_end) = io::pipe()?;
             enlarge_pipe(&pipe);
             command.arg("-").stdout(their_end);

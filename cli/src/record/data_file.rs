@@ -1,21 +1,21 @@
 //! The perf.data of one run, and the files that its processes make. They go at the end, unless the
 //! user wants them or the result could not be written from them.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use tempfile::TempDir;
 
+use crate::leftovers::FilesOfRun;
 use crate::output::{cannot_write, replaceable};
+use crate::scratch;
 use crate::text::{quoted, tell};
-use crate::{leftovers, perf};
 
 pub struct DataFile {
     pub path: PathBuf,
-    /// The processes that we started, and their descendants.
-    pub processes: BTreeSet<u32>,
+    /// The files of the processes that we started, and of their descendants.
+    pub program_files: FilesOfRun,
     /// Where the user wants the recording.
     home: Option<PathBuf>,
     folder: TempDir,
@@ -26,13 +26,13 @@ impl DataFile {
         let home = keep_as
             .map(|it| replaceable(it).map_err(|error| cannot_write(it, error)))
             .transpose()?;
-        let mut builder = tempfile::Builder::new();
         let folder = match home.as_deref().and_then(Path::parent) {
-            Some(parent) => builder.prefix(".perftramp-").tempdir_in(parent),
-            None => builder.prefix("perftramp-recording-").tempdir(),
+            Some(parent) => scratch::folder_in(parent, ".perftramp-")
+                .map_err(|error| cannot_write(parent, error))?,
+            None => scratch::folder("recording")?,
         };
-        let folder = folder.map_err(perf::no_scratch)?;
-        Ok(Self { path: folder.path().join("perf.data"), processes: BTreeSet::new(), home, folder })
+        let path = folder.path().join("perf.data");
+        Ok(Self { path, program_files: FilesOfRun::new(), home, folder })
     }
 
     /// The recording is whole, and has samples.
@@ -40,23 +40,17 @@ impl DataFile {
         if let Some(home) = &self.home {
             fs::rename(&self.path, home).map_err(|error| cannot_write(home, error))?;
             self.path.clone_from(home);
-            self.processes.clear();
+            self.program_files.keep();
         }
         Ok(())
     }
 
     pub fn rescue(&mut self) {
         self.folder.disable_cleanup(self.path.starts_with(self.folder.path()));
-        self.processes.clear();
+        self.program_files.keep();
         tell(format_args!(
             "the recording is kept; read it with `perftramp report {}`",
             quoted(&self.path)
         ));
-    }
-}
-
-impl Drop for DataFile {
-    fn drop(&mut self) {
-        leftovers::remove(|pid| self.processes.contains(&pid));
     }
 }

@@ -102,6 +102,9 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     let perf = Perf::find()?;
     let access = kernel::access()?;
     signals::catch();
+    if arguments.pid.is_some() {
+        signals::catch_interrupt_even_if_ignored();
+    }
     let (plan, names, switched) = match arguments.pid {
         Some(pid) => plan_for_process(pid, &arguments)?,
         None => plan_for_command(&arguments),

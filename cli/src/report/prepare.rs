@@ -13,9 +13,9 @@ use tempfile::TempDir;
 
 use crate::perf::data::Survey;
 use crate::perf::events::Event;
-use crate::perf::{self, Log, Perf, Unwinder, execs};
+use crate::perf::{Log, Perf, Unwinder, execs};
 use crate::text::{last_words, quoted, tell};
-use crate::{leftovers, progress, signals};
+use crate::{leftovers, progress, scratch, signals};
 
 pub struct Prepared {
     pub path: PathBuf,
@@ -26,7 +26,7 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(perf: &Perf, path: &Path, survey: &Survey, event: &Event) -> Result<Self> {
-        let scratch = tempfile::tempdir().map_err(perf::no_scratch)?;
+        let scratch = scratch::folder("report")?;
         let mut prepared = Self { path: path.into(), jitted: Vec::new(), scratch };
         let uses_libunwind =
             event.stack_copy.is_some() && perf.unwinder == Some(Unwinder::Libunwind);
@@ -37,8 +37,8 @@ impl Prepared {
                 Err(error) => {
                     _ = fs::remove_file(copy);
                     tell(format_args!(
-                        "warning: stacks of child programs may be cut short, for want of a copy of \
-                         the recording: {error}; set TMPDIR to a folder with room for one"
+                        "warning: stacks of child programs may be cut short, because the recording \
+                         could not be copied: {error}; set TMPDIR to a folder with room for a copy"
                     ));
                 }
             }

@@ -27,6 +27,9 @@ pub fn samples(
 ) -> Result<()> {
     let log = Log::new()?;
     let mut command = perf.command();
+    if let Some(folder) = perf.configured_build_id_cache() {
+        command.args(["--buildid-dir", &folder]);
+    }
     command.args(["script", "--force", "--no-inline", "--ns", "--show-lost-events", MAX_STACK]);
     command.args(["-F", &parser.fields(), "-i"]).arg(path);
     let mut child = command.stdout(Stdio::piped()).stderr(log.writer()?).spawn()?;

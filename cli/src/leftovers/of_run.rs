@@ -1,0 +1,83 @@
+//! Removing the files that one run of a program made, and no others.
+//!
+//! The process id in a file's name does not show whose it is. Ids are reused, and containers that share
+//! `PERFTRAMP_DIR` use the same ones at the same time. So a file is removed only if it was written during
+//! the run and, where a process maps its files, one of the run's processes was seen to map it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::{Kind, abandoned, in_folders, parse};
+
+/// The files are removed when this is dropped.
+pub struct FilesOfRun {
+    /// The files that were there before the run.
+    earlier: BTreeMap<PathBuf, Option<FileVersion>>,
+    processes: BTreeSet<u32>,
+    /// The names, without folders, of the files that those processes mapped.
+    mapped: BTreeSet<String>,
+}
+
+/// It changes when a file is written or replaced.
+#[derive(PartialEq, Eq)]
+struct FileVersion {
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl FileVersion {
+    fn of(path: &Path) -> Option<Self> {
+        let file = fs::symlink_metadata(path).ok()?;
+        Some(Self {
+            inode: file.ino(),
+            size: file.size(),
+            modified: (file.mtime(), file.mtime_nsec()),
+        })
+    }
+}
+
+impl FilesOfRun {
+    /// Call this before the program starts.
+    pub fn new() -> Self {
+        let earlier = in_folders().map(|(_, path)| (path.clone(), FileVersion::of(&path)));
+        Self { earlier: earlier.collect(), processes: BTreeSet::new(), mapped: BTreeSet::new() }
+    }
+
+    pub fn add_processes(&mut self, pids: impl IntoIterator<Item = u32>) {
+        self.processes.extend(pids);
+    }
+
+    pub fn add_mapped_files(&mut self, names: impl IntoIterator<Item = String>) {
+        self.mapped.extend(names);
+    }
+
+    /// Nothing will be removed.
+    pub fn keep(&mut self) {
+        self.processes.clear();
+    }
+
+    fn includes(&self, path: &Path) -> bool {
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let Some((kind, pid)) = parse(name).filter(|(_, pid)| self.processes.contains(pid)) else {
+            return false;
+        };
+        let was_used = match kind {
+            Kind::Image | Kind::Tree | Kind::Dump => self.mapped.contains(name),
+            Kind::Jitted => self.mapped.contains(&format!("jit-{pid}.dump")),
+            // It is in /tmp, which containers do not share.
+            Kind::Map => true,
+        };
+        was_used && self.earlier.get(path) != Some(&FileVersion::of(path))
+    }
+}
+
+impl Drop for FilesOfRun {
+    fn drop(&mut self) {
+        for path in abandoned(|path| self.includes(path)) {
+            _ = fs::remove_file(path);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The size of the ring buffers, one for each CPU, through which the kernel hands samples to perf.
+//!
+//! They are locked memory. Each user may lock `kernel.perf_event_mlock_kb` for each CPU, which all of
+//! that user's recordings share. Beyond that, each process may lock its `RLIMIT_MEMLOCK`.
+
+use std::fs;
+
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::events::is_clock;
+use crate::{kernel, processes};
+
+/// Room for one sample with the largest copy of the stack. All sizes here are for one buffer.
+const SMALLEST_KILOBYTES: u64 = 128;
+const MOST_KILOBYTES_ON_ALL_CPUS: u64 = 256 << 10;
+/// The page that comes before each buffer.
+const HEADER_KILOBYTES: u64 = 4;
+
+/// The largest size that is useful for `event` and that this user may lock, if no other recording runs.
+/// perf's default of 512 KB holds only a few copies of a stack.
+pub fn largest_kilobytes(event: &str) -> u64 {
+    // Events other than a clock's ticks come in bursts.
+    let useful = if is_clock(event) { 8 << 10 } else { 32 << 10 };
+    let cpus = kernel::online_cpus();
+    let useful = useful.min(MOST_KILOBYTES_ON_ALL_CPUS / cpus).max(512);
+    let lockable = if may_lock_any_amount() {
+        u64::MAX
+    } else {
+        let for_user = kernel::setting("perf_event_mlock_kb").unwrap_or(0);
+        let (for_process, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
+        (for_user + (for_process >> 10) / cpus).saturating_sub(HEADER_KILOBYTES)
+    };
+    // The kernel accepts only powers of two.
+    1 << useful.min(lockable).max(SMALLEST_KILOBYTES).ilog2()
+}
+
+/// The size to try after the kernel has refused `kilobytes`.
+pub fn next_smaller(kilobytes: u64) -> Option<u64> {
+    Some(kilobytes / 2).filter(|&half| half >= SMALLEST_KILOBYTES)
+}
+
+pub fn flag(kilobytes: u64) -> String {
+    format!("--mmap-pages={kilobytes}K")
+}
+
+/// Whether perf failed with this `message` because it could not lock its buffers.
+pub fn were_refused(message: &str) -> bool {
+    message.contains("error mapping pages")
+}
+
+/// `CAP_IPC_LOCK` counts only outside a user namespace, and perf inherits it only from root.
+fn may_lock_any_amount() -> bool {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let capabilities = processes::status(std::process::id(), "CapEff");
+    let capabilities = capabilities.and_then(|it| u64::from_str_radix(&it, 16).ok()).unwrap_or(0);
+    let users = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let is_outside = users.split_whitespace().eq(["0", "0", "4294967295"]);
+    let has_capability = processes::user() == 0 && capabilities & CAP_IPC_LOCK != 0 && is_outside;
+    has_capability || kernel::paranoia().is_some_and(|level| level < 0)
+}

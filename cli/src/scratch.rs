@@ -1,0 +1,29 @@
+//! Temporary folders and files. Recordings hold copies of the program's stack memory, and so its data,
+//! so nothing here can be read by another user, whatever the umask is.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use tempfile::TempDir;
+
+/// A folder in `TMPDIR` whose name shows its `purpose`.
+pub fn folder(purpose: &str) -> Result<TempDir> {
+    folder_in(&std::env::temp_dir(), &format!("perftramp-{purpose}-")).map_err(cannot_create)
+}
+
+pub fn folder_in(parent: &Path, prefix: &str) -> io::Result<TempDir> {
+    let private = Permissions::from_mode(0o700);
+    tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)
+}
+
+/// Creates a file for writing, or empties it.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+pub fn cannot_create(error: io::Error) -> anyhow::Error {
+    anyhow!("cannot make a temporary file: {error}; set TMPDIR to a writable folder")
+}
