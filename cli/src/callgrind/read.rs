@@ -85,10 +85,14 @@ impl Reader<'_> {
 
     fn costs(&mut self, line: &str) -> Option<()> {
         let mut words = line.split_whitespace();
-        self.place.line = self.position(words.next()?)?;
+        let place = Place { line: self.position(words.next()?)?, ..self.place };
         let events: Vec<u64> = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
         let (spent, calls) = self.call.take().unwrap_or((Use::Own, 0));
-        self.graph.add(self.place, spent, calls, &events);
+        self.graph.add(place, spent, calls, &events);
+        // callgrind counts relative positions from the last line that has a cost of its own.
+        if spent == Use::Own {
+            self.place = place;
+        }
         Some(())
     }
 
@@ -142,6 +146,15 @@ mod tests {
         assert!(plain.contains("calls=3 20\n7 30 4\n") && plain.ends_with("totals: 37 5\n"));
         assert_eq!(rewritten(COMPRESSED).unwrap(), plain);
         assert_eq!(rewritten(&plain).unwrap(), plain);
+    }
+
+    #[test]
+    fn the_line_of_a_call_is_not_the_base_of_the_next_position() {
+        let with_lines = |call: &str, next: &str| {
+            let costs = format!("104 2\ncfn=g\ncalls=1 20\n{call} 6\n{next} 1\n");
+            rewritten(&format!("events: Ir\nfn=f\n{costs}totals: 3\n")).unwrap()
+        };
+        assert_eq!(with_lines("-61", "-61"), with_lines("43", "43"));
     }
 
     #[test]
