@@ -67,8 +67,8 @@ impl FilesOfRun {
         let was_used = match kind {
             Kind::Image | Kind::Tree | Kind::Dump => self.mapped.contains(name),
             Kind::Jitted => self.mapped.contains(&format!("jit-{pid}.dump")),
-            // It is in /tmp, which containers do not share.
-            Kind::Map => true,
+            // No process maps these, so there is nothing more to go by.
+            Kind::Map | Kind::Advised => true,
         };
         was_used && self.earlier.get(path) != Some(&FileVersion::of(path))
     }
