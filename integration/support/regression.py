@@ -27,9 +27,10 @@ EXPECTED = [
         "expects a call to be specialised, which 3.11 does only while no hook is set",
     ),
     (
-        r"test_subprocess\.POSIXProcessTestCase\.test_pass_fds_redirected$",
+        r"test_subprocess\.POSIXProcessTestCase\."
+        r"(test_pass_fds_redirected|test_close_fds_when_max_fd_is_lowered)$",
         INTERPRETERS,
-        "lists every descriptor of a child interpreter, which holds its own map or jitdump open",
+        "lists the descriptors of a child interpreter, which holds its own map or jitdump open",
     ),
 ]
 
