@@ -5,6 +5,7 @@
 #include <execinfo.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/syscall.h>
 #include <ucontext.h>
 
 #include <atomic>
@@ -82,9 +83,9 @@ static PyObject *step_through(PyObject *, PyObject *function) {
     };
     sigaction(SIGUSR1, &toggle, nullptr);
     // The C library blocks signals inside raise(), so send it directly.
-    kill(getpid(), SIGUSR1);
+    syscall(SYS_tgkill, getpid(), syscall(SYS_gettid), SIGUSR1);
     Py_XDECREF(PyObject_CallObject(function, nullptr));
-    kill(getpid(), SIGUSR1);
+    syscall(SYS_tgkill, getpid(), syscall(SYS_gettid), SIGUSR1);
     PyObject *addresses = PyList_New(0);
     for (auto address : std::set<unsigned long long>(visited, visited + std::min(steps, 100000L))) {
         PyList_Append(addresses, PyLong_FromUnsignedLongLong(address));

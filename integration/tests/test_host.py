@@ -7,7 +7,15 @@ import struct
 import pytest
 from programs.odd_names import ODD
 from support.files import names_in_images, names_in_output, names_of_trampolines, qualnames
-from support.install import PROGRAMS, VERSIONS, check, provisioned, wheel
+from support.install import (
+    PROGRAMS,
+    VERSIONS,
+    check,
+    mostly_long,
+    provisioned,
+    python_with_wheel,
+    wheel,
+)
 from support.lab import DEEP, MAP, map_path
 from support.perf import assert_nearly_all
 
@@ -36,7 +44,18 @@ def test_recursion_goes_as_deep(lab, python, version, setup, how, limit, stack, 
         assert reached == without == limit
         assert "main.<locals>.<lambda>" in qualnames(names_in_output(lab, setup, done.pid))
     else:
-        assert 0.98 * without <= reached <= without < limit
+        # The extra stack lets a program go deeper, but a runaway recursion must still end soon.
+        assert without <= reached <= 10 * without
+
+
+@pytest.mark.parametrize("version", mostly_long("3.9", "3.11"))
+@pytest.mark.parametrize("setup", [MAP, DEEP])
+def test_recursion_goes_nearly_as_deep_without_an_extra_stack(lab, version, setup, record_property):
+    python = python_with_wheel(version, "coverage", "debugpy", "gevent")
+    without, _ = depth_reached(lab, python, {}, "call", 10**6, 0, "greenlet")
+    reached, _ = depth_reached(lab, python, setup.env, "call", 10**6, 0, "greenlet")
+    record_property("ratio", reached / without)
+    assert (1 if version == "3.11" else 0.98) * without <= reached <= without
 
 
 def sized(usual):

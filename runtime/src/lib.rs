@@ -18,7 +18,7 @@
 //! call), `registry/mod.rs`, and then `memory/mod.rs` and `files/outputs.rs`.
 //!
 //! Deep mode starts at `registry/tree.rs`, and flat mode at `flat/mod.rs`. `automatic/mod.rs` chooses
-//! among the modes.
+//! among the modes. For calls that are too deep for their thread's stack, read `hook/stack/mod.rs`.
 //!
 //! This code runs in other people's processes. It never panics, starts no thread, handles no signal,
 //! and holds no lock and no value with a destructor while Python code runs.

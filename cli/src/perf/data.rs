@@ -36,6 +36,8 @@ pub struct Survey {
     pub dumps: BTreeSet<String>,
     /// Whether deep mode was on.
     pub saw_tree: bool,
+    /// Whether the runtime has taken its hook out, for a thread that had no stack left.
+    pub saw_hook_removed: bool,
     /// Each exec in a process that had mappings before: the record's offset, and its body.
     pub execs: Vec<(u64, Vec<u8>)>,
 }
@@ -133,6 +135,7 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
 impl Survey {
     fn note(&mut self, mapping: &Mapping) {
         self.processes.insert(mapping.pid);
+        self.saw_hook_removed |= mapping.path.starts_with("/memfd:perftramp-hook-removed");
         let parsed = leftovers::parse(mapping.file_name());
         self.mapped_files.extend(parsed.map(|_| mapping.file_name().to_owned()));
         match parsed {

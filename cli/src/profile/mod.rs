@@ -3,6 +3,7 @@
 
 mod builder;
 mod frame;
+mod marker;
 mod paths;
 mod plumbing;
 mod reach;
@@ -11,6 +12,7 @@ use std::ops::AddAssign;
 
 pub use self::builder::{Builder, View};
 pub use self::frame::{Frame, Kind};
+pub use self::marker::MARKERS;
 pub use self::plumbing::is_interpreter_name;
 pub use self::reach::Reach;
 

@@ -83,10 +83,15 @@ pub fn is_plumbing(frame: &Frame) -> bool {
     let name = frame.name.trim_start_matches('_').split(['.', '@']).next().unwrap_or_default();
     // A host that links the interpreter statically has any name, but the C API's names are reserved.
     let is_api = frame.kind == Kind::Native && name.starts_with("Py");
-    (is_api || in_interpreter(frame))
-        && (NAMES.contains(&name)
-            || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-            || PARTS.iter().any(|part| name.contains(part)))
+    let has_helpers_name = NAMES.contains(&name)
+        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || PARTS.iter().any(|part| name.contains(part));
+    ((is_api || in_interpreter(frame)) && has_helpers_name) || is_our_call_helper(frame)
+}
+
+/// The runtime's function that stands between two Python calls when a thread runs short of stack.
+fn is_our_call_helper(frame: &Frame) -> bool {
+    frame.name.starts_with("perftramp::") && frame.name.contains("::wrapped_evaluator")
 }
 
 /// Whether a stack, innermost frame first, was taken while our library was naming a function.

@@ -1,6 +1,7 @@
 //! How far each stack reaches, and so how much of a profile can be trusted.
 
 use super::frame::{Frame, Kind};
+use super::marker::MARKERS;
 use super::plumbing::EVALUATOR;
 
 /// Functions that only ever stand at the root of a thread.
@@ -36,8 +37,8 @@ pub struct Reach {
     ends_in_python: u64,
     /// One Python frame stands directly on another, as only in deep mode.
     deep: u64,
-    pub more_callers: u64,
-    pub too_many_names: u64,
+    /// The stack has that one of [`MARKERS`].
+    pub with_marker: [u64; MARKERS.len()],
     pub nameless: u64,
 }
 
@@ -48,8 +49,9 @@ impl Reach {
         let any = |test: &dyn Fn(&Frame) -> bool| count(stack.iter().any(|frame| test(frame)));
         self.with_python += any(&Frame::is_python);
         self.in_evaluator += count(stack.last().is_some_and(|it| it.name.starts_with(EVALUATOR)));
-        self.more_callers += any(&|frame| frame.is_marker("<more callers>"));
-        self.too_many_names += any(&|frame| frame.is_marker("<too many names>"));
+        for (samples, marker) in self.with_marker.iter_mut().zip(&MARKERS) {
+            *samples += any(&|frame| frame.is_marker(marker.name));
+        }
         self.nameless += any(&Frame::is_nameless_trampoline);
         self.deep += count(stack.windows(2).any(|pair| pair.iter().all(|it| it.is_python())));
         match stack.first().map(|outermost| outermost.kind) {

@@ -3,7 +3,7 @@
 use super::Recording;
 use crate::perf::LARGEST_COPY;
 use crate::perf::events::Event;
-use crate::profile::Reach;
+use crate::profile::{MARKERS, Reach};
 
 /// Below these shares of the samples, in percent, the picture is hardly changed.
 const NOTABLE_CUT: f64 = 5.0;
@@ -74,15 +74,19 @@ pub fn list(
             "{cut:.0}% of the stacks are cut short, so outer functions get too little; {remedy}"
         ));
     }
-    for (count, marker, variable) in [
-        (reach.more_callers, "<more callers>", "PERFTRAMP_MAX_NODES"),
-        (reach.too_many_names, "<too many names>", "PERFTRAMP_MAX_NAMES"),
-    ] {
-        if count > 0 {
-            warnings.push(format!(
-                "{count} stacks have {marker} in place of real frames; record with a higher {variable}"
-            ));
-        }
+    for (count, marker) in reach.with_marker.iter().zip(&MARKERS).filter(|(count, _)| **count > 0) {
+        warnings.push(format!(
+            "{count} stacks have {} in place of real frames; {}",
+            marker.name, marker.explanation
+        ));
+    }
+    if recording.survey.saw_hook_removed {
+        warnings.push(
+            "a thread has had no stack left for named calls, during the recording or before it. Until \
+             it returned, new calls in other threads and greenlets counted for their callers; \
+             perftramp.status() gives the cause, and threading.stack_size() or ulimit -s more stack"
+                .to_owned(),
+        );
     }
     warnings
 }

@@ -9,8 +9,10 @@ mod x86_64;
 use elf_image::UnwindRules;
 pub use x86_64::{
     LINK_OFFSET, MACHINE, Module, Plan, TRAP, deep_trampoline, entry, plain_trampoline,
-    saved_by_deep_trampoline, sets_up_frame_pointer,
+    saved_by_deep_trampoline, sets_up_frame_pointer, wrapped_evaluator,
 };
+
+use crate::cpython::Python;
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.
 pub struct Trampoline {
@@ -22,4 +24,20 @@ pub struct Trampoline {
     pub rules: UnwindRules,
     /// The rules that an image gives perf. In deep mode they lead into the tree.
     pub image_rules: UnwindRules,
+}
+
+/// The work of a [`wrapped_evaluator`].
+pub trait Wrapper {
+    fn before(py: Python) -> Callee;
+
+    /// Gets the address of the frame that has run. It must leave `errno` as it is.
+    fn after(py: Python, frame: usize);
+}
+
+/// The evaluator that a [`Wrapper`] runs.
+#[repr(C)]
+pub struct Callee {
+    pub evaluator: usize,
+    /// The end of an unused stack to run it on, a multiple of 16; zero for the current stack.
+    pub stack_top: usize,
 }

@@ -36,7 +36,7 @@ fn unknown_callers(py: Python, tag: Tag) -> Option<Node> {
 }
 
 /// The callers of a frame that `caller` starts, by the interpreter's own chain of frames.
-fn of_call_from(py: Python, tag: Tag, caller: Option<Frame>) -> Option<Node> {
+pub fn of_call_from(py: Python, tag: Tag, caller: Option<Frame>) -> Option<Node> {
     let (mut unknown, mut node) = (Vec::new(), Node::NO_CALLERS);
     for frame in std::iter::successors(caller, |frame| frame.back()) {
         if let Some(callers) = running::callers_of(frame) {

@@ -179,25 +179,29 @@ unsafe extern "C" fn through_other_tool(first: usize, second: usize, third: usiz
     result
 }
 
-/// What to run a frame with when the stack is low; `None` for the plain evaluator.
+/// What to run a frame with when there is no stack left to name it on; `None` for the plain evaluator.
 ///
 /// 3.11 runs Python calls without any C stack, but only while no hook is set. So we take ours out until
 /// this frame returns. The hook is shared, and other threads' new calls go unnamed meanwhile.
 pub fn without_stack(py: Python) -> Option<usize> {
     let alone = is_first(py) && next(py) == py.default_evaluator() as usize;
-    (py.layout().inlining.is_some() && alone).then_some(run_aside as Evaluator as usize)
+    (py.layout().inlining.is_some() && alone)
+        .then_some(arch::wrapped_evaluator::<WithoutHook> as Evaluator as usize)
 }
 
-unsafe extern "C" fn run_aside(thread: usize, frame: usize, throw: usize) -> usize {
-    // SAFETY: an evaluator is called with the GIL held, and returns with it.
-    let Some(py) = (unsafe { Python::loaded() }) else { return 0 };
-    ASIDE.store(true, Relaxed);
-    py.set_hook(py.default_evaluator());
-    py.hook_subscripts(false);
-    // SAFETY: the arguments are the interpreter's own.
-    let result = unsafe { py.default_evaluator()(thread, frame, throw) };
-    come_back(py);
-    result
+struct WithoutHook;
+
+impl arch::Wrapper for WithoutHook {
+    fn before(py: Python) -> arch::Callee {
+        ASIDE.store(true, Relaxed);
+        py.set_hook(py.default_evaluator());
+        py.hook_subscripts(false);
+        arch::Callee { evaluator: py.default_evaluator() as usize, stack_top: 0 }
+    }
+
+    fn after(py: Python, _frame: usize) {
+        come_back(py);
+    }
 }
 
 fn come_back(py: Python) {

@@ -10,6 +10,7 @@ mod per_thread;
 pub mod running;
 pub mod sites;
 mod stack;
+mod unnamed;
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -20,7 +21,9 @@ use self::awaiters::CallerStack;
 pub use self::chain::{Trial, is_reachable};
 use self::gate::GATE;
 use self::running::Running;
+use self::stack::{OnExtraStack, Placement};
 use crate::allocator;
+use crate::arch::wrapped_evaluator;
 use crate::cpython::{Code, Evaluator, Frame, Python};
 use crate::memory::{Address, Node};
 use crate::name::Name;
@@ -85,13 +88,15 @@ fn choose(
 ) -> Option<Dispatch> {
     notice_fork(py);
     let tag = chain::reached(py)?;
-    let allowance = stack::allowance();
+    let allowance = match stack::place_call() {
+        Placement::Named(addresses) => addresses,
+        Placement::OnExtraStack => {
+            return Some(Dispatch::to(py, wrapped_evaluator::<OnExtraStack> as Evaluator as usize));
+        }
+        Placement::Unnamed(cause) => return unnamed::dispatch(py, tag, frame, cause),
+    };
     let fast_tag = flat::fast_tag(py, tag);
     GATE.open(&allowance, fast_tag, chain::next(py));
-    if !allowance.contains(&stack::pointer()) {
-        stack::note_shortage();
-        return chain::without_stack(py).map(|target| Dispatch::to(py, target));
-    }
     let code = frame.code()?;
     let address =
         if fast_tag == tag { trampoline_for(py, code) } else { flat::code_for(py, tag, frame) }?;

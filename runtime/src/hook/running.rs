@@ -42,6 +42,8 @@ pub static RUNNING: [Running; RUNNING_ENTRIES] = [const {
 const NO_IDENTITY: u64 = u64::MAX << 32;
 /// For a frame that has thrown into a chain of generators, so that its next call takes the slow path.
 const HAS_THROWN: u64 = (u64::MAX - 1) << 32;
+/// For a frame that has a marker's trampoline instead of its own. These are entered in every mode.
+const BELOW_MARKER: u64 = (u64::MAX - 2) << 32;
 
 /// The frames that were running at activation, with their code, by address and sorted. They have no
 /// trampoline to clear an entry, but get one all the same, since a program's main loop is often among
@@ -97,6 +99,20 @@ pub fn enter(frame: Frame, identity: Option<u64>, callers: Node) -> &'static Run
     entry
 }
 
+/// As [`enter`], for a frame that is about to go through the trampoline of a marker.
+pub fn enter_below_marker(frame: Frame, callers: Node) -> &'static Running {
+    enter(frame, Some(BELOW_MARKER), callers)
+}
+
+pub fn is_below_marker(frame: Frame) -> bool {
+    entry_of(frame).is_some_and(|entry| entry.identity.load(Relaxed) == BELOW_MARKER)
+}
+
+/// Clears the entry for the frame that was at `address`.
+pub fn leave(address: usize) {
+    entry(address).frame.store(0, Relaxed);
+}
+
 fn key(frame: Frame) -> Option<(usize, usize)> {
     Some((frame.address(), frame.code()?.address()))
 }
@@ -112,7 +128,7 @@ pub fn adopt(frame: Frame, identity: Option<u64>, callers: Node) {
 /// For when frames have started while the hook was out.
 pub fn forget_adopted() {
     if let Some(mut earlier) = EARLIER.try_lock() {
-        earlier.drain(..).for_each(|(frame, _)| entry(frame).frame.store(0, Relaxed));
+        earlier.drain(..).for_each(|(frame, _)| leave(frame));
     }
 }
 

@@ -1,0 +1,65 @@
+//! An evaluator that does some work before and after another, and can run that on another stack.
+//!
+//! It is written in assembly to change stacks, and because it must keep an `rbp` frame, which Rust
+//! does not promise. Without one, `perf record -g` would miss the trampoline that has called it.
+
+use std::arch::naked_asm;
+
+use crate::arch::{Callee, Wrapper};
+use crate::cpython::Python;
+
+/// The evaluator that `W` describes. Its frame is an ordinary one on the caller's stack, so every
+/// unwinder finds its way back there.
+///
+/// # Safety
+/// Only the hook and its trampolines call this, with the GIL held and the interpreter's own arguments.
+#[unsafe(naked)]
+pub unsafe extern "C" fn wrapped_evaluator<W: Wrapper>(_: usize, _: usize, _: usize) -> usize {
+    naked_asm!(
+        ".cfi_startproc",
+        "endbr64",
+        "push rbp",
+        ".cfi_adjust_cfa_offset 8",
+        ".cfi_offset rbp, -16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "push rdi",
+        "push rsi",
+        "push rdx",
+        "sub rsp, 8",
+        // The `Callee` comes back in rax and rdx.
+        "call {before}",
+        "mov rcx, rdx",
+        "mov rdi, [rbp - 8]",
+        "mov rsi, [rbp - 16]",
+        "mov rdx, [rbp - 24]",
+        "lea rsp, [rbp - 16]",
+        "test rcx, rcx",
+        "cmovnz rsp, rcx",
+        "call rax",
+        "lea rsp, [rbp - 16]",
+        "mov rdi, [rbp - 8]",
+        "mov rsi, [rbp - 16]",
+        "mov [rbp - 8], rax",
+        "call {after}",
+        "mov rax, [rbp - 8]",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        ".cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+        before = sym before::<W>,
+        after = sym after::<W>,
+    )
+}
+
+unsafe extern "C" fn before<W: Wrapper>() -> Callee {
+    // SAFETY: only an interpreter that has been loaded gets our hook, and it calls that with the GIL.
+    W::before(unsafe { Python::loaded().unwrap_unchecked() })
+}
+
+unsafe extern "C" fn after<W: Wrapper>(first: usize, second: usize) {
+    // SAFETY: as in `before`. An evaluator returns with the GIL held.
+    let py = unsafe { Python::loaded().unwrap_unchecked() };
+    W::after(py, if py.layout().hook_takes_thread { second } else { first });
+}
