@@ -48,6 +48,10 @@ def compile_preload(target: str) -> None:
     # Some compilers would otherwise add calls to functions that only glibc has.
     command += ["-shared", "-nostdlib", "-fno-builtin", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]
     command += ["-Wl,--hash-style=both,-z,relro,-z,now,-z,noexecstack"]
+    # Landing pads, and the note that says so. gcc has this option from version 8.
+    trial = [*command, "-fcf-protection", "-fsyntax-only", "-xc", os.devnull]
+    if subprocess.call(trial, stderr=subprocess.DEVNULL) == 0:
+        command.append("-fcf-protection")
     subprocess.check_call([*command, str(ROOT / "runtime/preload/preload.c"), "-o", target])
 
 

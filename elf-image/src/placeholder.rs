@@ -32,12 +32,40 @@ impl Placeholder {
     pub fn of_cells(
         machine: Machine,
         base: u64,
-        (size, count): (u64, u32),
+        cells: (u64, u32),
         rules: &UnwindRules,
     ) -> Result<Self, Error> {
+        Self::encode(machine, base, cells, rules, &[])
+    }
+
+    /// As [`of_cells`](Self::of_cells), with a note that the code in the room will work with a shadow
+    /// stack: each of its returns goes back to the matching call.
+    ///
+    /// In a process that has a shadow stack, loading a library without that note fails, or switches the
+    /// protection off.
+    pub fn of_cells_for_shadow_stacks(
+        machine: Machine,
+        base: u64,
+        cells: (u64, u32),
+        rules: &UnwindRules,
+    ) -> Result<Self, Error> {
+        Self::encode(machine, base, cells, rules, &shadow_stack_note(machine))
+    }
+
+    fn encode(
+        machine: Machine,
+        base: u64,
+        (size, count): (u64, u32),
+        rules: &UnwindRules,
+        note: &[u8],
+    ) -> Result<Self, Error> {
         let room = size.saturating_mul(count.into());
+        // Older loaders look for the note in the first kind of segment, and newer ones in the second.
+        let note_segments: &[_] =
+            if note.is_empty() { &[] } else { &[elf::PT_NOTE, elf::PT_GNU_PROPERTY] };
+        let (note_at, note_size) = (headers::size(5 + note_segments.len(), 2), note.len() as u64);
         // The loader wants symbol, string and hash tables; zeros serve as all three.
-        let empty_at = headers::size(5, 2);
+        let empty_at = note_at + note_size;
         let symbol_size = size_of::<Sym64<NativeEndian>>() as u64;
         let entries = [
             (elf::DT_SYMTAB, base + empty_at),
@@ -62,7 +90,7 @@ impl Placeholder {
         let index_size = tables.eh_frame_hdr.len() as u64;
 
         let (writable, inaccessible) = (elf::PF_R | elf::PF_W, elf::ProgramFlags::default());
-        let segments = [
+        let mut segments = vec![
             Segment::new(elf::PT_LOAD, writable, 0, end, page),
             Segment {
                 file_size: 0,
@@ -73,6 +101,9 @@ impl Placeholder {
             // Without this, loading the library would make every stack executable.
             Segment::new(elf::PT_GNU_STACK, writable, 0, 0, 16),
         ];
+        segments.extend(
+            note_segments.iter().map(|&kind| Segment::new(kind, elf::PF_R, note_at, note_size, 8)),
+        );
         let sections = [
             Section { kind: elf::SHT_STRTAB, ..Section::loaded(".dynstr", empty_at, 1, 1) },
             Section {
@@ -84,6 +115,7 @@ impl Placeholder {
         ];
         let mut bytes = headers::encode(machine, base, &segments, &sections);
         bytes.try_reserve_exact(end as usize - bytes.len()).map_err(std::io::Error::from)?;
+        bytes.extend_from_slice(note);
         bytes.resize(bytes.len() + size_of::<Sym64<NativeEndian>>(), 0);
         bytes.extend(entries.iter().flat_map(bytes_of));
         bytes.extend_from_slice(&tables.eh_frame);
@@ -100,4 +132,19 @@ impl Placeholder {
     pub fn room_offset(&self) -> u64 {
         self.room_offset
     }
+}
+
+/// A GNU property note, as each processor's supplement to the System V ABI describes it.
+fn shadow_stack_note(machine: Machine) -> Vec<u8> {
+    const NT_GNU_PROPERTY_TYPE_0: u32 = 5;
+    let (property, feature): (u32, u32) = match machine {
+        // GNU_PROPERTY_X86_FEATURE_1_AND, and its bit SHSTK.
+        Machine::X86_64 => (0xc000_0002, 1 << 1),
+        // GNU_PROPERTY_AARCH64_FEATURE_1_AND, and its bit GCS.
+        Machine::Aarch64 => (0xc000_0000, 1 << 2),
+    };
+    let (owner, owner_size, description_size, feature_size) = (*b"GNU\0", 4, 16, 4);
+    let header = [owner_size, description_size, NT_GNU_PROPERTY_TYPE_0].map(u32::to_ne_bytes);
+    let description = [property, feature_size, feature, 0].map(u32::to_ne_bytes);
+    [header.as_flattened(), &owner, description.as_flattened()].concat()
 }

@@ -92,8 +92,13 @@ fn load_placeholder(cells: &Cells, within: Option<&Range<usize>>) -> Option<usiz
     static LOADED: AtomicUsize = AtomicUsize::new(0);
 
     let at = |base: usize| {
-        Placeholder::of_cells(MACHINE, base as u64, (cells.size as u64, cells.count), cells.rules)
-            .ok()
+        Placeholder::of_cells_for_shadow_stacks(
+            MACHINE,
+            base as u64,
+            (cells.size as u64, cells.count),
+            cells.rules,
+        )
+        .ok()
     };
     let (mut placeholder, mut base) = (at(0)?, 0);
     let room_offset = placeholder.room_offset() as usize;

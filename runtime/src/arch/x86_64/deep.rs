@@ -33,7 +33,7 @@ pub fn deep_trampoline() -> Trampoline {
     code.step(1, |ops| dynasm!(ops; .arch x64; mov rbp, rsp));
     code.step(2, |ops| dynasm!(ops; .arch x64; push r9));
     code.step(3, |ops| dynasm!(ops; .arch x64; push r8));
-    code.step(3, |ops| dynasm!(ops; .arch x64; call rcx));
+    code.step(3, |ops| dynasm!(ops; .arch x64; call rax));
     // Wipes the return address, by which `perftramp record` knows a running call: see
     // `cli/src/perf/trim.rs`.
     code.step(3, |ops| dynasm!(ops; .arch x64; mov [rsp - 8], rax));
@@ -104,9 +104,9 @@ mod tests {
 
     #[test]
     fn the_call_returns_to_where_the_command_expects_it() {
-        let (slot, call_rcx) = (deep_trampoline().slot, [0xff, 0xd1]);
+        let (slot, call_rax) = (deep_trampoline().slot, [0xff, 0xd0]);
         assert!(
-            slot.len() == 32 && RETURN_OFFSET == 10 && slot[..RETURN_OFFSET].ends_with(&call_rcx)
+            slot.len() == 32 && RETURN_OFFSET == 10 && slot[..RETURN_OFFSET].ends_with(&call_rax)
         );
     }
 

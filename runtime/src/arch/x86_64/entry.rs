@@ -3,6 +3,9 @@
 //! It is written in assembly because it must end in a jump, which Rust cannot promise. A call would
 //! leave a frame of ours between every two Python frames. It takes no lock, allocates nothing and makes
 //! no system call; whatever it cannot settle goes to [`resolve`].
+//!
+//! The interpreter calls it through a pointer, so it starts with a landing pad. It leaves by `notrack`
+//! jumps, so trampolines need none.
 
 use std::arch::naked_asm;
 use std::mem::offset_of;
@@ -43,6 +46,7 @@ const _: () = assert!(size_of::<Dispatch>() == 32);
 unsafe extern "C" fn hook<const ROW: usize>(_: usize, _: usize, _: usize) -> usize {
     naked_asm!(
         ".cfi_startproc",
+        "endbr64",
         // Are we on, in the same process and thread as last time, with stack to spare?
         "cmp rsp, [rip + {gate} + {stack_low}]",
         "jb 9f",
@@ -54,26 +58,28 @@ unsafe extern "C" fn hook<const ROW: usize>(_: usize, _: usize, _: usize) -> usi
         ".else",
         "mov r10, [rdi + {frame_code}]",
         ".endif",
-        "mov rax, [r10 + {code_extra}]",
-        "test rax, rax",
-        "jz 9f",
-        "cmp qword ptr [rax + {note_size}], 0",
+        "mov rcx, [r10 + {code_extra}]",
+        "jrcxz 8f",
+        "cmp qword ptr [rcx + {note_size}], 0",
         "jne 9f",
-        "mov ecx, [rax + {note_identity}]",
-        "cmp ecx, [rip + {gate} + {mixed_tag}]",
+        "mov eax, [rcx + {note_identity}]",
+        "cmp eax, [rip + {gate} + {mixed_tag}]",
         "jne 2f",
-        "mov rcx, [rip + {gate} + {evaluator}]",
-        "jmp [rax + {note_trampoline}]",
+        "mov rax, [rip + {gate} + {evaluator}]",
+        "notrack jmp [rcx + {note_trampoline}]",
+        // jrcxz tests and jumps in one instruction, but cannot reach the slow path.
+        "8:",
+        "jmp 9f",
 
         // Deep mode. Find the caller in r8; if there is none, that is the answer.
         "2:",
         // Adding the throw flag spoils the tag, so that a throw takes the slow path.
         ".if {frame_is_second}",
-        "add ecx, edx",
+        "add eax, edx",
         ".else",
-        "add ecx, esi",
+        "add eax, esi",
         ".endif",
-        "cmp ecx, [rip + {gate} + {deep_tag}]",
+        "cmp eax, [rip + {gate} + {deep_tag}]",
         "jne 9f",
         "lea r11, [rip + {running}]",
         ".if {thread_cframe}",
@@ -91,21 +97,21 @@ unsafe extern "C" fn hook<const ROW: usize>(_: usize, _: usize, _: usize) -> usi
         "and r9d, {running_mask}",
         "cmp r8, [r11 + 2*r9]",
         "jne 9f",
-        "mov rcx, [r8 + {frame_code}]",
-        "cmp rcx, [r11 + 2*r9 + {running_code}]",
+        "mov rax, [r8 + {frame_code}]",
+        "cmp rax, [r11 + 2*r9 + {running_code}]",
         "jne 9f",
-        // Look up its place (rcx) and its own callers (r9) among the call sites.
-        "mov ecx, [r8 + {frame_position}]",
-        "and ecx, [rip + {gate} + {position_mask}]",
-        "xor rcx, [r11 + 2*r9 + {running_identity}]",
+        // Look up its place (rax) and its own callers (r9) among the call sites.
+        "mov eax, [r8 + {frame_position}]",
+        "and eax, [rip + {gate} + {position_mask}]",
+        "xor rax, [r11 + 2*r9 + {running_identity}]",
         "mov r9, [r11 + 2*r9 + {running_callers}]",
-        "lea r8, [rcx + 4*r9]",
+        "lea r8, [rax + 4*r9]",
         "imul r8, [rip + {multiplier}]",
         "shr r8, 32",
         "3:",
         "and r8, [rip + {sites} + {sites_mask}]",
         "add r8, [rip + {sites} + {sites_start}]",
-        "cmp rcx, [r8 + {site_place}]",
+        "cmp rax, [r8 + {site_place}]",
         "jne 6f",
         "cmp r9, [r8 + {site_callers}]",
         "jne 6f",
@@ -126,10 +132,10 @@ unsafe extern "C" fn hook<const ROW: usize>(_: usize, _: usize, _: usize) -> usi
         ".endif",
         "mov [r9 + {running_code}], r10",
         "mov [r9 + {running_callers}], r8",
-        "mov rcx, [rax + {note_identity}]",
-        "mov [r9 + {running_identity}], rcx",
-        "mov rcx, [rip + {gate} + {evaluator}]",
-        "jmp [rax + {note_trampoline}]",
+        "mov rax, [rcx + {note_identity}]",
+        "mov [r9 + {running_identity}], rax",
+        "mov rax, [rip + {gate} + {evaluator}]",
+        "notrack jmp [rcx + {note_trampoline}]",
         // Another site's entry: try the next, unless this one is empty.
         "6:",
         "cmp qword ptr [r8 + {site_place}], 0",
@@ -162,8 +168,8 @@ unsafe extern "C" fn hook<const ROW: usize>(_: usize, _: usize, _: usize) -> usi
         ".endif",
         "mov rdx, rsp",
         "call {resolve}",
-        "mov rax, [rsp + {dispatch_target}]",
-        "mov rcx, [rsp + {dispatch_evaluator}]",
+        "mov rcx, [rsp + {dispatch_target}]",
+        "mov rax, [rsp + {dispatch_evaluator}]",
         "mov r8, [rsp + {dispatch_callers}]",
         "mov r9, [rsp + {dispatch_running}]",
         "mov rdi, [rbp - 8]",
@@ -172,7 +178,7 @@ unsafe extern "C" fn hook<const ROW: usize>(_: usize, _: usize, _: usize) -> usi
         "leave",
         ".cfi_def_cfa rsp, 8",
         ".cfi_restore rbp",
-        "jmp rax",
+        "notrack jmp rcx",
         ".cfi_endproc",
 
         frame_is_second = const row::<ROW>().hook_takes_thread as u8,

@@ -1,5 +1,5 @@
 //! The trampoline. It is entered with the evaluator's own arguments in place and the evaluator in
-//! `rcx`, and keeps an `rbp` frame so that `perf record -g` sees both it and its caller.
+//! `rax`, and keeps an `rbp` frame so that `perf record -g` sees both it and its caller.
 
 use dynasmrt::dynasm;
 
@@ -11,7 +11,7 @@ pub fn plain_trampoline() -> Trampoline {
     // Each number is how many words are on the stack, above the return address, after that line.
     code.step(1, |ops| dynasm!(ops; .arch x64; push rbp));
     code.step(1, |ops| dynasm!(ops; .arch x64; mov rbp, rsp));
-    code.step(1, |ops| dynasm!(ops; .arch x64; call rcx));
+    code.step(1, |ops| dynasm!(ops; .arch x64; call rax));
     code.step(0, |ops| dynasm!(ops; .arch x64; pop rbp));
     code.step(0, |ops| dynasm!(ops; .arch x64; ret));
     code.finish(16)

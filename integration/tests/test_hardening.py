@@ -1,0 +1,60 @@
+"""Our files have what a distribution's hardening check looks for, and claim only what is true."""
+
+import re
+
+import pytest
+from support.command import perftramp
+from support.install import PROGRAMS, VERSIONS, check, python_with_wheel
+from support.lab import MAP
+
+
+def installed(name):
+    if name == "perftramp":
+        return perftramp()
+    (path,) = python_with_wheel("3.9").parents[1].glob(f"lib/*/site-packages/perftramp/{name}")
+    return path
+
+
+def claimed_features(path):
+    claim = re.search(r"x86 feature: (.*)", check(["readelf", "--notes", "--wide", path]))
+    return claim and re.findall(r"IBT|SHSTK", claim[1])
+
+
+def segments(path):
+    """The kind and the flags of each."""
+    text = check(["readelf", "--segments", "--wide", path])
+    return re.findall(r"^ +(\w+) +(?:0x\w+ +){5}([RWE ]{3}) ", text, re.M)
+
+
+@pytest.mark.parametrize(
+    "name, features",
+    # Stable Rust puts no landing pads in its functions.
+    [("_native.so", ["SHSTK"]), ("perftramp", ["SHSTK"]), ("_preload.so", ["IBT", "SHSTK"])],
+)
+def test_each_file_is_hardened(name, features):
+    path = installed(name)
+    assert claimed_features(path) == features
+    assert {("GNU_RELRO", "R  "), ("GNU_STACK", "RW "), ("GNU_PROPERTY", "R  ")} <= {
+        *segments(path)
+    }
+    assert ("LOAD", "RWE") not in segments(path)
+    dynamic = check(["readelf", "--dynamic", "--file-header", path])
+    assert "BIND_NOW" in dynamic and "TEXTREL" not in dynamic and re.search("Type: +DYN", dynamic)
+
+
+def test_the_placeholder_library_keeps_shadow_stacks_on(lab):
+    lab.run(python_with_wheel("3.9"), PROGRAMS / "placeholder.py", env=MAP.env)
+    path = lab.folder / "placeholder.so"
+    assert claimed_features(path) == ["SHSTK"]
+    assert {("GNU_STACK", "RW "), ("GNU_PROPERTY", "R  "), ("NOTE", "R  ")} <= {*segments(path)}
+
+
+def test_our_assembly_has_landing_pads_and_needs_none_in_trampolines():
+    text = check(["objdump", "-d", "--demangle", "--no-show-raw-insn", installed("_native.so")])
+    functions = re.findall(r"^\w+ <perftramp::arch::(.*)>:\n((?:.+\n)+)", text, re.M)
+    hooks = [code for name, code in functions if "::entry::hook" in name]
+    wrappers = [code for name, code in functions if "::wrapped_evaluator" in name]
+    assert len(hooks) == len(VERSIONS) and wrappers
+    assert all(code.split()[1] == "endbr64" for code in hooks + wrappers)
+    for code in hooks:
+        assert re.findall(r"(notrack )?jmp +\*", code) == ["notrack "] * 3
