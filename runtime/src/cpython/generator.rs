@@ -23,13 +23,21 @@ pub struct Awaiter {
 }
 
 impl Awaiter {
-    /// Reads the generator at `address`, which may be any number. `None` if no awaiter is there.
-    pub fn read(py: Python, address: usize, memory: &CheckedReader) -> Option<Self> {
-        let api = py.api();
-        let object_type = memory.word(address.checked_add(OBJECT_TYPE)?)?;
-        if ![api.PyGen_Type, api.PyCoro_Type, api.PyAsyncGen_Type].contains(&object_type) {
-            return None;
-        }
+    /// The awaiters among the objects at `addresses`, which may be any numbers.
+    pub fn among<const COUNT: usize>(
+        py: Python,
+        addresses: [usize; COUNT],
+        memory: &CheckedReader,
+    ) -> impl Iterator<Item = Self> {
+        let generator_types = [py.api().PyGen_Type, py.api().PyCoro_Type, py.api().PyAsyncGen_Type];
+        let types = memory.words(addresses.map(|address| address.wrapping_add(OBJECT_TYPE)));
+        let generators =
+            addresses.into_iter().zip(types).filter(move |(_, it)| generator_types.contains(it));
+        generators.filter_map(move |(address, _)| Self::read(py, address, memory))
+    }
+
+    /// `address` looks like a generator's, but may be stale. `None` if no awaiter is there.
+    fn read(py: Python, address: usize, memory: &CheckedReader) -> Option<Self> {
         let word = |base: usize, offset| memory.word(base.checked_add(offset)?);
         let byte = |base: usize, offset| Some(memory.bytes::<1>(base.checked_add(offset)?)?[0]);
         let count = |base: usize, offset| {

@@ -19,6 +19,8 @@ use crate::registry::Tag;
 /// How far the search goes on without finding a generator. The largest step is a throw that passes
 /// through a wrapper object, by a method call.
 const MOST_WORDS_BETWEEN_AWAITERS: usize = 256;
+/// How many words of the stack are tried with one system call.
+const BATCH_SIZE: usize = 16;
 /// Linux maps nothing outside these addresses unless it is asked to.
 const HEAP_ADDRESSES: std::ops::Range<usize> = 1 << 16..1 << 47;
 
@@ -71,7 +73,7 @@ pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
         return None;
     }
     let unknown = || Throw { awaiters: Vec::new(), thrower: Thrower::Unknown };
-    let Some(candidates) = awaiters_on(py, stack) else { return Some(unknown()) };
+    let Some(candidates) = awaiters_on(py, stack, generator) else { return Some(unknown()) };
     let Some(awaiters) = link(py, generator, linked_awaiter, candidates) else {
         return Some(unknown());
     };
@@ -89,30 +91,57 @@ pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
     Some(Throw { thrower: Thrower::Known(next), awaiters })
 }
 
-/// All that looks like an awaiter in the part of the stack that a throw can have used.
-fn awaiters_on(py: Python, stack: CallerStack) -> Option<Vec<Awaiter>> {
+/// All that looks like an awaiter in the part of the stack that a throw can have used, apart from
+/// the `generator` that is about to run.
+fn awaiters_on(py: Python, stack: CallerStack, generator: Option<usize>) -> Option<Vec<Awaiter>> {
     let memory = CheckedReader::new()?;
     let (mut found, mut tried) = (Vec::new(), hashbrown::HashSet::new());
-    let (mut last_index, mut latest) = (MOST_WORDS_BETWEEN_AWAITERS, [0; 3]);
-    for (index, word) in stack.words().enumerate() {
-        latest = [latest[1], latest[2], word];
-        if index > last_index || frame_of_trampoline(latest).is_some() {
-            break;
+    let (mut words, mut latest) = (stack.words().enumerate(), [0; 3]);
+    let mut last_index = MOST_WORDS_BETWEEN_AWAITERS;
+    // The unused places of a batch get an address that can be read, so that they cost nothing.
+    let filler = stack.start;
+    // One bad address makes a batch be read in parts, so those far from the heap are tried alone.
+    let is_near_heap = |word: usize| generator.is_none_or(|known| known.abs_diff(word) < 1 << 28);
+    let is_readable = |word| is_near_heap(word) || memory.word(word).is_some();
+    loop {
+        tried.try_reserve(BATCH_SIZE).ok()?;
+        found.try_reserve(BATCH_SIZE).ok()?;
+        let (mut batch, mut count, mut index) = ([filler; BATCH_SIZE], 0, 0);
+        let mut is_at_end = true;
+        for (next_index, word) in words.by_ref() {
+            (index, latest) = (next_index, [latest[1], latest[2], word]);
+            if frame_of_trampoline(latest).is_some() {
+                break;
+            }
+            if may_be_object(word, stack)
+                && Some(word) != generator
+                && tried.insert(word)
+                && is_readable(word)
+            {
+                *batch.get_mut(count)? = word;
+                count += 1;
+            }
+            if count == BATCH_SIZE || index >= last_index {
+                is_at_end = false;
+                break;
+            }
         }
-        let may_be_object = word % size_of::<usize>() == 0
-            && HEAP_ADDRESSES.contains(&word)
-            && !(stack.start..stack.end).contains(&word);
-        tried.try_reserve(1).ok()?;
-        if may_be_object
-            && tried.insert(word)
-            && let Some(awaiter) = Awaiter::read(py, word, &memory)
-        {
-            found.try_reserve(1).ok()?;
+        for awaiter in Awaiter::among(py, batch, &memory).filter(|it| it.generator != filler) {
             found.push(awaiter);
             last_index = index + MOST_WORDS_BETWEEN_AWAITERS;
         }
+        if is_at_end || index >= last_index {
+            return Some(found);
+        }
     }
-    Some(found)
+}
+
+fn may_be_object(word: usize, stack: CallerStack) -> bool {
+    // A stale pointer whose low half has been overwritten with zero is common, and costs a page fault.
+    word as u32 != 0
+        && word.is_multiple_of(size_of::<usize>())
+        && HEAP_ADDRESSES.contains(&word)
+        && !(stack.start..stack.end).contains(&word)
 }
 
 /// The chain of those `candidates` that wait for `generator`, or else for `linked_awaiter`.

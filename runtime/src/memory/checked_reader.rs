@@ -48,6 +48,41 @@ impl CheckedReader {
     pub fn word(&self, address: usize) -> Option<usize> {
         self.bytes(address).map(usize::from_ne_bytes)
     }
+
+    /// The word at each of `addresses`, or zero where there is none. If all can be read, this takes no
+    /// more system calls than one word does.
+    pub fn words<const COUNT: usize>(&self, addresses: [usize; COUNT]) -> [usize; COUNT] {
+        let source = |at| libc::iovec { iov_base: at as *mut c_void, iov_len: size_of::<usize>() };
+        let mut words = [0; COUNT];
+        self.gather(&addresses.map(source), &mut words);
+        words
+    }
+
+    fn gather(&self, sources: &[libc::iovec], words: &mut [usize]) {
+        // SAFETY: as in `read`. There is one source, of the size of a word, for each of `words`.
+        let copied = unsafe {
+            let (pipe, count) = (self.write_end.as_raw_fd(), sources.len());
+            match libc::syscall(libc::SYS_writev, pipe, sources.as_ptr(), count) {
+                taken @ 1.. => libc::syscall(
+                    libc::SYS_read,
+                    self.read_end.as_raw_fd(),
+                    words.as_mut_ptr(),
+                    taken,
+                ),
+                _ => 0,
+            }
+        };
+        if usize::try_from(copied) == Ok(size_of_val(words)) {
+            return;
+        }
+        words.fill(0);
+        if sources.len() > 1 {
+            let half = sources.len().div_ceil(2);
+            for (sources, words) in sources.chunks(half).zip(words.chunks_mut(half)) {
+                self.gather(sources, words);
+            }
+        }
+    }
 }
 
 #[cfg(test)]
@@ -58,6 +93,8 @@ mod tests {
     fn a_bad_address_is_an_error_and_leaves_later_reads_right() {
         let (reader, value) = (CheckedReader::new().unwrap(), 42_usize);
         assert_eq!(reader.word(8), None);
-        assert_eq!(reader.word(std::ptr::from_ref(&value).expose_provenance()), Some(42));
+        let good = std::ptr::from_ref(&value).expose_provenance();
+        assert_eq!(reader.word(good), Some(42));
+        assert_eq!(reader.words([good, 8, good, good, 16]), [42, 0, 42, 42, 0]);
     }
 }
