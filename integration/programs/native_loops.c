@@ -1,5 +1,6 @@
 /* Loops that hold the GIL, until the first byte of the file `stop` is set. Each returns 1 if all is well. */
 #include <Python.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/rseq.h>
 #include <ucontext.h>
@@ -69,4 +70,30 @@ int queue_calls(int stop) {
     }
     Py_MakePendingCalls();
     return queued == called;
+}
+
+static volatile sig_atomic_t handled;
+
+static void sleep_in_handler(int number) {
+    int saved_errno = errno;
+    usleep(20000);
+    handled++;
+    errno = saved_errno;
+}
+
+/* Allocates, until a signal handler that sleeps has interrupted it a few times. */
+int allocate_under_signals(void) {
+    void *blocks[64] = {0};
+    signal(SIGALRM, sleep_in_handler);
+    for (handled = 0; handled < 3;) {
+        int before = handled;
+        ualarm(2000, 0);
+        for (unsigned turn = 0; handled == before; turn++) {
+            free(blocks[turn % 64]);
+            blocks[turn % 64] = malloc(2000 + turn * 7919 % 9000);
+        }
+    }
+    for (int index = 0; index < 64; index++)
+        free(blocks[index]);
+    return 1;
 }

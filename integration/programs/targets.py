@@ -3,9 +3,12 @@
 import ctypes
 import hashlib
 import json
+import mmap
 import os
 import select
 import signal
+import socket
+import subprocess
 import sys
 import threading
 import time
@@ -105,7 +108,7 @@ def native_loop(library, function):
     print(result)
 
 
-def held_up(library, more_threads, *native_call):
+def held_up(library, more_threads):
     """Sleeps. After SIGUSR1, another thread holds the GIL in a native loop."""
 
     def hold():
@@ -115,11 +118,15 @@ def held_up(library, more_threads, *native_call):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     threading.Thread(target=hold).start()
     if more_threads == "refused":
-        libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(64)
-        libc.pthread_attr_init(attributes)
-        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
-        libc.pthread_setattr_default_np(attributes)
-    native_sleep(*native_call) if native_call else python_sleep()
+        forbid_new_threads()
+    python_sleep()
+
+
+def forbid_new_threads():
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+    libc.pthread_setattr_default_np(attributes)
 
 
 def family():
@@ -137,7 +144,67 @@ def family():
         fork_worker()
 
 
+def with_unused_libpython(path, scope):
+    ctypes.CDLL(path, getattr(os, scope))
+    churn(0, True)
+
+
+def without_main_thread():
+    def work():
+        while True:
+            step(1)
+
+    threading.Thread(target=work).start()
+    ready()
+    ctypes.CDLL(None).pthread_exit(None)
+
+
+def in_chroot(folder):
+    os.chroot(folder)
+    os.chdir("/")
+    churn(0, True)
+
+
+def starting_workers():
+    """For each line of input, runs that Python code in a new interpreter, and prints its id."""
+    ready()
+    for code in sys.stdin:
+        with subprocess.Popen([sys.executable, "-S", "-c", code]) as worker:
+            pass
+        print(worker.pid, flush=True)
+
+
+def long_write(threads):
+    if int(threads):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    print("x" * 200000)
+
+
+def long_receive():
+    """The second half comes when the input ends."""
+    ours, theirs = socket.socketpair()
+    theirs.send(b"first half, ")
+    subprocess.Popen(["sh", "-c", "cat; printf 'second half'"], stdout=theirs)
+    ready()
+    print(ours.recv(23, socket.MSG_WAITALL).decode())
+
+
+def half_mapped(library):
+    """Maps the file as a dlopen that has failed can leave it: readable, and not executable."""
+    with open(library, "rb") as file:
+        whole = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    with whole:
+        churn(0, True)
+
+
 KINDS = {
+    "long-write": long_write,
+    "long-receive": long_receive,
+    "half-mapped": half_mapped,
+    "unused-libpython": with_unused_libpython,
+    "without-main-thread": without_main_thread,
+    "in-chroot": in_chroot,
+    "starting-workers": starting_workers,
     "held-up": held_up,
     "family": family,
     "busy": lambda: churn(0, True),

@@ -1,16 +1,16 @@
 """Switching names on and off in a process that started without them."""
 
-import ctypes
 import os
 import re
 import shutil
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from support.attach import assert_right_results, named, status, switch, target, wait_for_sleep
 from support.command import heed_ctrl_c, ordinary_user, perftramp, warnings, with_own_tmp
-from support.files import names_in_output, qualnames
 from support.formats import read_folded, weight_under
 from support.install import INTERPRETERS, PROGRAMS, ROOT, compiled, need, python_with_wheel
 from support.lab import DEEP, MAP, map_path, wait_until
@@ -18,37 +18,6 @@ from support.perf import assert_nearly_all
 from support.preload import bare, libpython, plain_c
 
 SOME = ["3.6", "3.8", "debian"]
-
-
-def target(lab, version, *arguments):
-    process = lab.start(bare(version), PROGRAMS / "targets.py", *arguments)
-    assert process.read_line() == "ready"
-    return process
-
-
-def switch(lab, verb, process, *flags, **options):
-    """What the command said."""
-    return lab.run(perftramp(), verb, process.pid, *flags, **options).err
-
-
-def named(lab, process):
-    return qualnames(names_in_output(lab, MAP, process.pid))
-
-
-def status(process, field):
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    return next(line.split(maxsplit=1)[1] for line in lines if line.startswith(f"{field}:"))
-
-
-def wait_for_sleep(process):
-    wait_until(lambda: status(process, "State").startswith("S"), "the target to sleep")
-
-
-def assert_right_results(process):
-    assert status(process, "TracerPid") == "0"
-    process.terminate()
-    done = process.finish()
-    assert done.err == "" and done.result["wrong"] == 0 < done.result["right"]
 
 
 def native_loop(lab, version, function):
@@ -227,42 +196,33 @@ def test_a_thread_that_could_not_take_a_detour_is_left_alone(lab, where):
 
 
 @contextmanager
-def held_up(lab, *arguments):
-    """A process whose main thread sleeps, and to which an attach has failed for want of the GIL."""
+def held_up(lab, more_threads, cause):
+    """A process whose main thread sleeps, and whose GIL an attach could not get."""
     (lab.folder / "stop").write_bytes(b"\0")
     library = compiled(PROGRAMS / "native_loops.c", "3.9")
-    process = target(lab, "3.9", "held-up", library, *arguments)
+    process = target(lab, "3.9", "held-up", library, more_threads)
     wait_for_sleep(process)
     process.send_signal(signal.SIGUSR1)
     wait_until(lambda: "/stop" in Path(f"/proc/{process.pid}/maps").read_text(), "the loop")
-    assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
+    assert cause in switch(lab, "attach", process, "--timeout", "1", status=1)
     yield process
     with open(lab.folder / "stop", "r+b") as file:
         file.write(b"\1")
 
 
-def signal_held_back(process, number):
-    assert int(status(process, "SigBlk"), 16) >> (number - 1) & 1
-    assert ctypes.CDLL(None).tgkill(process.pid, process.pid, number) == 0
-
-
 def test_a_signal_wakes_the_main_thread_while_the_request_waits_for_the_gil(lab):
-    with held_up(lab, "allowed") as process:
+    with held_up(lab, "allowed", "holds the GIL") as process:
         process.send_signal(signal.SIGINT)
     assert process.finish().err == "" and not lab.has_made(map_path(process.pid))
 
 
-def test_a_signal_for_a_sleeper_that_waits_for_the_gil_still_ends_its_sleep(lab):
-    with held_up(lab, "refused") as process:
-        signal_held_back(process, signal.SIGINT)
+def test_where_no_thread_can_be_started_none_of_the_programs_waits_for_the_gil(lab):
+    with held_up(lab, "refused", "cannot start the thread") as process:
+        for thread in os.listdir(f"/proc/{process.pid}/task"):
+            blocked = int(status(SimpleNamespace(pid=thread), "SigBlk"), 16)
+            assert blocked == 1 << (signal.SIGUSR1 - 1)
+        process.send_signal(signal.SIGINT)
     assert process.finish().err == "" and not lab.has_made(map_path(process.pid))
-
-
-def test_a_signal_without_a_handler_does_not_end_it(lab):
-    with held_up(lab, "refused", "read") as process:
-        signal_held_back(process, signal.SIGCHLD)
-    process.write_line("hi")
-    assert process.finish().result[:2] == [3, 77]
 
 
 def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
@@ -295,8 +255,8 @@ def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
     assert "already off" in lab.run(perftramp(), "detach", early).err
 
 
-def test_a_thread_that_holds_the_lock_of_the_pending_calls_is_not_left_waiting_for_it(lab):
-    process, finish = native_loop(lab, "3.9", "queue_calls")
+def test_a_thread_that_holds_the_lock_of_the_pending_calls_never_waits_for_it(lab, version):
+    process, finish = native_loop(lab, version, "queue_calls")
     for _ in range(15):
         switch(lab, "attach", process)
         switch(lab, "detach", process)
@@ -309,7 +269,9 @@ def test_the_target_survives_our_death_at_every_step(lab, kind):
     killed = 0
     while True:
         process = target(lab, "3.9", kind)
-        steps = ["set breakpoint pending on", "break ptrace", f"ignore 1 {killed}", "run", "finish"]
+        # Of the calls that write one word of the stub each, only a few count.
+        counted = "break ptrace if $rdi != 4 || $rdx % 512 == 0"
+        steps = ["set breakpoint pending on", counted, f"ignore 1 {killed}", "run", "finish"]
         options = [word for step in [*steps, "kill"] for word in ["-ex", step]]
         gdb = ["gdb", "-batch", "-nx", "-readnever", *options, "--args"]
         done = lab.run(*gdb, perftramp(), "attach", process.pid, status=None)

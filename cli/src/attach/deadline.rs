@@ -1,4 +1,4 @@
-//! Waiting for the process, which is done by looking again and again.
+//! Waiting for the target process, which is done by polling.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -7,8 +7,7 @@ use anyhow::Result;
 
 use crate::signals;
 
-/// The time between two looks at the process.
-pub const MOMENT: Duration = Duration::from_micros(500);
+pub const POLL_INTERVAL: Duration = Duration::from_micros(500);
 
 /// When to give up: at a time, or at the next Ctrl-C. An earlier one may be why we are detaching.
 #[derive(Clone, Copy)]
@@ -47,7 +46,7 @@ fn wait_unless(is_over: impl Fn() -> bool, condition: impl Fn() -> Result<bool>)
         if is_over() {
             return Ok(false);
         }
-        sleep(MOMENT);
+        sleep(POLL_INTERVAL);
     }
     Ok(true)
 }

@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
+use nix::errno::Errno;
 
 use crate::processes;
 
@@ -25,35 +25,67 @@ pub struct Mapping {
     pub is_first_stack: bool,
 }
 
-/// The system call that a thread is blocked in.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct SystemCall {
     pub number: i64,
-    pub arguments: [u64; 3],
+    pub arguments: [u64; 6],
+}
+
+/// What a thread is doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    /// It is running or ready to run, in the program or in the kernel.
+    Running,
+    Blocked(SystemCall),
 }
 
 impl Process {
     pub fn open(pid: u32) -> Result<Self> {
-        let memory = File::options().read(true).write(true).open(format!("/proc/{pid}/mem"));
-        let memory = memory.map_err(|error| refusal(pid, pid, &error))?;
-        processes::refuse_thread(pid).map(|()| Self { pid, memory })
+        processes::refuse_thread(pid)?;
+        let thread = processes::living_thread(pid);
+        let memory = File::options().read(true).write(true).open(processes::path(pid, "mem"));
+        Ok(Self { pid, memory: memory.map_err(|error| refusal(pid, thread, &error))? })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/{}/{name}", self.pid).into()
+        processes::path(self.pid, name)
     }
 
     /// Keeps other runs of this program away from the process until this value is dropped.
     pub fn try_lock(&self) -> bool {
-        // SAFETY: flock takes plain values.
-        unsafe { libc::flock(self.memory.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) == 0 }
+        processes::try_lock(&self.memory, libc::LOCK_EX)
+    }
+
+    /// Whether the process still runs the program that it ran when it was opened.
+    pub fn runs_same_program(&self) -> bool {
+        // Reading an unmapped address is an error, but reading a program that has gone gives no bytes.
+        !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
+    }
+
+    /// Whether this is the child of a `vfork`, which runs in its parent's memory until it calls `exec`.
+    pub fn shares_memory_with_parent(&self) -> bool {
+        const KCMP_VM: libc::c_int = 1;
+        let Some(parent) = processes::parent(self.pid) else { return false };
+        // SAFETY: kcmp takes plain values.
+        match Errno::result(unsafe { libc::syscall(libc::SYS_kcmp, self.pid, parent, KCMP_VM, 0, 0) }) {
+            Ok(order) => order == 0,
+            Err(_) => processes::threads(parent).into_iter().any(|thread| {
+                let forks = [libc::SYS_vfork, libc::SYS_clone, libc::SYS_clone3];
+                matches!(activity(parent, thread), Some(Activity::Blocked(it)) if forks.contains(&it.number))
+            }),
+        }
     }
 
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         self.memory.read_exact_at(bytes, address).map_err(|error| self.memory_failure(&error))
     }
 
-    /// This works on code too, of which the process gets a private copy.
+    pub fn read_word(&self, address: u64) -> Result<u64> {
+        let mut bytes = [0; 8];
+        self.read(address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    /// Only for writable pages: from Linux 7.1, this cannot write to code.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         self.memory.write_all_at(bytes, address).map_err(|error| self.memory_failure(&error))
     }
@@ -73,17 +105,15 @@ impl Process {
         Ok(String::from_utf8_lossy(&text).lines().filter_map(Mapping::parse).collect())
     }
 
-    pub fn threads(&self) -> Vec<u32> {
-        let entries = fs::read_dir(self.path("task")).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    /// Each thread that has not ended, with what it is doing.
+    pub fn threads(&self) -> Vec<(u32, Activity)> {
+        let threads = processes::threads(self.pid).into_iter();
+        let living = threads.filter(|&thread| thread != self.pid || !processes::has_ended(thread));
+        living.filter_map(|thread| Some((thread, self.activity(thread)?))).collect()
     }
 
-    pub fn blocked_in(&self, thread: u32) -> Option<SystemCall> {
-        let text = fs::read_to_string(self.path(&format!("task/{thread}/syscall"))).ok()?;
-        let mut words = text.split_whitespace();
-        let number = words.next()?.parse().ok().filter(|&number| number >= 0)?;
-        let mut argument = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
-        Some(SystemCall { number, arguments: [argument()?, argument()?, argument()?] })
+    pub fn activity(&self, thread: u32) -> Option<Activity> {
+        activity(self.pid, thread)
     }
 
     /// A line of its `status` file.
@@ -96,17 +126,46 @@ impl Process {
         self.status("SigCgt").and_then(|it| u64::from_str_radix(&it, 16).ok()).unwrap_or(u64::MAX)
     }
 
+    /// The id that the process knows itself by, which differs in a container.
+    pub fn own_pid(&self) -> u32 {
+        let innermost =
+            self.status("NSpid").and_then(|it| it.split_whitespace().last()?.parse().ok());
+        innermost.unwrap_or(self.pid)
+    }
+
     pub fn user(&self) -> Result<u32> {
         let user = self.status("Uid").and_then(|it| it.split_whitespace().nth(1)?.parse().ok());
         user.with_context(|| format!("process {} has ended", self.pid))
     }
 
-    /// Whether `path` leads to the same file for the process as for us.
-    pub fn sees(&self, path: &std::path::Path) -> bool {
-        let theirs = self.path("root").join(path.strip_prefix("/").unwrap_or(path));
-        let identity = |path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-        identity(&*theirs) == identity(path)
+    /// The size to which the first thread's stack may grow.
+    pub fn stack_limit(&self) -> u64 {
+        let limits = fs::read_to_string(self.path("limits")).unwrap_or_default();
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max stack size"));
+        line.and_then(|it| it.split_whitespace().next()?.parse().ok()).unwrap_or(u64::MAX)
     }
+
+    /// Whether the process was started with a value for this environment variable.
+    pub fn has_variable(&self, name: &str) -> bool {
+        let (environment, start) = (fs::read(self.path("environ")), format!("{name}="));
+        let environment = environment.unwrap_or_default();
+        let mut values = environment.split(|&byte| byte == 0);
+        values.any(|it| it.strip_prefix(start.as_bytes()).is_some_and(|value| !value.is_empty()))
+    }
+}
+
+fn activity(pid: u32, thread: u32) -> Option<Activity> {
+    let text = fs::read_to_string(format!("/proc/{pid}/task/{thread}/syscall")).ok()?;
+    let mut words = text.split_whitespace();
+    // The first word is "running", or -1 for a thread that waits for a page.
+    let Some(number) = words.next()?.parse().ok().filter(|&number| number >= 0) else {
+        return Some(Activity::Running);
+    };
+    let mut arguments = [0; 6];
+    for argument in &mut arguments {
+        *argument = u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
+    }
+    Some(Activity::Blocked(SystemCall { number, arguments }))
 }
 
 impl loaded_elf::Memory for Process {
@@ -139,11 +198,11 @@ impl Mapping {
 /// Why the kernel would not let us at `thread`, and what to do.
 pub fn refusal(pid: u32, thread: u32, error: &io::Error) -> anyhow::Error {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let is_dead =
-        processes::status(thread, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
     let cause = match (processes::status(thread, "TracerPid").filter(|it| it != "0"), scope.trim())
     {
-        _ if is_dead => return anyhow!("process {pid} is not running; check the number"),
+        _ if processes::has_ended(thread) => {
+            return anyhow!("process {pid} is not running; check the number");
+        }
         (Some(tracer), _) => format!("process {tracer} is tracing it; detach that debugger first"),
         (_, "3") => "kernel.yama.ptrace_scope is 3; start it with `perftramp run`".to_owned(),
         (_, level @ ("1" | "2")) => {

@@ -5,15 +5,16 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use libc::{c_int, c_uint, user_regs_struct as Registers};
+use nix::sys::signal::{SigHandler, Signal, signal};
 
-use super::deadline::MOMENT;
-use super::process::{Mapping, Process, SystemCall, refusal};
-use super::x86_64::{self, Call, Entry, Stub};
+use super::deadline::POLL_INTERVAL;
+use super::process::{Activity, Mapping, Process, SystemCall, refusal};
+use super::x86_64::{self, Call, Entry, Remainder, Signals, Stub};
+use crate::processes;
 
 /// The signals of faults, and the two with which glibc cancels threads and changes user ids. A detour
 /// holds back all others.
@@ -22,31 +23,72 @@ const NEVER_HELD: [c_int; 8] =
 
 const GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
 
-/// More than the few frames that wait for a lock take.
-const MOST_STACK: u64 = 1 << 14;
+/// The stack that a detour needs for its frame and the vector registers.
+const STACK_FOR_DETOUR: u64 = 4 << 10;
+/// How much of a stack is searched for the frame of a signal handler.
+const STACK_TO_SEARCH: u64 = 256 << 10;
 
 /// A thread that is stopped until this is dropped.
-pub struct Stopped {
+pub struct Stopped<'a> {
+    process: &'a Process,
     thread: u32,
     registers: Registers,
+    signals: Signals,
+    /// The mapping that holds its stack pointer.
+    stack: Option<&'a Mapping>,
+    stack_limit: u64,
 }
 
-/// Runs `work` on the stopped thread. `None` if the thread has ended, or has not stopped by `deadline`.
-pub fn while_stopped<T: Send>(
+/// What a stopped thread is to do when it goes on.
+pub enum Action {
+    Resume,
+    /// Make this call first, if the thread has so many bytes of stack to spare.
+    Call(Call, u64),
+    /// End its sleep with `EINTR`.
+    Wake,
+}
+
+/// Stops `thread`, and lets it go on with the action that `decide` chooses. Returns whether it does so:
+/// the thread may have ended, may not stop by `deadline`, or may be unable to make a call just now.
+pub fn interrupt(
     process: &Process,
     thread: u32,
+    stub: Stub,
     deadline: Instant,
-    work: impl FnOnce(&Stopped) -> Result<Option<T>> + Send,
-) -> Result<Option<T>> {
+    decide: impl FnOnce(&Stopped) -> Result<Action> + Send,
+) -> Result<bool> {
+    // All that is slow to find out is read before the thread is stopped.
+    let (mappings, caught, stack_limit) =
+        (process.mappings()?, process.caught_signals(), process.stack_limit());
+    let trace = || {
+        let is_harmless = match process.activity(thread) {
+            Some(Activity::Blocked(call)) => x86_64::can_be_interrupted(call),
+            activity => activity.is_some(),
+        };
+        if !is_harmless {
+            return Ok(false);
+        }
+        let Some(registers) = stop(process.pid, thread, deadline)? else { return Ok(false) };
+        let top = x86_64::stack_and_thread_pointers(&registers).0;
+        let stack = mappings.iter().find(|mapping| mapping.addresses.contains(&top));
+        let signals = Signals { blocked: 0, caught };
+        Stopped { process, thread, registers, signals, stack, stack_limit }.act(stub, decide)
+    };
+    // SAFETY: this program has no handler for the signal. If Ctrl-Z suspended us now, the thread would
+    // stay stopped.
+    let earlier = unsafe { signal(Signal::SIGTSTP, SigHandler::SigIgn) }?;
     // A thread that does not stop cannot be let go, except by the end of the thread that traces it.
-    let trace = || stop(process.pid, thread, deadline)?.map_or(Ok(None), |stopped| work(&stopped));
-    std::thread::scope(|scope| scope.spawn(trace).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    let result = std::thread::scope(|scope| scope.spawn(trace).join());
+    // SAFETY: as above.
+    unsafe { signal(Signal::SIGTSTP, earlier) }?;
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn stop(pid: u32, thread: u32, deadline: Instant) -> Result<Option<Stopped>> {
+fn stop(pid: u32, thread: u32, deadline: Instant) -> Result<Option<Registers>> {
     match request(libc::PTRACE_SEIZE, thread, 0, 0) {
         Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(None),
+        // A thread that is ending cannot be traced.
+        Err(_) if processes::has_ended(thread) => return Ok(None),
         seized => seized.map_err(|error| refusal(pid, thread, &error))?,
     }
     _ = request(libc::PTRACE_INTERRUPT, thread, 0, 0);
@@ -57,7 +99,7 @@ fn stop(pid: u32, thread: u32, deadline: Instant) -> Result<Option<Stopped>> {
             unsafe { libc::waitpid(thread as i32, &mut status, libc::__WALL | libc::WNOHANG) };
         let signal = libc::WSTOPSIG(status);
         match found {
-            0 if Instant::now() < deadline => std::thread::sleep(MOMENT / 20),
+            0 if Instant::now() < deadline => std::thread::sleep(POLL_INTERVAL / 20),
             ..=0 => return Ok(None),
             _ if !libc::WIFSTOPPED(status) => return Ok(None),
             _ if status >> 16 != libc::PTRACE_EVENT_STOP => {
@@ -76,36 +118,79 @@ fn stop(pid: u32, thread: u32, deadline: Instant) -> Result<Option<Stopped>> {
                     return Ok(None);
                 }
                 // SAFETY: the kernel has filled them in.
-                let registers = unsafe { registers.assume_init() };
-                return Ok(Some(Stopped { thread, registers }));
+                return Ok(Some(unsafe { registers.assume_init() }));
             }
         }
     }
 }
 
-impl Stopped {
+impl Stopped<'_> {
     pub fn asleep_in(&self) -> Option<SystemCall> {
         x86_64::interrupted_call(&self.registers)
     }
 
+    pub fn instruction_pointer(&self) -> u64 {
+        x86_64::instruction_pointer(&self.registers)
+    }
+
+    /// Whether the thread is in a C signal handler, which may have interrupted `malloc`. A frame on the
+    /// stack may be left from an earlier signal, so the thread must also be blocking one, as a handler does.
+    pub fn is_in_signal_handler(&self) -> bool {
+        let top = x86_64::stack_and_thread_pointers(&self.registers).0 & !7;
+        let Some(stack) = self.stack.filter(|_| self.signals.blocked & self.signals.caught != 0)
+        else {
+            return false;
+        };
+        let mut bytes = vec![0; (stack.addresses.end - top).min(STACK_TO_SEARCH) as usize];
+        self.process.read(top, &mut bytes).is_ok() && {
+            let words: Vec<_> =
+                bytes.as_chunks().0.iter().map(|&it| u64::from_ne_bytes(it)).collect();
+            x86_64::has_signal_frame(self.process, &words)
+        }
+    }
+
+    fn act(mut self, stub: Stub, decide: impl FnOnce(&Self) -> Result<Action>) -> Result<bool> {
+        let blocked = &raw mut self.signals.blocked as usize;
+        if request(libc::PTRACE_GETSIGMASK, self.thread, 8, blocked).is_err() {
+            return Ok(false);
+        }
+        if let Some(repeated) = x86_64::with_call_repeated(&self.registers) {
+            self.set(&repeated);
+            self.registers = repeated;
+        }
+        let remainder = x86_64::remainder(self.process, &self.registers);
+        let action = decide(&self);
+        let divert = |call, stack| self.divert(stub, call, stack, remainder.as_ref()).is_some();
+        let is_done = match &action {
+            Ok(Action::Call(call, stack)) => divert(call, *stack),
+            Ok(Action::Wake) if self.asleep_in().is_some() => {
+                self.set(&x86_64::woken(&self.registers)).is_some()
+            }
+            _ => false,
+        };
+        if !is_done && remainder.is_some() {
+            let nothing =
+                Call { function: stub.entry(Entry::Nothing), arguments: [0; 6], returned: 0 };
+            self.divert(stub, &nothing, 0, remainder.as_ref());
+        }
+        action.map(|_| is_done)
+    }
+
     /// Whether the thread is on its own stack, with `bytes` to spare. A coroutine's stack, or a signal
     /// handler's, may end anywhere, with other data right below it.
-    pub fn has_stack(&self, bytes: u64, mappings: &[Mapping]) -> bool {
+    fn has_stack(&self, bytes: u64) -> bool {
         let (top, thread_block) = x86_64::stack_and_thread_pointers(&self.registers);
-        mappings.iter().find(|it| it.addresses.contains(&top)).is_some_and(|mapping| {
+        self.stack.is_some_and(|Mapping { addresses, is_first_stack, .. }| match is_first_stack {
+            true => addresses.end - top + bytes <= self.stack_limit,
             // glibc puts a thread's own data at the upper end of its stack.
-            let is_own = (top..mapping.addresses.end).contains(&thread_block);
-            mapping.is_first_stack || (is_own && top - mapping.addresses.start >= bytes)
+            false => (top..addresses.end).contains(&thread_block) && top - addresses.start >= bytes,
         })
     }
 
     /// Whether the thread is inside a restartable sequence, as per-CPU allocators use. The kernel would
     /// not see it come back from a detour, and so would not restart it. Before Linux 5.13 we cannot tell.
-    fn is_in_restartable_sequence(&self, process: &Process) -> Option<bool> {
-        let word = |address: u64| {
-            let mut bytes = [0; 8];
-            process.read(address, &mut bytes).ok().map(|()| u64::from_ne_bytes(bytes))
-        };
+    fn is_in_restartable_sequence(&self) -> Option<bool> {
+        let word = |address| self.process.read_word(address).ok();
         // Its first word is the address of the thread's `struct rseq`, or zero.
         let mut configuration = [0_u64; 3];
         let (size, place) = (size_of_val(&configuration), configuration.as_mut_ptr() as usize);
@@ -113,45 +198,50 @@ impl Stopped {
         // That points to the current `struct rseq_cs`, which has the start and the length.
         let sequence = word(configuration[0].wrapping_add(8))?;
         let (start, length) = (word(sequence.wrapping_add(8))?, word(sequence.wrapping_add(16))?);
-        Some(x86_64::instruction_pointer(&self.registers).wrapping_sub(start) < length)
+        Some(self.instruction_pointer().wrapping_sub(start) < length)
     }
 
-    /// Has the thread make `call` when it goes on. Returns the address of the detour's frame, or `None`
-    /// if nothing has changed, because this is a bad moment or the thread has been killed.
-    pub fn divert(&self, process: &Process, stub: Stub, call: &Call, caught: u64) -> Option<u64> {
-        if self.is_in_restartable_sequence(process) == Some(true) {
+    /// Has the thread make `call` when it goes on. `None` if nothing has changed, because this is a bad
+    /// moment or the thread has been killed.
+    fn divert(
+        &self,
+        stub: Stub,
+        call: &Call,
+        stack: u64,
+        remainder: Option<&Remainder>,
+    ) -> Option<()> {
+        let detour = stub.detour(&self.registers, self.signals, call, remainder);
+        let needed = detour.frame.len() as u64 + STACK_FOR_DETOUR + stack;
+        if !self.has_stack(needed) || self.is_in_restartable_sequence() == Some(true) {
             return None;
         }
-        let mut mask = 0_u64;
-        request(libc::PTRACE_GETSIGMASK, self.thread, 8, &raw mut mask as usize).ok()?;
-        let detour = stub.detour(&self.registers, mask, caught, call);
-        process.write(detour.address, &detour.frame).ok()?;
+        // This fails if the process has started another program, so it comes first.
+        self.process.write(detour.address, &detour.frame).ok()?;
+        self.write_stub(stub)?;
         self.set(&detour.registers)?;
-        let held =
-            mask | NEVER_HELD.iter().fold(u64::MAX, |all, signal| all & !(1 << (signal - 1)));
+        let others = NEVER_HELD.iter().fold(u64::MAX, |all, signal| all & !(1 << (signal - 1)));
+        let held = self.signals.blocked | others;
         _ = request(libc::PTRACE_SETSIGMASK, self.thread, 8, &raw const held as usize);
-        Some(detour.address)
+        Some(())
     }
 
-    /// Abandons the call of the detour whose frame is at `frame`, which is asleep in libc. libc has to
-    /// tidy up after a sleep, so it is woken and returns, but not to any address in `callers`.
-    pub fn turn_back(
-        &self,
-        process: &Process,
-        stub: Stub,
-        frame: u64,
-        callers: &[Range<u64>],
-    ) -> Result<()> {
-        let stack = x86_64::stack_of_call(&self.registers, frame);
-        let mut bytes = vec![0; stack.end.saturating_sub(stack.start).min(MOST_STACK) as usize];
-        process.read(stack.start, &mut bytes)?;
-        for word in bytes.as_chunks_mut().0 {
-            if callers.iter().any(|code| code.contains(&u64::from_ne_bytes(*word))) {
-                *word = stub.entry(Entry::Abandon).to_ne_bytes();
-            }
+    /// Writes the words of the stub that are not there yet. Only a tracer may write to code.
+    fn write_stub(&self, stub: Stub) -> Option<()> {
+        let mut present = vec![0; stub.code.len()];
+        self.process.read(stub.address, &mut present).ok()?;
+        let pairs = stub.code.as_chunks().0.iter().zip(present.as_chunks::<8>().0);
+        for ((word, _), address) in
+            pairs.zip((stub.address..).step_by(8)).filter(|((new, old), _)| new != old)
+        {
+            request(
+                libc::PTRACE_POKETEXT,
+                self.thread,
+                address as usize,
+                usize::from_ne_bytes(*word),
+            )
+            .ok()?;
         }
-        self.set(&x86_64::woken(&self.registers));
-        process.write(stack.start, &bytes)
+        Some(())
     }
 
     fn set(&self, registers: &Registers) -> Option<()> {
@@ -159,7 +249,7 @@ impl Stopped {
     }
 }
 
-impl Drop for Stopped {
+impl Drop for Stopped<'_> {
     fn drop(&mut self) {
         _ = request(libc::PTRACE_DETACH, self.thread, 0, 0);
     }

@@ -16,6 +16,10 @@ use crate::processes;
 /// Where perf looks for maps, whatever `TMPDIR` says.
 pub const MAP_FOLDER: &str = "/tmp";
 
+pub fn map_path(pid: u32) -> PathBuf {
+    format!("{MAP_FOLDER}/perf-{pid}.map").into()
+}
+
 /// Where the runtime puts every file but the map.
 pub fn folder() -> PathBuf {
     env::var_os("PERFTRAMP_DIR").filter(|path| !path.is_empty()).unwrap_or(MAP_FOLDER.into()).into()

@@ -17,6 +17,7 @@ use super::format::{
     MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, pid_in, u64_at,
 };
 use crate::leftovers::{self, Kind};
+use crate::profile::is_interpreter_name;
 use crate::signals;
 use crate::text::quoted;
 
@@ -30,6 +31,9 @@ pub struct Survey {
     pub lost: u64,
     /// Every process that mapped something.
     pub processes: BTreeSet<u32>,
+    /// Those that mapped an interpreter, and those that mapped an image, a tree or a jitdump.
+    pub interpreters: BTreeSet<u32>,
+    pub with_names: BTreeSet<u32>,
     /// The names of the images, trees and jitdumps that they mapped.
     pub mapped_files: BTreeSet<String>,
     /// The jitdumps that `perf inject` has yet to read.
@@ -138,6 +142,8 @@ impl Survey {
         self.saw_hook_removed |= mapping.path.starts_with("/memfd:perftramp-hook-removed");
         let parsed = leftovers::parse(mapping.file_name());
         self.mapped_files.extend(parsed.map(|_| mapping.file_name().to_owned()));
+        self.with_names.extend(parsed.map(|_| mapping.pid));
+        self.interpreters.extend(is_interpreter_name(mapping.file_name()).then_some(mapping.pid));
         match parsed {
             Some((Kind::Tree, _)) => self.saw_tree = true,
             // A child that inherits its parent's dump does not own it.

@@ -9,6 +9,8 @@ pub const MAGIC: &[u8] = b"PERFILE2";
 pub const HEADER_SIZE: usize = 104;
 /// The size of the header of what `perf record -o -` writes.
 pub const PIPE_HEADER_SIZE: u64 = 16;
+/// Where the header has the start of the events' attributes.
+pub const ATTRIBUTES_START: usize = 24;
 /// Where the header has the start and the size of the data section, and the bitmap of the features.
 /// A table follows the data, with the offset and the size of each feature's section.
 pub const DATA_START: usize = 40;

@@ -6,6 +6,8 @@ pub mod data;
 pub mod events;
 pub mod execs;
 mod format;
+mod insert;
+pub mod missing_mappings;
 pub mod recorder;
 pub mod script;
 pub mod stream;

@@ -121,7 +121,10 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         advice: Advice {
             flag_prefix: "--perf-arg=",
             names,
-            stacks: plan.remedy_for_cut_stacks(),
+            stacks: match switched.has_problems && plan != Plan::Deep {
+                true => Some("see the warning about the process above"),
+                false => plan.remedy_for_cut_stacks(),
+            },
             asked_for_deep: plan == Plan::Deep,
             asked_for_flat: plan == Plan::Flat,
         },

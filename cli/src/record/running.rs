@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::interpreter::Interpreter;
 use super::plan::Plan;
-use crate::leftovers::{self, Kind, MAP_FOLDER};
+use crate::leftovers::{self, Kind};
 use crate::perf::Perf;
 use crate::perf::recorder::{Recorder, Settings};
 use crate::processes;
@@ -47,9 +47,9 @@ pub fn names(pid: u32) -> Option<Plan> {
         if let Some((_, plan)) = plans.into_iter().find(|(kind, _)| kinds.contains(kind)) {
             return Some(plan);
         }
-        fs::metadata(format!("{MAP_FOLDER}/perf-{pid}.map")).ok()?;
+        fs::metadata(leftovers::map_path(pid)).ok()?;
         // We do not run another user's program.
-        let own = fs::read_link(format!("/proc/{pid}/exe")).ok();
+        let own = fs::read_link(processes::path(pid, "exe")).ok();
         let own = own.filter(|_| processes::owner(pid) == Some(processes::user()));
         let interpreter = own.and_then(|program| Interpreter::of(program.as_os_str()));
         let has_frame_pointers = interpreter.is_some_and(|it| it.frame_pointers);
@@ -72,6 +72,6 @@ pub fn start(perf: &Perf, settings: &Settings, pid: u32, data: &Path) -> Result<
 
 /// The process's command line.
 pub fn title(pid: u32) -> String {
-    let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let line = fs::read(processes::path(pid, "cmdline")).unwrap_or_default();
     format!("{} (process {pid})", String::from_utf8_lossy(&line).replace('\0', " ").trim_end())
 }

@@ -15,6 +15,7 @@ use crate::kernel::Access;
 use crate::perf::Perf;
 use crate::perf::data::{self, Survey};
 use crate::perf::events::{self, is_clock};
+use crate::perf::missing_mappings::MissingMappings;
 use crate::perf::recorder::{Recorder, Settings, Unlockable};
 use crate::report::{self, Advice, Recording, Report};
 use crate::signals::Relay;
@@ -95,6 +96,7 @@ impl Session<'_> {
         let title = running::title(pid);
         let recorder = running::start(&self.perf, &self.settings, pid, &self.data.path);
         let mut recorder = recorder.map_err(did_not_start)?;
+        let missing_mappings = MissingMappings::of(&running::family(pid));
         tell(format_args!("recording process {pid}; Ctrl-C ends the recording"));
         let bar =
             progress::bar("Recording", self.arguments.duration.map(|it| it.as_millis() as u64));
@@ -103,7 +105,13 @@ impl Session<'_> {
             signals::received().is_some() || !processes::is_alive(pid)
         });
         drop(bar);
-        self.finish(recorder, &title)?;
+        let mut survey = self.stop_recording(recorder)?;
+        let added = missing_mappings.add_to(&self.data.path, &survey);
+        if added.inspect_err(|_| self.data.rescue())? {
+            survey = data::survey(&self.data.path)?;
+        }
+        self.write_result(&survey, &title)?;
+        self.switched.warn_of_unnamed(&survey);
         Ok(ExitCode::SUCCESS)
     }
 
@@ -114,17 +122,12 @@ impl Session<'_> {
         }
     }
 
-    fn finish(&mut self, recorder: Recorder, title: &str) -> Result<()> {
-        let survey = self.stop_recording(recorder)?;
-        self.write_result(&survey, title)
-    }
-
     /// Fails if there is nothing to report.
     fn stop_recording(&mut self, recorder: Recorder) -> Result<Survey> {
         recorder.stop().map_err(|error| {
             anyhow!("{error}; if the disk is full, set TMPDIR to another folder")
         })?;
-        drop(std::mem::take(&mut self.switched));
+        self.switched.end();
         signals::forget();
         let mut survey = data::survey(&self.data.path).inspect_err(|_| self.data.rescue())?;
         if self.arguments.pid.is_none() {

@@ -4,34 +4,42 @@
 use std::arch::global_asm;
 use std::mem::offset_of;
 
-use crate::attach::mailbox::{ADDRESS, Layout, TEXT};
+use crate::attach::mailbox::{Helper, Layout, TEXT};
 
 /// The bytes below the stack pointer that a function may be using.
 pub const RED_ZONE: u64 = 128;
 pub const SYSCALL_LENGTH: u64 = 2;
 /// What `xsave` stores of the x87, SSE, AVX and AVX-512 registers, and where its header is.
-pub const VECTOR_BYTES: u32 = 2688;
+const VECTOR_BYTES: u32 = 2688;
 const VECTOR_PARTS: u32 = 0xe7;
 const VECTOR_HEADER: u32 = 512;
 
-/// The words of a detour's frame, on the thread's stack. The registers to go back to follow them.
-mod word {
+/// The words of a detour's frame, on the thread's stack.
+pub mod word {
     pub const FUNCTION: usize = 0;
     pub const ERRNO_LOCATION: usize = 1;
     pub const RETURNED: usize = 2;
     pub const SIGNAL_MASK: usize = 3;
-    /// The signals that end the system call which the thread is to repeat, if there is one.
+    /// The signals that end the system call which the thread is to repeat or complete, if there is one.
     pub const WAKING: usize = 4;
-    pub const ARGUMENTS: usize = 5;
-    pub const RAX: usize = 11;
-    pub const RIP: usize = RAX + 16;
+    /// `SA_RESTART` if a handler with that flag does not end it, or else zero.
+    pub const RESTARTING_FLAG: usize = 5;
+    /// The number of the system call that completes a transfer, or -1, and its six arguments.
+    pub const REMAINDER: usize = 6;
+    pub const ARGUMENTS: usize = 13;
+    /// The address of the registers to go back to, which end the frame: `rax` first, and `rip` last.
+    pub const SAVED_REGISTERS: usize = 19;
+    /// What the remainder's arguments point to.
+    pub const DATA: usize = 20;
 }
+const SAVED_RIP: usize = 16;
 
 global_asm!(
     ".pushsection .rodata",
-    ".globl perftramp_stub, perftramp_stub_abandon, perftramp_stub_queue, perftramp_stub_direct",
-    ".globl perftramp_stub_end",
+    ".globl perftramp_stub, perftramp_stub_nothing, perftramp_stub_queue, perftramp_stub_direct",
+    ".globl perftramp_stub_helper, perftramp_stub_end",
     // The detour. rbx and rsp point to its frame.
+    ".balign 8",
     "perftramp_stub:",
     "sub rsp, {vector_bytes}",
     "and rsp, -64",
@@ -52,11 +60,6 @@ global_asm!(
     "mov r8, [rbx + 8*{arguments} + 32]",
     "mov r9, [rbx + 8*{arguments} + 40]",
     "call [rbx + 8*{function}]",
-    // From here on only rbx is relied on.
-    "22:",
-    "lea rax, [rbx - {vector_bytes}]",
-    "and rax, -64",
-    "lea rsp, [rax - 16]",
     "pop rax",
     "pop rcx",
     "mov [rax], ecx",
@@ -68,39 +71,67 @@ global_asm!(
     "jz 2f",
     "mov byte ptr [rax], 1",
     "2:",
-    // A handled signal that came meanwhile would have ended the thread's sleep, and so it must.
+    // A handled signal that came meanwhile would have ended the thread's system call, and so it must.
+    // r12 points to the saved registers, r13 has the signals left to look at, and r14 says if one did.
+    "mov r12, [rbx + 8*{saved_registers}]",
     "mov rdi, rsp",
     "mov esi, 8",
     "mov eax, {sigpending}",
     "syscall",
-    "mov rax, [rbx + 8*{waking}]",
-    "and rax, [rsp]",
+    "mov r13, [rbx + 8*{waking}]",
+    "and r13, [rsp]",
+    "xor r14d, r14d",
+    "mov r10d, 8",
+    "22:",
+    "bsf rdi, r13",
     "jz 3f",
-    "add qword ptr [rbx + 8*{saved_rip}], {syscall_length}",
-    "mov qword ptr [rbx + 8*{saved_rax}], -{eintr}",
+    "btr r13, rdi",
+    "inc edi",
+    "xor esi, esi",
+    "mov rdx, rsp",
+    "mov eax, {sigaction}",
+    "syscall",
+    "mov rax, [rsp + 8]",
+    "test rax, [rbx + 8*{restarting_flag}]",
+    "jnz 22b",
+    "inc r14d",
     "3:",
     "mov edi, {set_mask}",
     "lea rsi, [rbx + 8*{signal_mask}]",
     "xor edx, edx",
-    "mov r10d, 8",
     "mov eax, {sigprocmask}",
     "syscall",
-    "lea rsp, [rbx + 8*{saved_rax}]",
+    "mov rax, [rbx + 8*{remainder}]",
+    "test r14d, r14d",
+    "jz 26f",
+    // A transfer that a signal ends keeps its short count, and any other call fails with EINTR.
+    "test rax, rax",
+    "jns 27f",
+    "add qword ptr [r12 + 8*{saved_rip}], {syscall_length}",
+    "mov qword ptr [r12], -{eintr}",
+    "26:",
+    "test rax, rax",
+    "js 27f",
+    "mov rdi, [rbx + 8*{remainder} + 8]",
+    "mov rsi, [rbx + 8*{remainder} + 16]",
+    "mov rdx, [rbx + 8*{remainder} + 24]",
+    "mov r10, [rbx + 8*{remainder} + 32]",
+    "mov r8, [rbx + 8*{remainder} + 40]",
+    "mov r9, [rbx + 8*{remainder} + 48]",
+    "syscall",
+    "test rax, rax",
+    "js 27f",
+    "add [r12], rax",
+    "27:",
+    "mov rsp, r12",
     ".irp register, rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15",
     "pop \\register",
     ".endr",
     "popfq",
     "ret {red_zone}",
 
-    // Where a call that `queue` has made returns to if it is abandoned.
-    "perftramp_stub_abandon:",
-    "movabs rbx, {frame_place}",
-    "mov rbx, [rbx]",
-    "jmp 22b",
-
-    // The three functions below take the mailbox. This one may interrupt any instruction.
+    // The functions below take the mailbox. This one may interrupt any instruction.
     "perftramp_stub_queue:",
-    "mov [rdi + {frame}], rbx",
     "push rbx",
     "mov rbx, rdi",
     "call [rbx + {is_initialized}]",
@@ -115,21 +146,43 @@ global_asm!(
     "mov byte ptr [rbx + {queued}], 0",
     "jmp 5f",
 
-    // For a Python thread that is asleep.
+    // For the only thread that can hold the GIL, while it is asleep. It must never have to wait.
     "perftramp_stub_direct:",
+    "push rbx",
+    "mov rbx, rdi",
+    "cmp byte ptr [rbx + {has_threads}], 0",
+    "je 28f",
+    "call [rbx + {has_gil}]",
+    "test eax, eax",
+    "jnz 5f",
+    "28:",
+    "call [rbx + {this_thread_state}]",
+    "test rax, rax",
+    "jz 5f",
+    "push rax",
+    "push rax",
+    "call [rbx + {gil_holder_state}]",
+    "pop rcx",
+    "pop rcx",
+    "test rax, rax",
+    "jz 24f",
+    // A sub-interpreter holds the GIL, or a thread that a fork has left behind.
+    "cmp rax, rcx",
+    "jne 5f",
+    "jmp 24f",
+
+    // For any thread that holds no lock of the C library.
+    "perftramp_stub_helper:",
     "push rbx",
     "mov rbx, rdi",
     "call [rbx + {is_initialized}]",
     "test eax, eax",
     "jz 5f",
-    "call [rbx + {this_thread_state}]",
-    "test rax, rax",
-    "jz 5f",
-    "cmp byte ptr [rbx + {has_threads}], 0",
-    "je 24f",
     "call [rbx + {has_gil}]",
+    "mov byte ptr [rbx + {helper}], {not_allowed}",
     "test eax, eax",
-    "jz 24f",
+    "jz 5f",
+    "mov byte ptr [rbx + {helper}], {waiting}",
     "push rax",
     "push rax",
     "mov rdi, rsp",
@@ -137,20 +190,26 @@ global_asm!(
     "lea rdx, [rip + 23f]",
     "mov rcx, rbx",
     "call [rbx + {create_thread}]",
-    "pop rdi",
+    "pop rcx",
     "pop rcx",
     "test eax, eax",
-    "jnz 24f",
-    "call [rbx + {detach_thread}]",
-    "mov byte ptr [rbx + {has_helper}], 1",
+    "jz 5f",
+    "mov byte ptr [rbx + {helper}], {cannot_start}",
     "jmp 5f",
 
     // The helper thread, which inherits the detour's signal mask.
     "23:",
     "push rbx",
     "mov rbx, rdi",
+    "call [rbx + {this_thread}]",
+    "mov rdi, rax",
+    "call [rbx + {detach_thread}]",
     "24:",
+    "call [rbx + {is_initialized}]",
+    "test eax, eax",
+    "jz 5f",
     "call [rbx + {take_gil}]",
+    "mov byte ptr [rbx + {helper}], {absent}",
     "push rax",
     "push rax",
     "mov rdi, rbx",
@@ -161,6 +220,7 @@ global_asm!(
     "5:",
     "xor eax, eax",
     "pop rbx",
+    "perftramp_stub_nothing:",
     "ret",
 
     // The pending call. It and the rest run with the GIL held.
@@ -169,6 +229,10 @@ global_asm!(
     "7:",
     "push rbx",
     "mov rbx, rdi",
+    "mov eax, {getpid}",
+    "syscall",
+    "cmp rax, [rbx + {owner}]",
+    "jne 5b",
     "mov rax, [rbx + {wanted}]",
     "cmp rax, [rbx + {started}]",
     "jbe 5b",
@@ -207,10 +271,15 @@ global_asm!(
     "mov edx, {text}",
     "call rax",
     "mov [rbx + {result}], rax",
+    "test eax, eax",
+    "jle 9f",
+    "mov rax, [rbx + {wants_temporary}]",
+    "mov [rbx + {is_temporary}], rax",
     "9:",
     "mov rax, [rbx + {started}]",
     "mov [rbx + {finished}], rax",
     "jmp 5b",
+    ".balign 8",
     "perftramp_stub_end:",
     ".popsection",
 
@@ -225,16 +294,27 @@ global_asm!(
     waking = const word::WAKING,
     syscall_length = const SYSCALL_LENGTH,
     arguments = const word::ARGUMENTS,
-    saved_rax = const word::RAX,
-    saved_rip = const word::RIP,
+    restarting_flag = const word::RESTARTING_FLAG,
+    remainder = const word::REMAINDER,
+    saved_registers = const word::SAVED_REGISTERS,
+    saved_rip = const SAVED_RIP,
+    getpid = const libc::SYS_getpid,
+    sigaction = const libc::SYS_rt_sigaction,
     sigpending = const libc::SYS_rt_sigpending,
     sigprocmask = const libc::SYS_rt_sigprocmask,
     set_mask = const libc::SIG_SETMASK,
     eintr = const libc::EINTR,
     now = const libc::RTLD_NOW,
     text = const TEXT,
-    frame = const offset_of!(Layout, frame),
-    frame_place = const ADDRESS + offset_of!(Layout, frame) as u64,
+    absent = const Helper::Absent as u8,
+    waiting = const Helper::Waiting as u8,
+    cannot_start = const Helper::CannotStart as u8,
+    not_allowed = const Helper::NotAllowed as u8,
+    owner = const offset_of!(Layout, owner),
+    is_temporary = const offset_of!(Layout, is_temporary),
+    wants_temporary = const offset_of!(Layout, wants_temporary),
+    gil_holder_state = const offset_of!(Layout, functions.gil_holder_state),
+    this_thread = const offset_of!(Layout, functions.this_thread),
     wanted = const offset_of!(Layout, wanted),
     started = const offset_of!(Layout, started),
     finished = const offset_of!(Layout, finished),
@@ -249,7 +329,7 @@ global_asm!(
     is_initialized = const offset_of!(Layout, functions.is_initialized),
     this_thread_state = const offset_of!(Layout, functions.this_thread_state),
     has_threads = const offset_of!(Layout, has_threads),
-    has_helper = const offset_of!(Layout, has_helper),
+    helper = const offset_of!(Layout, helper),
     has_gil = const offset_of!(Layout, functions.has_gil),
     create_thread = const offset_of!(Layout, functions.create_thread),
     detach_thread = const offset_of!(Layout, functions.detach_thread),
@@ -263,21 +343,24 @@ global_asm!(
 
 unsafe extern "C" {
     static perftramp_stub: u8;
-    static perftramp_stub_abandon: u8;
+    static perftramp_stub_nothing: u8;
+    static perftramp_stub_helper: u8;
     static perftramp_stub_queue: u8;
     static perftramp_stub_direct: u8;
     static perftramp_stub_end: u8;
 }
 
 /// The places at which the stub is entered, beside its start.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Entry {
     /// The function that has the interpreter serve the mailbox in a pending call.
     Queue,
-    /// The function that takes the GIL and serves the mailbox, or starts a helper thread to do so.
+    /// The function that takes the GIL and serves the mailbox.
     Direct,
-    /// The return address that ends the detour of a thread that is inside `Queue`.
-    Abandon,
+    /// The function that starts a helper thread, which waits for the GIL and serves the mailbox.
+    StartHelper,
+    /// A function that only returns.
+    Nothing,
 }
 
 impl Entry {
@@ -285,7 +368,8 @@ impl Entry {
         offset(match self {
             Self::Queue => &raw const perftramp_stub_queue,
             Self::Direct => &raw const perftramp_stub_direct,
-            Self::Abandon => &raw const perftramp_stub_abandon,
+            Self::StartHelper => &raw const perftramp_stub_helper,
+            Self::Nothing => &raw const perftramp_stub_nothing,
         })
     }
 }

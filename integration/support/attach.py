@@ -1,0 +1,40 @@
+"""Starting processes to attach to, and looking at them."""
+
+from pathlib import Path
+
+from .command import perftramp
+from .files import names_in_output, qualnames
+from .install import PROGRAMS
+from .lab import MAP, wait_until
+from .preload import bare
+
+
+def target(lab, version, *arguments):
+    process = lab.start(bare(version), PROGRAMS / "targets.py", *arguments)
+    assert process.read_line() == "ready"
+    return process
+
+
+def switch(lab, verb, process, *flags, **options):
+    """What the command said."""
+    return lab.run(perftramp(), verb, process.pid, *flags, **options).err
+
+
+def named(lab, process):
+    return qualnames(names_in_output(lab, MAP, process.pid))
+
+
+def status(process, field):
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next(line.split(maxsplit=1)[1] for line in lines if line.startswith(f"{field}:"))
+
+
+def wait_for_sleep(process):
+    wait_until(lambda: status(process, "State").startswith("S"), "the target to sleep")
+
+
+def assert_right_results(process):
+    assert status(process, "TracerPid") == "0"
+    process.terminate()
+    done = process.finish()
+    assert done.err == "" and done.result["wrong"] == 0 < done.result["right"]
