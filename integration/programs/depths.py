@@ -49,8 +49,15 @@ def work(depth, obstacle=None):
     descend(int(depth), lambda: leaf(0.08))
 
 
-def work_in_small_thread(depth):
-    in_small_thread(lambda: work(depth))
+def work_past_the_extra_stack():
+    """Named calls get eight times the thread's stack. This goes halfway into the room below."""
+
+    def measure_and_work():
+        upper, lower = descend(200, tools.stack_pointer), descend(1200, tools.stack_pointer)
+        bytes_per_call = (upper - lower) / 1000
+        work(8.5 * SMALL_STACK / bytes_per_call)
+
+    in_small_thread(measure_and_work)
 
 
 def work_in_tiny_thread(*libraries):

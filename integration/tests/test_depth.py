@@ -82,7 +82,7 @@ def test_other_threads_keep_their_names_while_one_waits_deep_in_a_small_stack(
     [
         ("mixed", ["work", 3500, "greenlet"], "<calls with no extra stack>", "greenlet"),
         ("deep", ["work", 3500, "memory"], "<calls with no memory for stack>", "ulimit -v"),
-        ("deep", ["work_in_small_thread", 6000], "<calls past the extra stack>", "stack_size"),
+        ("deep", ["work_past_the_extra_stack"], "<calls past the extra stack>", "stack_size"),
         ("mixed", ["work_on_another_stack"], "<calls on a foreign stack>", "native code"),
     ],
 )
