@@ -28,11 +28,17 @@ PAUSE = 0.02
 OWN_EVENTS = ["sys.setprofile", "object.__getattr__"]
 
 
+def forget_gc():
+    """Most programs have not imported it, so that importing it would run Python code."""
+    sys.modules.pop("gc", None)
+
+
 def importing():
+    forget_gc()
     for _ in range(1000):
         assert importlib.import_module("os") is os
     del sys.modules["colorsys"]
-    assert importlib.import_module("colorsys").ONE_THIRD == 1 / 3
+    assert importlib.import_module("colorsys").ONE_THIRD == 1 / 3 and "gc" not in sys.modules
 
 
 class Tick(BaseException):
@@ -41,6 +47,7 @@ class Tick(BaseException):
 
 def raising_in_a_signal_handler():
     """Every exception that the handler raises must arrive here."""
+    forget_gc()
     raised = []
 
     def handler(*_):
