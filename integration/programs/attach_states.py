@@ -46,22 +46,28 @@ class Tick(BaseException):
 
 
 def raising_in_a_signal_handler():
-    """Every exception that the handler raises must arrive here."""
+    """Every exception that the handler raises must arrive here. It raises when this function waits
+    for it, and in any Python code that is not this program's."""
     forget_gc()
-    raised = []
+    raised, waiting, caught = [], [], 0
 
-    def handler(*_):
-        raised.append(True)
-        raise Tick
+    def handler(_, frame):
+        if waiting or frame.f_code.co_filename != __file__:
+            del waiting[:]
+            raised.append(True)
+            raise Tick
 
     signal.signal(signal.SIGALRM, handler)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.0002)
-        while not raised:
-            pass
-    except Tick:
-        return
-    raise AssertionError("the handler's exception was lost")
+    signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+    for _ in range(50):
+        try:
+            waiting.append(True)
+            while waiting:
+                pass
+        except Tick:
+            caught += 1
+        assert len(raised) == caught, "an exception of the handler was lost"
+    signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def in_a_signal_handler():
