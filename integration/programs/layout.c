@@ -4,8 +4,13 @@
 #include <Python.h>
 #include <frameobject.h>
 #include <stddef.h>
-#if PY_MINOR_VERSION == 8
+#if PY_MINOR_VERSION == 7
+#include <internal/pystate.h>
+#elif PY_MINOR_VERSION >= 8
 #include <internal/pycore_pystate.h>
+#endif
+#if PY_MINOR_VERSION >= 9
+#include <internal/pycore_interp.h>
 #endif
 #if PY_MINOR_VERSION >= 11
 #include <internal/pycore_frame.h>

@@ -41,7 +41,6 @@ mod limits;
 mod loaded;
 mod loaded_module;
 mod memory;
-mod name;
 mod preload;
 mod problem;
 mod python_module;

@@ -6,7 +6,8 @@ use std::fmt;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use cpython_layout::{INTERPRETER_SYMBOL, PendingCallLock, RuntimeLayout, Unsupported, Usage};
+use cpython_layout::layout::PendingCallLock;
+use cpython_layout::{INTERPRETER_SYMBOL, Layout, Unsupported, Usage};
 
 use super::mailbox::{Functions, SERVE};
 use super::objects::{LoadedObject, loaded_objects};
@@ -198,13 +199,13 @@ impl Target {
 fn find_interpreter<'a, 'b>(
     process: &Process,
     objects: &'a [LoadedObject<'b>],
-) -> Result<(&'a LoadedObject<'b>, RuntimeLayout)> {
+) -> Result<(&'a LoadedObject<'b>, &'static Layout)> {
     let pid = process.pid;
     let interpreters = objects.iter().filter_map(|object| Some((Usage::of(&object.elf)?, object)));
     let Some((_, python)) = interpreters.max_by_key(|&(usage, _)| usage) else {
         bail!(NoPython { pid, name: process.status("Name").unwrap_or_default() });
     };
-    match RuntimeLayout::of(&python.elf) {
+    match Layout::of(&python.elf) {
         Ok(layout) => Ok((python, layout)),
         Err(Unsupported::TooOld) => {
             bail!("process {pid} runs a Python older than 3.6; use CPython 3.6-3.11")

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::layout::Qualname;
 use super::{Object, qualname};
-use crate::name::Name;
+use protocol::names::Name;
 
 const CO_OPTIMIZED: c_int = 1;
 /// `CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`.

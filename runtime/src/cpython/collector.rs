@@ -19,8 +19,6 @@ use super::object::Owned;
 use super::{Object, Python, RawObject};
 
 const GENERATIONS: usize = 3;
-/// The sizes of `PyGC_Head`, smallest first. It grew within 3.7, and shrank in 3.8.
-const ENTRY_SIZES: [usize; 3] = [16, 24, 32];
 
 /// The start of `PyGC_Head`.
 #[repr(C)]
@@ -50,9 +48,7 @@ impl Collector {
             (api.PyErr_Restore)(null_mut(), null_mut(), null_mut());
             list?
         };
-        let sizes =
-            if py.layout().minor >= 8 { ENTRY_SIZES.get(..1) } else { ENTRY_SIZES.get(1..) };
-        sizes?.iter().find_map(|&entry_size| {
+        py.layout().collector.entry_sizes.iter().find_map(|&entry_size| {
             let entry = newest.0.raw().wrapping_byte_sub(entry_size).cast::<ListEntry>();
             // SAFETY: CPython has just linked the list's entry. With a size that is one word too
             // small, this follows its `previous` pointer, which also leads to an entry.
@@ -95,7 +91,7 @@ impl Collector {
         let generation = move |index| self.youngest.wrapping_byte_add(index * generation_size);
         let after = generation(GENERATIONS);
         // SAFETY: from 3.7 on, the collector's state goes on after the generations.
-        let has_frozen_list = self.py.layout().minor >= 7
+        let has_frozen_list = self.py.layout().collector.has_frozen_list
             && unsafe { after.cast::<*mut ListEntry>().read() } == self.youngest;
         let frozen = has_frozen_list.then(|| after.wrapping_byte_add(alignment));
         (0..GENERATIONS).map(generation).chain(frozen)

@@ -4,7 +4,7 @@
 use super::bytecode::{Instruction, instructions};
 use super::layout::Jumps;
 use super::{Code, Frame};
-use crate::name::Text;
+use protocol::names::Text;
 
 const IMPORTER: &[u8] = b"<frozen importlib._bootstrap>";
 

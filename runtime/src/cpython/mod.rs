@@ -10,7 +10,6 @@ mod frame;
 mod generator;
 pub mod host;
 mod interpreter;
-mod layout;
 mod loops;
 mod module;
 mod note;
@@ -19,16 +18,16 @@ mod qualname;
 mod subscripts;
 mod trial_frame;
 
-use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 pub use api::RawObject;
 pub use code::Code;
+pub use cpython_layout::{LAYOUTS, Layout};
+use cpython_layout::{Support, Version, layout};
 pub use frame::Frame;
 pub use generator::Awaiter;
 pub use interpreter::Evaluator;
-pub use layout::{LAYOUTS, Layout};
 pub use module::{Method, ModuleDefinition, Value};
 pub use note::Note;
 pub use object::Object;
@@ -61,13 +60,13 @@ impl Python {
         let loaded = match LOADED.get() {
             Some(loaded) => loaded,
             None => {
-                let (layout, micro) = identify()?;
+                let (layout, version) = identify()?;
                 let api = api::Api::load().map_err(|name| {
                     Problem::unsupported(format_args!("this interpreter does not export {name:?}"))
                 })?;
                 // We keep its addresses, so the host's `dlclose` must not unload it.
                 crate::loaded::pin(api._PyEval_EvalFrameDefault as usize);
-                let bypasses_subscripts = layout.inlining.is_some() && micro < 4;
+                let bypasses_subscripts = version.subscript_bypass_fixed_in().is_some();
                 LOADED.get_or_init(|| Loaded { api, layout, bypasses_subscripts })
             }
         };
@@ -91,20 +90,15 @@ impl Python {
     }
 }
 
-/// The interpreter's layout, and the last number of its version.
-fn identify() -> Result<(&'static Layout, u8), Problem> {
-    let version = api::version().map(CStr::to_string_lossy);
-    let version = version.as_deref().and_then(|text| text.split(' ').next());
+fn identify() -> Result<(&'static Layout, Version), Problem> {
+    let version = api::version().and_then(|text| Version::parse(&text.to_string_lossy()));
     let version = version.ok_or_else(|| Problem::unsupported("this process holds no CPython"))?;
-    let mut numbers =
-        version.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse::<u8>().ok());
-    let [major, minor, micro] = [(); 3].map(|()| numbers.next().flatten());
-    let layout = LAYOUTS.iter().find(|layout| (major, minor) == (Some(3), Some(layout.minor)));
-    let layout =
-        layout.ok_or_else(|| Problem::unsupported(format_args!("this is Python {version}")))?;
+    let Support::Hook(layout) = version.support() else {
+        return Err(Problem::unsupported(format_args!("this is Python {version}")));
+    };
     // Such a build has a longer object header, which moves every field.
     if api::exports(c"_Py_ForgetReference") {
         return Err(Problem::unsupported("this interpreter was built with Py_TRACE_REFS"));
     }
-    Ok((layout, micro.unwrap_or(0)))
+    Ok((layout, version))
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::collector::Collector;
 use super::{Python, RawObject, layout};
-use crate::name::Text;
+use protocol::names::Text;
 
 /// A borrowed object, alive until Python code next runs or its owner lets go of it.
 #[derive(Clone, Copy)]

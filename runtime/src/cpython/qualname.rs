@@ -16,7 +16,7 @@ use super::collector::Collector;
 use super::layout::Qualname;
 use super::object::Owned;
 use super::{Code, Object, Python};
-use crate::name::{Unfinished, escaped};
+use protocol::names::{NameBuilder, escaped};
 
 const LOAD_CONST: u8 = 100;
 const MAKE_FUNCTION: u8 = 132;
@@ -58,7 +58,7 @@ pub fn expect_unseen_code() {
 }
 
 /// Appends the qualified name of `code` to `name`, and learns those of its children.
-pub fn push(code: Code, name: &mut Unfinished) -> Option<()> {
+pub fn push(code: Code, name: &mut NameBuilder) -> Option<()> {
     let is_unknown = || with_table(|table| table.get(code).is_none()) == Some(true);
     if code.is_function() && is_unknown() && HAS_UNSEEN_CODE.swap(false, Relaxed) {
         walk_heap(code.0.py);

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::object::Owned;
 use super::{Code, Frame, Object, Python, RawObject};
-use crate::name::Text;
+use protocol::names::Text;
 
 /// The interpreter counts its own numbers up from 1; ours count down to here.
 const LOWEST_VERSION: u32 = 1 << 31;

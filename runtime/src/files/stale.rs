@@ -10,14 +10,13 @@ use perfmap_writer::Entry;
 
 use super::owned::identity;
 use crate::limits::check_file_size;
-use crate::name::Name;
 
 /// A line is another JIT's if that JIT has the map open, or the line's address is in use. We have not
 /// mapped anything that a Python line could describe yet, or are about to write those lines again.
 pub fn clean_map(map: &File) -> io::Result<()> {
     let (shared, mappings) = (is_open_elsewhere(map)?, mappings());
     let is_live = |entry: Entry| {
-        !Name::is_python(entry.name())
+        !entry.name().starts_with(protocol::names::PREFIX.as_bytes())
             && (shared || mappings.iter().any(|range| range.contains(&entry.start())))
     };
     let (mut offset, mut any_live, mut stale) = (0, shared, Vec::<Range<u64>>::new());

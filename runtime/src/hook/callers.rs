@@ -5,8 +5,8 @@ use super::awaiters::{self, Thrower};
 use super::{Call, chain, named, or_give_up, running, sites, trampoline_for};
 use crate::cpython::{Frame, Python};
 use crate::memory::Node;
-use crate::name::Name;
 use crate::registry::{self, Tag};
+use protocol::names::Name;
 
 /// The callers of the frame that `call` starts. `None` if they cannot be told, or the settings have
 /// changed meanwhile.
@@ -30,7 +30,7 @@ pub fn of(py: Python, tag: Tag, call: Call) -> Option<Node> {
 
 /// A chain of one marker, which stands for callers that the interpreter has hidden.
 fn unknown_callers(py: Python, tag: Tag) -> Option<Node> {
-    let marker = named(py, tag, Name::marker("<unknown callers>")?)?;
+    let marker = named(py, tag, Name::of_marker(protocol::names::Marker::UnknownCallers)?)?;
     let added = registry::lock().and_then(|mut registry| registry.node(marker, Node::NO_CALLERS));
     or_give_up(py, added).map(|(node, _)| node)
 }

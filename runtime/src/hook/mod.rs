@@ -26,9 +26,9 @@ use crate::allocator;
 use crate::arch::wrapped_evaluator;
 use crate::cpython::{Code, Evaluator, Frame, Python};
 use crate::memory::{Address, Node};
-use crate::name::Name;
 use crate::problem::{self, Problem};
 use crate::registry::{self, Tag};
+use protocol::names::Name;
 
 /// Why we switched ourselves off, if we did.
 static GAVE_UP: Mutex<Option<String>> = Mutex::new(None);

@@ -11,9 +11,9 @@ use crate::arch::{Callee, Wrapper, wrapped_evaluator};
 use crate::cpython::{Evaluator, Frame, Python};
 use crate::limits::check_file_size;
 use crate::memory::Node;
-use crate::name::Name;
 use crate::problem::{Kind, Problem, Topic};
 use crate::registry::Tag;
+use protocol::names::{Marker, Name};
 
 /// While the hook stays in, one of so many nested calls has a marker. That is often enough for perf's
 /// usual copy of the stack to hold one, and takes about 1% of the stack.
@@ -31,12 +31,12 @@ pub enum Cause {
 }
 
 impl Cause {
-    fn marker(self) -> &'static str {
+    fn marker(self) -> Marker {
         match self {
-            Self::TooDeep => "<calls past the extra stack>",
-            Self::Library => "<calls with no extra stack>",
-            Self::NoMemory => "<calls with no memory for stack>",
-            Self::ForeignStack => "<calls on a foreign stack>",
+            Self::TooDeep => Marker::PastExtraStack,
+            Self::Library => Marker::NoExtraStack,
+            Self::NoMemory => Marker::NoMemoryForStack,
+            Self::ForeignStack => Marker::ForeignStack,
         }
     }
 
@@ -86,7 +86,7 @@ fn has_marker_nearby(frame: Frame) -> bool {
 }
 
 fn below_marker(py: Python, tag: Tag, frame: Frame, cause: Cause) -> Option<Dispatch> {
-    let mut dispatch = Dispatch::to(py, named(py, tag, Name::marker(cause.marker())?)?.0);
+    let mut dispatch = Dispatch::to(py, named(py, tag, Name::of_marker(cause.marker())?)?.0);
     if tag.is_deep() {
         dispatch.callers = callers::of_call_from(py, tag, frame.starter())?;
         dispatch.running = Some(running::enter_below_marker(frame, dispatch.callers));

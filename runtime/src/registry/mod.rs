@@ -20,9 +20,9 @@ use self::tree::Tree;
 use crate::cpython::Python;
 use crate::files::{Output, Record, Shape};
 use crate::memory::{Address, Backing};
-use crate::name::Name;
 use crate::problem::{Kind, Problem, Topic};
 use crate::settings::{Backend, Settings};
+use protocol::names::Name;
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     settings: None,
@@ -173,7 +173,8 @@ impl Registry {
         if set.records().len() < settings.max_names as usize || set.find(name).is_some() {
             return self.register(name);
         }
-        let shared = Name::marker("<too many names>").ok_or_else(Problem::out_of_memory)?;
+        let shared = Name::of_marker(protocol::names::Marker::TooManyNames)
+            .ok_or_else(Problem::out_of_memory)?;
         if set.find(&shared).is_none() {
             name_limit(settings.max_names).note();
         }

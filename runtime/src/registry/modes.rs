@@ -6,9 +6,9 @@ use super::{Registry, Tag, write_name};
 use crate::cpython::{Frame, Python};
 use crate::flat::{Copies, Verdict};
 use crate::memory::{Address, Backing, Node};
-use crate::name::Name;
 use crate::problem::{Kind, Problem};
 use crate::settings::{Backend, Mode, Settings};
+use protocol::names::Name;
 
 impl Registry {
     pub(super) fn prepare(&mut self, py: Python) -> Result<Backing, Problem> {
@@ -32,8 +32,10 @@ impl Registry {
         } else if !flavor.image {
             return refuse("deep mode needs an image; unset PERFTRAMP_IMAGE");
         }
-        let marker =
-            self.register(&Name::marker("<more callers>").ok_or_else(Problem::out_of_memory)?)?;
+        let marker = self.register(
+            &Name::of_marker(protocol::names::Marker::MoreCallers)
+                .ok_or_else(Problem::out_of_memory)?,
+        )?;
         let (settings, set, _) = self.current()?;
         match &mut set.tree {
             Some(tree) => tree.try_again(),

@@ -12,9 +12,9 @@ use crate::arch;
 use crate::files::{Output, Record, Shape};
 use crate::flat::Copies;
 use crate::memory::{Address, Backing, CodeMemory, Filling, Repeated};
-use crate::name::Name;
 use crate::problem::{Kind, Problem};
 use crate::settings::{Backend, Flavor, Mode};
+use protocol::names::Name;
 
 pub struct Trampolines {
     pub flavor: Flavor,

@@ -20,7 +20,11 @@ use crate::hook::{Dispatch, resolve};
 pub fn entry(layout: &Layout) -> Option<Evaluator> {
     let entries: [Evaluator; LAYOUTS.len()] =
         [hook::<0>, hook::<1>, hook::<2>, hook::<3>, hook::<4>, hook::<5>];
-    LAYOUTS.iter().zip(entries).find(|(row, _)| row.minor == layout.minor).map(|(_, entry)| entry)
+    LAYOUTS
+        .iter()
+        .zip(entries)
+        .find(|(row, _)| row.version == layout.version)
+        .map(|(_, entry)| entry)
 }
 
 #[expect(clippy::indexing_slicing, reason = "evaluated at compile time")]

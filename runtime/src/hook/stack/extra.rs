@@ -72,7 +72,12 @@ impl ExtraStack {
         unsafe {
             // A huge page would make the first call cost 2 MB.
             libc::madvise(start, length, libc::MADV_NOHUGEPAGE);
-            libc::mprotect(start, length, libc::PROT_READ | libc::PROT_WRITE) == 0
+            let is_writable =
+                libc::mprotect(start, length, libc::PROT_READ | libc::PROT_WRITE) == 0;
+            if is_writable {
+                (self.mapping.end as *mut u64).sub(1).write(protocol::attach::EXTRA_STACK_MARK);
+            }
+            is_writable
         }
     }
 

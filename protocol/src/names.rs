@@ -1,47 +1,108 @@
-//! Names as perf shows them: `py::QUALNAME:FILENAME`.
+//! Names as perf shows them: `py::QUALNAME:FILENAME`, perhaps followed by `:LINE`.
 //!
 //! A name is valid UTF-8, on one line, and of bounded length, whatever it was made from. Characters
 //! that would break a map, a folded stack or a terminal are written as Python writes them: `\x0a`.
 
 use std::io::Write;
 
-const PREFIX: &[u8] = b"py::";
-/// The most bytes kept of a qualified name, and of a file name.
-const MOST_BYTES: usize = 1024;
-const CUT: &[u8] = b"...";
-/// What one part can grow to: the limit, a last escape that passes it, and the mark of the cut.
-const PART_CAPACITY: usize = MOST_BYTES + 16;
+/// How every name starts, ours and CPython's own.
+pub const PREFIX: &str = "py::";
+/// The file name in a [`Marker`]'s name.
+pub const MARKER_FILE: &str = "<perftramp>";
+/// The most bytes that are kept of a qualified name, and of a file name.
+const MAX_PART_BYTES: usize = 1024;
+const ELLIPSIS: &[u8] = b"...";
+/// The size that one part can reach: the limit, a last escape that passes it, and the ellipsis.
+const PART_CAPACITY: usize = MAX_PART_BYTES + 16;
+
+/// A frame that the library makes up where it cannot give real ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marker {
+    /// The call tree has reached its limit.
+    MoreCallers,
+    /// The number of names has reached its limit.
+    TooManyNames,
+    /// The code that threw an exception into a generator could not be found.
+    UnknownCallers,
+    /// The extra stack is used up, or the thread's own is too large to have one.
+    PastExtraStack,
+    /// A library is loaded that cannot run on an extra stack.
+    NoExtraStack,
+    /// An extra stack could not be mapped.
+    NoMemoryForStack,
+    /// Native code has switched to a stack of its own.
+    ForeignStack,
+}
+
+impl Marker {
+    /// Every marker.
+    pub const ALL: [Self; 7] = [
+        Self::MoreCallers,
+        Self::TooManyNames,
+        Self::UnknownCallers,
+        Self::PastExtraStack,
+        Self::NoExtraStack,
+        Self::NoMemoryForStack,
+        Self::ForeignStack,
+    ];
+
+    /// What it has in the place of a qualified name.
+    pub fn qualname(self) -> &'static str {
+        match self {
+            Self::MoreCallers => "<more callers>",
+            Self::TooManyNames => "<too many names>",
+            Self::UnknownCallers => "<unknown callers>",
+            Self::PastExtraStack => "<calls past the extra stack>",
+            Self::NoExtraStack => "<calls with no extra stack>",
+            Self::NoMemoryForStack => "<calls with no memory for stack>",
+            Self::ForeignStack => "<calls on a foreign stack>",
+        }
+    }
+}
+
+/// The qualified name, the file and the line in `symbol`. `None` if it is not a Python function's name.
+pub fn parse(symbol: &str) -> Option<(&str, &str, Option<u32>)> {
+    let name = symbol.strip_prefix(PREFIX)?;
+    let (qualname, place) = name.split_once(':').unwrap_or((name, ""));
+    let with_line = place.rsplit_once(':').and_then(|(file, line)| {
+        Some((qualname, file, Some(line.parse().ok().filter(|it: &u32| it.to_string() == line)?)))
+    });
+    with_line.or(Some((qualname, place, None)))
+}
 
 /// The characters of a Python string.
 pub enum Text<'a, I> {
+    /// Its bytes, which are all ASCII.
     Ascii(&'a [u8]),
+    /// Its code points, which may include lone surrogates.
     CodePoints(I),
 }
 
-/// What tells one trampoline from another.
+/// A function's name and first line. Functions that agree in both share a trampoline.
 pub struct Name {
     text: Vec<u8>,
     file_start: usize,
+    /// The function's first line, or the line that the text ends in.
     pub line: u32,
 }
 
 /// A name that has no file yet.
-pub struct Unfinished(Vec<u8>);
+pub struct NameBuilder(Vec<u8>);
 
 impl Name {
-    /// `None` if there is no memory. Nothing after this allocates.
-    pub fn start() -> Option<Unfinished> {
+    /// Allocates all the memory that the name can need. `None` if there is none.
+    pub fn start() -> Option<NameBuilder> {
         let mut text = Vec::new();
         text.try_reserve_exact(PREFIX.len() + 2 * PART_CAPACITY + 12).ok()?;
-        text.extend_from_slice(PREFIX);
-        Some(Unfinished(text))
+        text.extend_from_slice(PREFIX.as_bytes());
+        Some(NameBuilder(text))
     }
 
-    /// A name for something that is not a function.
-    pub fn marker(what: &str) -> Option<Self> {
+    /// The name of `marker`. `None` if there is no memory.
+    pub fn of_marker(marker: Marker) -> Option<Self> {
         let mut name = Self::start()?;
-        name.push_escaped(what.as_bytes());
-        Some(name.finish(Text::<std::iter::Empty<u32>>::Ascii(b"<perftramp>"), 1))
+        name.push_escaped(marker.qualname().as_bytes());
+        Some(name.finish(Text::<std::iter::Empty<u32>>::Ascii(MARKER_FILE.as_bytes()), 1))
     }
 
     /// The name of one line of the function: `py::QUALNAME:FILENAME:LINE`.
@@ -51,6 +112,7 @@ impl Name {
         Self { line, ..self }
     }
 
+    /// The name as perf shows it.
     pub fn text(&self) -> &[u8] {
         &self.text
     }
@@ -59,23 +121,20 @@ impl Name {
     pub fn file_start(&self) -> usize {
         self.file_start
     }
-
-    /// Whether a line of a map with this name was written by perftramp or by CPython.
-    pub fn is_python(text: &[u8]) -> bool {
-        text.starts_with(PREFIX)
-    }
 }
 
-impl Unfinished {
+impl NameBuilder {
+    /// Adds the qualified name.
     pub fn push(&mut self, qualname: Text<impl Iterator<Item = u32>>) {
         escape(qualname, &mut self.0);
     }
 
-    /// Takes the result of [`escaped`].
+    /// Adds a qualified name that [`escaped`] has returned.
     pub fn push_escaped(&mut self, qualname: &[u8]) {
         self.0.extend_from_slice(qualname);
     }
 
+    /// Adds the file name.
     pub fn finish(mut self, file: Text<impl Iterator<Item = u32>>, line: u32) -> Name {
         self.0.push(b':');
         let file_start = self.0.len();
@@ -84,7 +143,7 @@ impl Unfinished {
     }
 }
 
-/// One part of a name; `None` if there is no memory.
+/// `text` as it would appear in a name. `None` if there is no memory.
 pub fn escaped(text: Text<impl Iterator<Item = u32>>) -> Option<Vec<u8>> {
     let mut out = Vec::new();
     if let Some(bytes) = text.as_plain() {
@@ -101,9 +160,9 @@ impl<'a, I> Text<'a, I> {
     /// The text, if it is ASCII that needs neither an escape nor a cut, as nearly all is.
     fn as_plain(&self) -> Option<&'a [u8]> {
         let Self::Ascii(bytes) = *self else { return None };
-        // With no early exit and no branch, this is vectorised.
+        // This has no early exit and no branch, so that the compiler can vectorise it.
         let is_plain = |all, &byte| all & (b' '..=b'~').contains(&byte) & (byte != b';');
-        (bytes.len() <= MOST_BYTES && bytes.iter().fold(true, is_plain)).then_some(bytes)
+        (bytes.len() <= MAX_PART_BYTES && bytes.iter().fold(true, is_plain)).then_some(bytes)
     }
 }
 
@@ -120,10 +179,10 @@ fn escape(text: Text<impl Iterator<Item = u32>>, out: &mut Vec<u8>) {
 }
 
 fn escape_each(code_points: impl Iterator<Item = u32>, out: &mut Vec<u8>) {
-    let limit = out.len() + MOST_BYTES;
+    let limit = out.len() + MAX_PART_BYTES;
     for code_point in code_points {
         if out.len() >= limit {
-            return out.extend_from_slice(CUT);
+            return out.extend_from_slice(ELLIPSIS);
         }
         // Writing to a `Vec` cannot fail.
         let _ = match char::from_u32(code_point).filter(|_| is_plain(code_point)) {
@@ -170,7 +229,7 @@ mod tests {
         }
 
         #[test]
-        fn the_short_cut_for_ascii_changes_nothing(text in "[ -:<-~]{0,1100}|[\\x00-\\x7f]{0,20}") {
+        fn the_fast_path_for_ascii_changes_nothing(text in "[ -:<-~]{0,1100}|[\\x00-\\x7f]{0,20}") {
             let points = || text.bytes().map(u32::from);
             let ascii = Text::<std::iter::Empty<u32>>::Ascii(text.as_bytes());
             prop_assert_eq!(escaped(ascii), escaped(Text::CodePoints(points())));

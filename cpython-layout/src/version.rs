@@ -1,0 +1,105 @@
+//! Version numbers, and what each version can do.
+
+use std::fmt;
+
+use crate::table::{FIRST_WITH_BUILTIN_JITDUMP, FIRST_WITH_BUILTIN_MAP};
+use crate::{LAYOUTS, Layout};
+
+/// A release of CPython. It is shown as `3.11.2`, or with `{:#}` as `3.11`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    major: u8,
+    minor: u8,
+    micro: u8,
+}
+
+/// Where the names of an interpreter's functions can come from.
+#[derive(Clone, Copy)]
+pub enum Support {
+    /// From perftramp's hook.
+    Hook(&'static Layout),
+    /// From the interpreter itself, which writes a perf map, and perhaps a jitdump.
+    Builtin {
+        has_jitdump: bool,
+    },
+    None,
+}
+
+impl Version {
+    pub const fn new(major: u8, minor: u8, micro: u8) -> Self {
+        Self { major, minor, micro }
+    }
+
+    /// Reads the start of `text`, such as `3.11.2+ (main, ...)` or `3.9`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split(' ').next()?.split(|it: char| !it.is_ascii_digit());
+        let mut next = || numbers.next()?.parse().ok();
+        Some(Self::new(next()?, next()?, next().unwrap_or(0)))
+    }
+
+    pub fn support(self) -> Support {
+        match LAYOUTS.iter().find(|layout| layout.version == Self { micro: 0, ..self }) {
+            Some(layout) => Support::Hook(layout),
+            None if self >= FIRST_WITH_BUILTIN_MAP => {
+                Support::Builtin { has_jitdump: self >= FIRST_WITH_BUILTIN_JITDUMP }
+            }
+            None => Support::None,
+        }
+    }
+
+    /// If this release can run `__getitem__` without calling the hook, the first one that does not.
+    pub fn subscript_bypass_fixed_in(self) -> Option<Self> {
+        let Support::Hook(layout) = self.support() else { return None };
+        layout.subscript_bypass_fixed_in.filter(|&fixed| self < fixed)
+    }
+
+    /// The oldest version that perftramp's hook supports.
+    pub fn oldest_supported() -> Self {
+        LAYOUTS.first().map_or(FIRST_WITH_BUILTIN_MAP, |layout| layout.version)
+    }
+
+    pub fn first_with_builtin_map() -> Self {
+        FIRST_WITH_BUILTIN_MAP
+    }
+
+    pub fn first_with_builtin_jitdump() -> Self {
+        FIRST_WITH_BUILTIN_JITDUMP
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}.{}", self.major, self.minor)?;
+        if out.alternate() { Ok(()) } else { write!(out, ".{}", self.micro) }
+    }
+}
+
+/// The versions that perftramp's hook supports, for messages: `CPython 3.6-3.11`.
+pub fn supported_versions() -> String {
+    let newest = LAYOUTS.last().map_or(Version::oldest_supported(), |layout| layout.version);
+    format!("CPython {:#}-{newest:#}", Version::oldest_supported())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_version_gets_the_support_that_it_has() {
+        let support = |text| Version::parse(text).map(Version::support);
+        assert!(matches!(support("2.7.18 (default)"), Some(Support::None)));
+        assert!(
+            matches!(support("3.10.0rc1"), Some(Support::Hook(it)) if it.version == Version::new(3, 10, 0))
+        );
+        assert!(matches!(support("3.12.1+"), Some(Support::Builtin { has_jitdump: false })));
+        assert!(matches!(support("3.15"), Some(Support::Builtin { has_jitdump: true })));
+        assert!(support("PyPy").is_none());
+    }
+
+    #[test]
+    fn only_early_releases_of_3_11_bypass_the_hook_for_subscripts() {
+        let bypasses =
+            |minor, micro| Version::new(3, minor, micro).subscript_bypass_fixed_in().is_some();
+        assert_eq!([bypasses(10, 0), bypasses(11, 3), bypasses(11, 4)], [false, true, false]);
+    }
+}

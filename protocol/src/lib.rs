@@ -1,0 +1,15 @@
+//! What the library inside a Python process and the `perftramp` command outside it agree on. Neither
+//! links the other, and they can be of different versions, so nothing here may change its meaning.
+
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)
+)]
+
+pub mod arch;
+pub mod attach;
+pub mod call_tree;
+pub mod files;
+pub mod names;
+pub mod settings;

@@ -1,0 +1,90 @@
+//! The environment variables that the library reads, and the words for its back ends and modes.
+
+use std::ffi::OsString;
+
+/// CPython's variable that enables names, with a perf map.
+pub const PERF_SUPPORT: &str = "PYTHONPERFSUPPORT";
+/// CPython's variable that enables names, with a jitdump.
+pub const PERF_JIT_SUPPORT: &str = "PYTHON_PERF_JIT_SUPPORT";
+/// How the names of all our own variables start.
+pub const PREFIX: &str = "PERFTRAMP_";
+/// The mode, or [`AUTOMATIC_MODE`].
+pub const MODE: &str = "PERFTRAMP_MODE";
+/// Whether names end in a line number.
+pub const LINES: &str = "PERFTRAMP_LINES";
+/// Whether trampolines run from an image.
+pub const IMAGE: &str = "PERFTRAMP_IMAGE";
+/// The folder for all files but the map.
+pub const FOLDER: &str = "PERFTRAMP_DIR";
+/// The word that leaves the choice of the mode to the library.
+pub const AUTOMATIC_MODE: &str = "auto";
+
+/// The file in which perf finds the names of code that is not in an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    /// The perf map.
+    Map,
+    /// A jitdump.
+    JitDump,
+}
+
+impl Backend {
+    /// The word for it in `sys.activate_stack_trampoline`.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Map => "perf",
+            Self::JitDump => "perf_jit",
+        }
+    }
+
+    /// Like CPython, this takes only the exact words.
+    pub fn from_word(word: &str) -> Option<Self> {
+        [Self::Map, Self::JitDump].into_iter().find(|backend| backend.word() == word)
+    }
+
+    /// The variable that enables names with this back end.
+    pub fn variable(self) -> &'static str {
+        match self {
+            Self::Map => PERF_SUPPORT,
+            Self::JitDump => PERF_JIT_SUPPORT,
+        }
+    }
+
+    /// The back end that CPython's two variables ask for. Each counts if it is a C int other than zero.
+    pub fn from_variables(value_of: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
+        let number = |name| value_of(name)?.to_str()?.trim_ascii_start().parse::<i32>().ok();
+        [Self::JitDump, Self::Map]
+            .into_iter()
+            .find(|it| number(it.variable()).is_some_and(|it| it != 0))
+    }
+}
+
+/// How a Python function is made visible to perf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// By a trampoline among the native frames.
+    Mixed,
+    /// By a trampoline, with its callers in the call tree.
+    Deep,
+    /// By a copy of the evaluator.
+    Flat,
+}
+
+impl Mode {
+    /// Every mode, in the order in which messages list them.
+    pub const ALL: [Self; 3] = [Self::Mixed, Self::Deep, Self::Flat];
+
+    /// The word for it in `PERFTRAMP_MODE`.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Mixed => "mixed",
+            Self::Deep => "deep",
+            Self::Flat => "flat",
+        }
+    }
+
+    /// Case and surrounding spaces do not matter.
+    pub fn from_word(word: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|mode| mode.word().eq_ignore_ascii_case(word.trim()))
+    }
+}
