@@ -1,8 +1,8 @@
 //! The `perftramp` command. It never links the runtime.
 
-mod attach;
 mod callgrind;
 mod clean;
+mod commands;
 mod doctor;
 mod exit;
 mod formats;
@@ -11,7 +11,7 @@ mod leftovers;
 mod library;
 mod output;
 mod perf;
-mod processes;
+mod process;
 mod profile;
 mod progress;
 mod record;
@@ -43,9 +43,9 @@ enum Command {
     /// Run a command with names on in every interpreter that it starts or embeds
     Run(run::Arguments),
     /// Switch names on in a running process
-    Attach(attach::Arguments),
+    Attach(commands::attach::Arguments),
     /// Switch names off in a running process
-    Detach(attach::Arguments),
+    Detach(commands::attach::Arguments),
     /// Count a command's instructions by Python and C function, for KCachegrind
     Callgrind(callgrind::Arguments),
     /// Check what works on this machine, and print the command to use
@@ -61,8 +61,8 @@ fn main() -> ExitCode {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments),
         Command::Run(arguments) => run::run(arguments),
-        Command::Attach(arguments) => attach::attach(arguments),
-        Command::Detach(arguments) => attach::detach(arguments),
+        Command::Attach(arguments) => commands::attach::attach(arguments),
+        Command::Detach(arguments) => commands::attach::detach(arguments),
         Command::Callgrind(arguments) => callgrind::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Clean(arguments) => clean::run(arguments),

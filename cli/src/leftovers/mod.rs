@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 pub use self::of_run::FilesOfRun;
-use crate::processes;
+use crate::process;
 
 /// Where perf looks for maps, whatever `TMPDIR` says.
 pub const MAP_FOLDER: &str = "/tmp";
@@ -73,10 +73,10 @@ fn in_folders() -> impl Iterator<Item = ((Kind, u32), PathBuf)> {
 /// ended, and that no living process uses.
 pub fn abandoned(chosen: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
     let is_own = |path: &Path| {
-        fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.uid() == processes::user())
+        fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.uid() == process::user())
     };
     let mut files: Vec<_> = in_folders()
-        .filter(|((_, pid), path)| chosen(path) && is_own(path) && !processes::is_alive(*pid))
+        .filter(|((_, pid), path)| chosen(path) && is_own(path) && !process::is_alive(*pid))
         .map(|(_, path)| path)
         .collect();
     if !files.is_empty() {
@@ -92,8 +92,8 @@ pub fn abandoned(chosen: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
 /// The names of our kind among the files that any process maps. A child maps its ancestors' images.
 fn mapped_names() -> BTreeSet<OsString> {
     let mut names = BTreeSet::new();
-    for pid in processes::all() {
-        let mapped = processes::mapped_names(pid).unwrap_or_default().into_iter();
+    for pid in process::all() {
+        let mapped = process::mapped_names(pid).unwrap_or_default().into_iter();
         names.extend(mapped.filter(|name| parse(name).is_some()).map(OsString::from));
     }
     names

@@ -11,7 +11,7 @@ use std::path::Path;
 use super::data::Survey;
 use super::format::{ATTRIBUTES_START, HEADER_SIZE, Head, MMAP2, u64_at};
 use super::insert::copy_with_records;
-use crate::processes;
+use crate::process;
 
 const MISC_USER: u16 = 2;
 /// The offsets of `sample_type` and of the flags in `struct perf_event_attr`.
@@ -30,8 +30,8 @@ impl MissingMappings {
     /// Call this once perf is recording, since the kernel tells it of all later mappings.
     pub fn of(pids: &[u32]) -> Self {
         let mut bodies = Vec::new();
-        for &pid in pids.iter().filter(|&&pid| processes::has_ended(pid)) {
-            let maps = fs::read(processes::path(pid, "maps")).unwrap_or_default();
+        for &pid in pids.iter().filter(|&&pid| process::has_ended(pid)) {
+            let maps = fs::read(process::path(pid, "maps")).unwrap_or_default();
             bodies.extend(
                 String::from_utf8_lossy(&maps).lines().filter_map(|line| record_body(pid, line)),
             );

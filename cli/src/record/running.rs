@@ -10,15 +10,15 @@ use super::plan::Plan;
 use crate::leftovers::{self, Kind};
 use crate::perf::Perf;
 use crate::perf::recorder::{Recorder, Settings};
-use crate::processes;
+use crate::process;
 
 pub fn check(pid: u32) -> Result<()> {
     ensure!(
-        processes::is_alive(pid),
+        process::is_alive(pid),
         "there is no process {pid}; `pgrep -a python` lists those to choose from"
     );
-    processes::refuse_thread(pid)?;
-    if let Err(error) = processes::mapped_names(pid) {
+    process::refuse_thread(pid)?;
+    if let Err(error) = process::mapped_names(pid) {
         bail!("cannot look into process {pid}: {error}; run this as its user, or as root");
     }
     Ok(())
@@ -26,20 +26,20 @@ pub fn check(pid: u32) -> Result<()> {
 
 /// The process and those of its descendants that this user may record.
 pub fn family(pid: u32) -> Vec<u32> {
-    let mut family = processes::family(pid);
-    family.retain(|&member| member == pid || processes::mapped_names(member).is_ok());
+    let mut family = process::family(pid);
+    family.retain(|&member| member == pid || process::mapped_names(member).is_ok());
     family
 }
 
 pub fn thread_count(pid: u32) -> usize {
-    let of = |member| processes::status(member, "Threads")?.parse::<usize>().ok();
+    let of = |member| process::status(member, "Threads")?.parse::<usize>().ok();
     family(pid).into_iter().filter_map(of).sum()
 }
 
 /// The plan that suits the names that are on in the process, or else in a descendant, if any are.
 pub fn names(pid: u32) -> Option<Plan> {
     family(pid).into_iter().find_map(|pid| {
-        let names = processes::mapped_names(pid).ok()?;
+        let names = process::mapped_names(pid).ok()?;
         let kinds: Vec<_> =
             names.iter().filter_map(|name| Some(leftovers::parse(name)?.0)).collect();
         let plans =
@@ -49,8 +49,8 @@ pub fn names(pid: u32) -> Option<Plan> {
         }
         fs::metadata(leftovers::map_path(pid)).ok()?;
         // We do not run another user's program.
-        let own = fs::read_link(processes::path(pid, "exe")).ok();
-        let own = own.filter(|_| processes::owner(pid) == Some(processes::user()));
+        let own = fs::read_link(process::path(pid, "exe")).ok();
+        let own = own.filter(|_| process::owner(pid) == Some(process::user()));
         let interpreter = own.and_then(|program| Interpreter::of(program.as_os_str()));
         let has_frame_pointers = interpreter.is_some_and(|it| it.frame_pointers);
         Some(if has_frame_pointers { Plan::FramePointers } else { Plan::InnermostOnly })
@@ -63,7 +63,7 @@ pub fn start(perf: &Perf, settings: &Settings, pid: u32, data: &Path) -> Result<
         let result = Recorder::start(perf, settings, &members, data);
         // perf gives up if one of them has ended meanwhile.
         let count = members.len();
-        members.retain(|&member| member == pid || processes::is_alive(member));
+        members.retain(|&member| member == pid || process::is_alive(member));
         if result.is_ok() || members.len() == count {
             return result;
         }
@@ -72,6 +72,6 @@ pub fn start(perf: &Perf, settings: &Settings, pid: u32, data: &Path) -> Result<
 
 /// The process's command line.
 pub fn title(pid: u32) -> String {
-    let line = fs::read(processes::path(pid, "cmdline")).unwrap_or_default();
+    let line = fs::read(process::path(pid, "cmdline")).unwrap_or_default();
     format!("{} (process {pid})", String::from_utf8_lossy(&line).replace('\0', " ").trim_end())
 }

@@ -20,7 +20,7 @@ use crate::perf::recorder::{Recorder, Settings, Unlockable};
 use crate::report::{self, Advice, Recording, Report};
 use crate::signals::Relay;
 use crate::text::{command_line, tell};
-use crate::{exit, library, output, processes, progress, signals};
+use crate::{exit, library, output, process, progress, signals};
 
 const POLL: Duration = Duration::from_millis(20);
 /// A command that fails within this time has most likely been mistyped.
@@ -57,7 +57,7 @@ impl Session<'_> {
         };
         let started = Instant::now();
         // A signal is the program's to act on. The recording ends when the program does.
-        self.wait(&mut recorder, |_| !processes::is_alive(program.id()));
+        self.wait(&mut recorder, |_| !process::is_alive(program.id()));
         let spared = self.earlier_result().filter(|_| self.has_failed_at_once(&program, started));
         let spared = spared.map(Path::to_owned);
         let result = self.stop_recording(recorder).and_then(|survey| match spared {
@@ -102,7 +102,7 @@ impl Session<'_> {
             progress::bar("Recording", self.arguments.duration.map(|it| it.as_millis() as u64));
         self.wait(&mut recorder, |elapsed| {
             bar.set_position(elapsed.as_millis() as u64);
-            signals::received().is_some() || !processes::is_alive(pid)
+            signals::received().is_some() || !process::is_alive(pid)
         });
         drop(bar);
         let mut survey = self.stop_recording(recorder)?;

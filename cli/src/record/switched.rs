@@ -14,10 +14,11 @@ use anyhow::Result;
 
 use super::plan::Plan;
 use super::{Arguments, launch, running};
-use crate::attach::{self, Claim, Connection, DEFAULT_LIMIT, Names, NoPython, NotReady};
 use crate::library::JIT_SWITCH;
 use crate::perf::data::Survey;
-use crate::processes::{self, Descendants};
+use crate::process::{
+    self, Claim, Connection, DEFAULT_LIMIT, Descendants, Names, NoPython, NotReady,
+};
 use crate::text::tell;
 use crate::{leftovers, signals};
 
@@ -65,7 +66,7 @@ impl Switched {
             .map(|(name, value)| (name.to_owned(), OsString::from(value)))
             .collect();
         variables.push((JIT_SWITCH.into(), "0".into()));
-        variables.extend(attach::settings());
+        variables.extend(process::settings());
         let mut family = Family {
             descendants: Descendants::of(root),
             variables,
@@ -143,7 +144,7 @@ impl Family {
         let connection = Connection::open_when_ready(pid, DEFAULT_LIMIT);
         match connection.and_then(|connection| self.enable(pid, &connection)) {
             Ok(names) => Some((plan_for(pid, &names), names.were_on)),
-            Err(error) if is_worth_waiting_for(&error) || !processes::is_alive(pid) => None,
+            Err(error) if is_worth_waiting_for(&error) || !process::is_alive(pid) => None,
             Err(_) if signals::received().is_some() => None,
             Err(error) => {
                 self.members.insert(pid, Member::unnamed(MOST_ATTEMPTS));
@@ -167,7 +168,7 @@ impl Family {
 
     fn report(&mut self, pid: u32, problems: &[String]) {
         let new = problems.iter().filter(|&problem| self.problems.insert(problem.clone()));
-        new.for_each(|problem| attach::warn(pid, problem));
+        new.for_each(|problem| process::warn(pid, problem));
     }
 
     fn enable_in_new_processes(&mut self) {
@@ -193,7 +194,7 @@ impl Family {
                 Ok(())
             });
             if let Err(error) = enabled {
-                if !is_worth_waiting_for(&error) && processes::is_alive(pid) {
+                if !is_worth_waiting_for(&error) && process::is_alive(pid) {
                     failed_attempts += 1;
                     self.failures.insert(pid, Some(format!("{error:#}")));
                 }
@@ -210,12 +211,12 @@ impl Family {
         let mut done = BTreeSet::new();
         loop {
             let new = self.descendants.update().iter().filter(|&&pid| done.insert(pid));
-            let new: Vec<_> = new.copied().filter(|&pid| attach::has_been_attached(pid)).collect();
+            let new: Vec<_> = new.copied().filter(|&pid| process::has_been_attached(pid)).collect();
             let mut has_disabled = false;
             for pid in new {
                 match self.disable_unless_needed(pid) {
                     Ok(was_enabled) => has_disabled |= was_enabled,
-                    Err(error) if is_worth_waiting_for(&error) || !processes::is_alive(pid) => {}
+                    Err(error) if is_worth_waiting_for(&error) || !process::is_alive(pid) => {}
                     Err(_) if self.failures.contains_key(&pid) => {}
                     Err(error) => tell(format_args!(
                         "warning: names stay on until `perftramp detach {pid}`: {error:#}"

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::{SigSet, Signal};
 
-use crate::processes;
+use crate::process;
 
 /// If `cat` cannot be started, the witness sees nothing, and so every signal is passed on.
 pub struct Witness(Option<Child>);
@@ -28,7 +28,7 @@ impl Witness {
 
     /// The signals that it has been sent since it started, each as its [`bit`](super::bit).
     pub fn signals(&self) -> u64 {
-        let pending = self.0.as_ref().and_then(|cat| processes::status(cat.id(), "ShdPnd"));
+        let pending = self.0.as_ref().and_then(|cat| process::status(cat.id(), "ShdPnd"));
         pending.and_then(|digits| u64::from_str_radix(&digits, 16).ok()).unwrap_or(0)
     }
 }

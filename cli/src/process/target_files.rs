@@ -10,10 +10,11 @@ use anyhow::{Context, Result};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use tempfile::TempPath;
 
-use super::process::Process;
+use super::handle::Process;
+use super::info;
 use crate::leftovers::MAP_FOLDER;
+use crate::library;
 use crate::text::quoted;
-use crate::{library, processes};
 
 /// The folders that any user can write to, best first.
 const SHARED_FOLDERS: [&str; 3] = [MAP_FOLDER, "/var/tmp", "/dev/shm"];
@@ -34,7 +35,7 @@ impl LibraryPath {
         let identity =
             |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
         let is_visible = identity(&from_outside(process, &library)) == identity(&library);
-        if is_visible && process.user()? == processes::user() {
+        if is_visible && process.user()? == info::user() {
             return Ok(Self { path: library, copy: None });
         }
         let mut folders = chosen_folder.into_iter().chain(SHARED_FOLDERS.map(Path::new));

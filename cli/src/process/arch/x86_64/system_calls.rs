@@ -8,7 +8,7 @@
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use crate::attach::process::{Process, SystemCall};
+use crate::process::handle::{Process, SystemCall};
 
 /// The calls that wait for the outside world, and have done nothing when they are interrupted.
 const WAITS: &[i64] = &[

@@ -11,10 +11,10 @@ use anyhow::{Result, bail};
 use libc::{c_int, c_uint, user_regs_struct as Registers};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
+use super::arch::{self, Call, Entry, Remainder, Signals, Stub};
 use super::deadline::POLL_INTERVAL;
-use super::process::{Activity, Mapping, Process, SystemCall, refusal};
-use super::x86_64::{self, Call, Entry, Remainder, Signals, Stub};
-use crate::processes;
+use super::handle::{Activity, Mapping, Process, SystemCall, refusal};
+use super::info;
 
 /// The signals of faults, and the two with which glibc cancels threads and changes user ids. A detour
 /// holds back all others.
@@ -62,14 +62,14 @@ pub fn interrupt(
         (process.mappings()?, process.caught_signals(), process.stack_limit());
     let trace = || {
         let is_harmless = match process.activity(thread) {
-            Some(Activity::Blocked(call)) => x86_64::can_be_interrupted(call),
+            Some(Activity::Blocked(call)) => arch::can_be_interrupted(call),
             activity => activity.is_some(),
         };
         if !is_harmless {
             return Ok(false);
         }
         let Some(registers) = stop(process.pid, thread, deadline)? else { return Ok(false) };
-        let top = x86_64::stack_and_thread_pointers(&registers).0;
+        let top = arch::stack_and_thread_pointers(&registers).0;
         let stack = mappings.iter().find(|mapping| mapping.addresses.contains(&top));
         let signals = Signals { blocked: 0, caught };
         Stopped { process, thread, registers, signals, stack, stack_limit }.act(stub, decide)
@@ -88,7 +88,7 @@ fn stop(pid: u32, thread: u32, deadline: Instant) -> Result<Option<Registers>> {
     match request(libc::PTRACE_SEIZE, thread, 0, 0) {
         Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(None),
         // A thread that is ending cannot be traced.
-        Err(_) if processes::has_ended(thread) => return Ok(None),
+        Err(_) if info::has_ended(thread) => return Ok(None),
         seized => seized.map_err(|error| refusal(pid, thread, &error))?,
     }
     _ = request(libc::PTRACE_INTERRUPT, thread, 0, 0);
@@ -126,17 +126,17 @@ fn stop(pid: u32, thread: u32, deadline: Instant) -> Result<Option<Registers>> {
 
 impl Stopped<'_> {
     pub fn asleep_in(&self) -> Option<SystemCall> {
-        x86_64::interrupted_call(&self.registers)
+        arch::interrupted_call(&self.registers)
     }
 
     pub fn instruction_pointer(&self) -> u64 {
-        x86_64::instruction_pointer(&self.registers)
+        arch::instruction_pointer(&self.registers)
     }
 
     /// Whether the thread is in a C signal handler, which may have interrupted `malloc`. A frame on the
     /// stack may be left from an earlier signal, so the thread must also be blocking one, as a handler does.
     pub fn is_in_signal_handler(&self) -> bool {
-        let top = x86_64::stack_and_thread_pointers(&self.registers).0 & !7;
+        let top = arch::stack_and_thread_pointers(&self.registers).0 & !7;
         let Some(stack) = self.stack.filter(|_| self.signals.blocked & self.signals.caught != 0)
         else {
             return false;
@@ -145,7 +145,7 @@ impl Stopped<'_> {
         self.process.read(top, &mut bytes).is_ok() && {
             let words: Vec<_> =
                 bytes.as_chunks().0.iter().map(|&it| u64::from_ne_bytes(it)).collect();
-            x86_64::has_signal_frame(self.process, &words)
+            arch::has_signal_frame(self.process, &words)
         }
     }
 
@@ -154,17 +154,17 @@ impl Stopped<'_> {
         if request(libc::PTRACE_GETSIGMASK, self.thread, 8, blocked).is_err() {
             return Ok(false);
         }
-        if let Some(repeated) = x86_64::with_call_repeated(&self.registers) {
+        if let Some(repeated) = arch::with_call_repeated(&self.registers) {
             self.set(&repeated);
             self.registers = repeated;
         }
-        let remainder = x86_64::remainder(self.process, &self.registers);
+        let remainder = arch::remainder(self.process, &self.registers);
         let action = decide(&self);
         let divert = |call, stack| self.divert(stub, call, stack, remainder.as_ref()).is_some();
         let is_done = match &action {
             Ok(Action::Call(call, stack)) => divert(call, *stack),
             Ok(Action::Wake) if self.asleep_in().is_some() => {
-                self.set(&x86_64::woken(&self.registers)).is_some()
+                self.set(&arch::woken(&self.registers)).is_some()
             }
             _ => false,
         };
@@ -179,7 +179,7 @@ impl Stopped<'_> {
     /// Whether the thread is on its own stack, with `bytes` to spare. A coroutine's stack, or a signal
     /// handler's, may end anywhere, with other data right below it.
     fn has_stack(&self, bytes: u64) -> bool {
-        let (top, thread_block) = x86_64::stack_and_thread_pointers(&self.registers);
+        let (top, thread_block) = arch::stack_and_thread_pointers(&self.registers);
         self.stack.is_some_and(|Mapping { addresses, is_first_stack, .. }| match is_first_stack {
             true => addresses.end - top + bytes <= self.stack_limit,
             // glibc puts a thread's own data at the upper end of its stack.

@@ -12,7 +12,7 @@ use libc::user_regs_struct as Registers;
 pub use self::stub::{Entry, code};
 use self::stub::{RED_ZONE, SYSCALL_LENGTH};
 pub use self::system_calls::{Remainder, can_be_interrupted};
-use super::process::{Process, SystemCall};
+use crate::process::handle::{Process, SystemCall};
 
 pub const PAGE: u64 = 4096;
 const DIRECTION_FLAG: u64 = 1 << 10;

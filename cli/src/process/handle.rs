@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
 
-use crate::processes;
+use super::info;
 
 pub struct Process {
     pub pid: u32,
@@ -41,19 +41,19 @@ pub enum Activity {
 
 impl Process {
     pub fn open(pid: u32) -> Result<Self> {
-        processes::refuse_thread(pid)?;
-        let thread = processes::living_thread(pid);
-        let memory = File::options().read(true).write(true).open(processes::path(pid, "mem"));
+        info::refuse_thread(pid)?;
+        let thread = info::living_thread(pid);
+        let memory = File::options().read(true).write(true).open(info::path(pid, "mem"));
         Ok(Self { pid, memory: memory.map_err(|error| refusal(pid, thread, &error))? })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        processes::path(self.pid, name)
+        info::path(self.pid, name)
     }
 
     /// Keeps other runs of this program away from the process until this value is dropped.
     pub fn try_lock(&self) -> bool {
-        processes::try_lock(&self.memory, libc::LOCK_EX)
+        info::try_lock(&self.memory, libc::LOCK_EX)
     }
 
     /// Whether the process still runs the program that it ran when it was opened.
@@ -65,11 +65,11 @@ impl Process {
     /// Whether this is the child of a `vfork`, which runs in its parent's memory until it calls `exec`.
     pub fn shares_memory_with_parent(&self) -> bool {
         const KCMP_VM: libc::c_int = 1;
-        let Some(parent) = processes::parent(self.pid) else { return false };
+        let Some(parent) = info::parent(self.pid) else { return false };
         // SAFETY: kcmp takes plain values.
         match Errno::result(unsafe { libc::syscall(libc::SYS_kcmp, self.pid, parent, KCMP_VM, 0, 0) }) {
             Ok(order) => order == 0,
-            Err(_) => processes::threads(parent).into_iter().any(|thread| {
+            Err(_) => info::threads(parent).into_iter().any(|thread| {
                 let forks = [libc::SYS_vfork, libc::SYS_clone, libc::SYS_clone3];
                 matches!(activity(parent, thread), Some(Activity::Blocked(it)) if forks.contains(&it.number))
             }),
@@ -107,8 +107,8 @@ impl Process {
 
     /// Each thread that has not ended, with what it is doing.
     pub fn threads(&self) -> Vec<(u32, Activity)> {
-        let threads = processes::threads(self.pid).into_iter();
-        let living = threads.filter(|&thread| thread != self.pid || !processes::has_ended(thread));
+        let threads = info::threads(self.pid).into_iter();
+        let living = threads.filter(|&thread| thread != self.pid || !info::has_ended(thread));
         living.filter_map(|thread| Some((thread, self.activity(thread)?))).collect()
     }
 
@@ -118,7 +118,7 @@ impl Process {
 
     /// A line of its `status` file.
     pub fn status(&self, name: &str) -> Option<String> {
-        processes::status(self.pid, name)
+        info::status(self.pid, name)
     }
 
     /// The mask of the signals for which it has a handler.
@@ -198,9 +198,8 @@ impl Mapping {
 /// Why the kernel would not let us at `thread`, and what to do.
 pub fn refusal(pid: u32, thread: u32, error: &io::Error) -> anyhow::Error {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let cause = match (processes::status(thread, "TracerPid").filter(|it| it != "0"), scope.trim())
-    {
-        _ if processes::has_ended(thread) => {
+    let cause = match (info::status(thread, "TracerPid").filter(|it| it != "0"), scope.trim()) {
+        _ if info::has_ended(thread) => {
             return anyhow!("process {pid} is not running; check the number");
         }
         (Some(tracer), _) => format!("process {tracer} is tracing it; detach that debugger first"),

@@ -4,7 +4,7 @@
 use std::arch::global_asm;
 use std::mem::offset_of;
 
-use crate::attach::mailbox::{Helper, Layout, TEXT};
+use crate::process::mailbox::{Helper, Layout, TEXT};
 
 /// The bytes below the stack pointer that a function may be using.
 pub const RED_ZONE: u64 = 128;

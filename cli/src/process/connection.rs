@@ -11,11 +11,11 @@ use anyhow::{Result, bail, ensure};
 
 use super::deadline::{Deadline, POLL_INTERVAL};
 use super::delivery::RequestSender;
+use super::handle::Process;
+use super::info;
 use super::mailbox::Request;
-use super::process::Process;
 use super::target::{NotReady, Target};
 use super::target_files::{LibraryPath, substitute_for_tmp};
-use crate::processes;
 use crate::text::quoted;
 
 const FOLDER_VARIABLE: &str = "PERFTRAMP_DIR";
@@ -129,13 +129,13 @@ impl Connection {
     pub fn claim(&self) -> Result<Claim> {
         let lock = self.file_for_claims()?;
         // Only `is_claimed` takes the lock exclusively, and it needs the connection that we have.
-        processes::try_lock(&lock, libc::LOCK_SH);
+        info::try_lock(&lock, libc::LOCK_SH);
         Ok(Claim { _lock: lock, process: Process::open(self.process.pid)? })
     }
 
     /// Whether any recording has a [`Claim`] on the process.
     pub fn is_claimed(&self) -> Result<bool> {
-        Ok(!processes::try_lock(&self.file_for_claims()?, libc::LOCK_EX))
+        Ok(!info::try_lock(&self.file_for_claims()?, libc::LOCK_EX))
     }
 
     /// Only those who may trace the process can open this file.

@@ -18,13 +18,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
+use super::arch::{self, Call, Entry, Stub};
 use super::deadline::{Deadline, POLL_INTERVAL, wait};
+use super::handle::{Activity, Process};
+use super::info;
 use super::mailbox::{self, Helper, Layout, Mailbox, Request};
-use super::process::{Activity, Process};
 use super::target::Target;
 use super::thread::{Action, Stopped, interrupt};
-use super::x86_64::{self, Call, Entry, Stub};
-use crate::processes;
 
 /// A thread that is seen in the same system call twice, this far apart, counts as asleep.
 const ROUND: Duration = Duration::from_millis(5);
@@ -55,7 +55,7 @@ struct Threads {
 
 impl<'a> RequestSender<'a> {
     pub fn new(process: &'a Process, target: &'a Target, deadline: Deadline) -> Result<Self> {
-        let usable = x86_64::code().filter(|_| !x86_64::has_shadow_stack(|it| process.status(it)));
+        let usable = arch::code().filter(|_| !arch::has_shadow_stack(|it| process.status(it)));
         let code = usable.context(
             "attaching needs a processor with XSAVE and a process without a shadow stack; start it \
              with `perftramp run`",
@@ -104,7 +104,7 @@ impl<'a> RequestSender<'a> {
         if self.deadline.is_interrupted() {
             return format!("interrupted; process {pid} runs on as it was");
         }
-        let is_transfer = |(_, activity): &(u32, Activity)| matches!(*activity, Activity::Blocked(call) if !x86_64::can_be_interrupted(call));
+        let is_transfer = |(_, activity): &(u32, Activity)| matches!(*activity, Activity::Blocked(call) if !arch::can_be_interrupted(call));
         let cause = match helper {
             Helper::Waiting => "a thread holds the GIL in a long native call",
             Helper::CannotStart => {
@@ -143,7 +143,7 @@ impl<'a> RequestSender<'a> {
                 let is_usable = |&&(thread, activity): &&(u32, Activity)| match activity {
                     Activity::Running => true,
                     Activity::Blocked(call) => {
-                        x86_64::can_be_interrupted(call)
+                        arch::can_be_interrupted(call)
                             && (thread != self.process.pid || may_use_main)
                     }
                 };
@@ -219,7 +219,7 @@ impl<'a> RequestSender<'a> {
         let main_activity = threads.all.iter().find(|(thread, _)| *thread == main).map(|it| it.1);
         let main_is_working = match main_activity {
             Some(Activity::Blocked(call)) => {
-                x86_64::can_be_interrupted(call) && (is_alone || !self.target.is_safe_sleep(call))
+                arch::can_be_interrupted(call) && (is_alone || !self.target.is_safe_sleep(call))
             }
             activity => activity.is_some(),
         };
@@ -279,7 +279,7 @@ impl<'a> RequestSender<'a> {
         let others = is_main_asleep().then(|| self.other_threads_progress());
         let has_called = interrupt(self.process, thread, self.stub, self.deadline.time, decide)?;
         if has_called {
-            self.deadline.wait(|| Ok(has_returned()? || processes::has_ended(thread)))?;
+            self.deadline.wait(|| Ok(has_returned()? || info::has_ended(thread)))?;
         }
         if let Some(before) = others.filter(|before| !before.is_empty()) {
             // One of the others may have taken a signal. Python runs the handler only once the main thread
@@ -301,7 +301,7 @@ impl<'a> RequestSender<'a> {
             self.process.threads().into_iter().filter(|&(thread, _)| thread != self.process.pid);
         others
             .map(|(thread, activity)| {
-                let switches = processes::status(thread, "voluntary_ctxt_switches");
+                let switches = info::status(thread, "voluntary_ctxt_switches");
                 (thread, switches.filter(|_| activity != Activity::Running))
             })
             .collect()

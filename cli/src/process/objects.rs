@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use loaded_elf::Object;
 
-use super::process::Process;
+use super::handle::Process;
 
 /// The offsets of `r_map` and `r_state` in `struct r_debug`, and of `l_next` in `struct link_map`.
 const FIRST_OBJECT: u64 = 8;

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use cpython_layout::layout::PendingCallLock;
 use cpython_layout::{INTERPRETER_SYMBOL, Layout, Unsupported, Usage};
 
+use super::arch::{self, PAGE};
+use super::handle::{Process, SystemCall};
 use super::mailbox::{Functions, SERVE};
 use super::objects::{LoadedObject, loaded_objects};
-use super::process::{Process, SystemCall};
-use super::x86_64::{self, PAGE};
 
 /// Ends the walk through a list of interpreters that changed under us.
 const MOST_INTERPRETERS: usize = 1 << 10;
@@ -161,7 +161,7 @@ impl Target {
             libc::SYS_futex => !is_for_gil && !is_for_lock,
             // A sleep with a time limit that has been interrupted before. Its arguments are still there.
             libc::SYS_restart_syscall => !is_for_gil,
-            _ => x86_64::can_be_interrupted(call),
+            _ => arch::can_be_interrupted(call),
         }
     }
 

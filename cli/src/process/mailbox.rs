@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::process::Process;
+use super::handle::Process;
 
 /// The library's entry point; see `runtime/src/c_api.rs`.
 pub const SERVE: &str = "_perftramp_serve";
