@@ -1,4 +1,4 @@
-"""Builds the one wheel: the library and the program with cargo, beside the package and the .pth."""
+"""Builds one wheel for all Python versions: the library, the command, the package and the .pth."""
 
 import json
 import os
@@ -19,11 +19,40 @@ except ImportError:
     from wheel.bdist_wheel import bdist_wheel
 
 ROOT = Path(__file__).resolve().parent
+PRELOAD = "perftramp/_preload.so"
+
+# The table of versions is read as text, so that pip can get the metadata without cargo.
+TABLE = (ROOT / "cpython-layout/src/table.rs").read_text(encoding="utf-8")
+
+
+def versions_after(prefix: str) -> List[Tuple[int, int]]:
+    """Return the versions that follow `prefix` in the table, oldest first."""
+    found = re.findall(rf"\b{prefix} Version::new\((\d+), (\d+),", TABLE)
+    return sorted({(int(major), int(minor)) for major, minor in found})
+
+
+SUPPORTED = versions_after("version:")
+OLDEST, NEWEST = SUPPORTED[0], SUPPORTED[-1]
+SUPPORTED_TEXT = "CPython {}.{}-{}.{}".format(*OLDEST, *NEWEST)
+
+
+def generated_files() -> Dict[str, str]:
+    """Return the text of each file that tells the Python code which versions are supported."""
+    oldest, newest = (major << 24 | minor << 16 for major, minor in (OLDEST, NEWEST))
+    template = (ROOT / "runtime/python/perftramp.pth.in").read_text()
+    (first_with_jitdump,) = versions_after("FIRST_WITH_BUILTIN_JITDUMP: Version =")
+    return {
+        # Every start of Python runs this line, so it holds the bounds itself, as `sys.hexversion`s.
+        "perftramp.pth": template.format(oldest=oldest, after_newest=newest + (1 << 16)),
+        "_perftramp_versions.py": (
+            f"SUPPORTED = {SUPPORTED_TEXT!r}\nFIRST_WITH_BUILTIN_JITDUMP = {first_with_jitdump}\n"
+        ),
+    }
 
 
 @lru_cache(maxsize=None)
 def cargo_build() -> Dict[str, str]:
-    """Build, and return the paths of the "cdylib" and the "bin"."""
+    """Run cargo, and return the paths of the library ("cdylib") and the command ("bin")."""
     search = os.pathsep.join([os.environ.get("PATH", ""), os.path.expanduser("~/.cargo/bin")])
     cargo = shutil.which("cargo", path=search)
     if cargo is None:
@@ -31,7 +60,7 @@ def cargo_build() -> Dict[str, str]:
             "error: building perftramp needs Rust 1.88 or later; install it with rustup"
         )
     built = {}
-    # One at a time, so that the program's dependencies switch on no features in the library's.
+    # They are built separately, or cargo would enable the command's crate features in the library.
     for package, kind in [("perftramp-runtime", "cdylib"), ("perftramp-cli", "bin")]:
         command = [cargo, "build", "--release", "--locked", "--package", package]
         command += ["--message-format=json-render-diagnostics"]
@@ -43,12 +72,12 @@ def cargo_build() -> Dict[str, str]:
 
 
 def compile_preload(target: str) -> None:
-    """Build the small library for LD_PRELOAD. Its source says why it must depend on nothing."""
+    """Build the small library for LD_PRELOAD. preload.c says why it has no dependencies."""
     command = [*shlex.split(os.environ.get("CC", "cc")), "-std=gnu11", "-O2", "-Wall", "-fPIC"]
     # Some compilers would otherwise add calls to functions that only glibc has.
     command += ["-shared", "-nostdlib", "-fno-builtin", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]
     command += ["-Wl,--hash-style=both,-z,relro,-z,now,-z,noexecstack"]
-    # Landing pads, and the note that says so. gcc has this option from version 8.
+    # Add landing pads for Intel CET, and the ELF note that declares them. This needs gcc 8.
     trial = [*command, "-fcf-protection", "-fsyntax-only", "-xc", os.devnull]
     if subprocess.call(trial, stderr=subprocess.DEVNULL) == 0:
         command.append("-fcf-protection")
@@ -60,24 +89,23 @@ class BuildPackage(build_py):
         # Modules of an earlier build must not get into this one.
         shutil.rmtree(self.build_lib, ignore_errors=True)
         super().run()
-        for target, source in self.extra_files().items():
-            shutil.copy(source, target)
-        compile_preload(self.preload_path())
+        for name, source in self.copied_files().items():
+            shutil.copy(source, os.path.join(self.build_lib, name))
+        for name, text in generated_files().items():
+            Path(self.build_lib, name).write_text(text)
+        compile_preload(os.path.join(self.build_lib, PRELOAD))
 
-    def preload_path(self) -> str:
-        return os.path.join(self.build_lib, "perftramp/_preload.so")
-
-    def extra_files(self) -> Dict[str, str]:
-        sources = {
+    def copied_files(self) -> Dict[str, str]:
+        return {
             "perftramp/_native.so": cargo_build()["cdylib"],
             "perftramp/perftramp.h": str(ROOT / "runtime/include/perftramp.h"),
-            "perftramp.pth": str(ROOT / "runtime/python/perftramp.pth"),
         }
-        return {os.path.join(self.build_lib, name): path for name, path in sources.items()}
 
     def get_outputs(self, include_bytecode: bool = True) -> List[str]:
         """An old pip installs without a wheel, and later removes only what is listed here."""
-        return [*super().get_outputs(include_bytecode), *self.extra_files(), self.preload_path()]
+        names = [*self.copied_files(), *generated_files(), PRELOAD]
+        extra = [os.path.join(self.build_lib, name) for name in names]
+        return [*super().get_outputs(include_bytecode), *extra]
 
 
 class BuildProgram(Command):
@@ -110,7 +138,7 @@ class WheelForEveryPython(bdist_wheel):
 setup(
     name="perftramp",
     version=re.search(r'^version = "(.+)"', (ROOT / "Cargo.toml").read_text(), re.M).group(1),
-    description="Python names in Linux perf, for CPython 3.6-3.11",
+    description=f"Python function names in Linux perf, for {SUPPORTED_TEXT}",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT OR Apache-2.0",
@@ -118,11 +146,11 @@ setup(
     classifiers=[
         "Operating System :: POSIX :: Linux",
         "Programming Language :: Python :: Implementation :: CPython",
-        *(f"Programming Language :: Python :: 3.{minor}" for minor in range(6, 12)),
+        *(f"Programming Language :: Python :: {major}.{minor}" for major, minor in SUPPORTED),
         "Topic :: Software Development :: Debuggers",
         "Typing :: Typed",
     ],
-    python_requires=">=3.6",
+    python_requires=">={}.{}".format(*OLDEST),
     package_dir={"": "runtime/python"},
     packages=["perftramp"],
     py_modules=["_perftramp_boot", "_perftramp_old"],

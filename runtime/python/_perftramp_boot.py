@@ -1,10 +1,10 @@
-"""Imported by perftramp.pth at every start of Python 3.6-3.11, so it does as little as it can.
+"""Imported by perftramp.pth whenever a supported Python starts, so it does as little as it can."""
 
-It gives `sys` the three functions of Python 3.12, and looks for a switch. The package is imported
-only when one of them is used, and the native library only when names are asked for.
-"""
+# It adds to `sys` the three functions that Python 3.12 has, and checks whether an option or
+# variable might enable Python function names. The package is imported only if so, or if one of the
+# functions is called. The native library is loaded only when the names are really enabled.
 
-# Not `os`: a reference to it that lasts until exit costs more than all of this module's own work.
+# This avoids `os`, because keeping a reference to it until exit costs more than all of this module.
 import posix
 import sys
 

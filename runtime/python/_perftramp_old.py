@@ -1,10 +1,15 @@
-"""Imported by perftramp.pth before Python 3.6, where pip refuses the wheel but a path can lead."""
+"""Imported by perftramp.pth on a Python that is too old, in order to say so.
+
+pip refuses to install the wheel there, but such a Python can still find it through its search path.
+"""
 
 import os
 import sys
 
 if any(os.environ.get(it, "0") != "0" for it in ["PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"]):
+    from _perftramp_versions import SUPPORTED
+
     sys.stderr.write(
-        "perftramp: this is Python %d.%d; use CPython 3.6-3.11. Running on without Python names.\n"
-        % sys.version_info[:2]
+        "perftramp: this is Python %d.%d; use %s. Running on without Python names.\n"
+        % (sys.version_info[0], sys.version_info[1], SUPPORTED)
     )

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 
     from ._types import Status
 
-if sys.version_info >= (3, 12):
-    from . import _builtin as _provider
-else:
+# If this function is written in C, the interpreter has perf support of its own. Otherwise it is
+# missing, or _perftramp_boot has added it.
+if not isinstance(getattr(sys, "activate_stack_trampoline", None), type(len)):
     from . import _library as _provider
+else:
+    from . import _builtin as _provider  # type: ignore[no-redef]
 
 __all__ = ["activate", "active", "deactivate", "is_active", "precompile", "status"]
 
@@ -119,6 +121,6 @@ def _new_lock() -> None:
 
 
 _blocks_lock = _thread.RLock()
-if sys.version_info >= (3, 7):
+if hasattr(os, "register_at_fork"):
     # The thread that holds the lock may not exist in a child.
     os.register_at_fork(after_in_child=_new_lock)

@@ -1,7 +1,9 @@
-"""The API on Python 3.12 and later: the interpreter's own support."""
+"""Implements the API for an interpreter that has perf support of its own, by calling that."""
 
 import os
 import sys
+
+from _perftramp_versions import FIRST_WITH_BUILTIN_JITDUMP
 
 from ._startup import requested_backend
 from ._status import bare_status
@@ -13,18 +15,20 @@ if TYPE_CHECKING:
 
     from ._types import Status
 
+# This only tells type checkers that `sys` has the functions that are called below.
 assert sys.version_info >= (3, 12)
 
-# The interpreter does not say which back end is on, so this is the last that we know of.
-_backend = (requested_backend(True) if sys.version_info >= (3, 13) else None) or "perf"
+# The interpreter does not report which back end is active, so this is the last one that we know of.
+_has_jitdump = sys.version_info >= FIRST_WITH_BUILTIN_JITDUMP
+_backend = (requested_backend(True) if _has_jitdump else None) or "perf"
 
 
 def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> None:
     global _backend
     if lines or (mode is not None and mode.strip().lower() not in ("auto", "mixed")):
         raise ValueError(
-            "Python 3.12 and later use their own support, which has only the mixed mode and no "
-            "lines; leave out `mode` and `lines`"
+            "this interpreter uses its own support for perf, which has only mixed mode and no line "
+            "numbers; leave out `mode` and `lines`"
         )
     # 3.13 can start with "perf_jit", but its early releases cannot switch to it.
     if not (backend == _backend == "perf_jit" and is_active()):
@@ -48,7 +52,7 @@ def status() -> "Status":
     result = bare_status(None if is_active() else "not activated")
     if result["active"]:
         result["backend"], result["mode"] = _backend, "mixed"
-        result["mode_reason"] = "Python 3.12 and later use their own support, which has one mode"
+        result["mode_reason"] = "the interpreter's own support for perf has only this mode"
         if _backend == "perf":
             result["map"] = f"/tmp/perf-{os.getpid()}.map"
         else:
@@ -57,9 +61,13 @@ def status() -> "Status":
 
 
 def precompile(codes: "List[CodeType]") -> int:
-    if sys.version_info < (3, 13) or not is_active():
+    if not is_active():
         return 0
-    import ctypes
+    try:
+        import ctypes
 
-    compile_code = ctypes.pythonapi.PyUnstable_PerfTrampoline_CompileCode
+        compile_code = ctypes.pythonapi.PyUnstable_PerfTrampoline_CompileCode
+    except (ImportError, AttributeError):
+        # The interpreter does not export this function, or was built without ctypes.
+        return 0
     return sum(compile_code(ctypes.py_object(code)) == 0 for code in codes)

@@ -1,4 +1,4 @@
-"""The API on Python 3.6-3.11: the native library, loaded at the first activation."""
+"""Implements the API with the native library, which is loaded at the first activation."""
 
 import os
 import sys
@@ -22,7 +22,9 @@ def load() -> None:
     if _loaded:
         return
     if sys.implementation.name != "cpython":
-        raise RuntimeError(f"this is {sys.implementation.name}; use CPython 3.6-3.11")
+        from _perftramp_versions import SUPPORTED
+
+        raise RuntimeError(f"this is {sys.implementation.name}; use {SUPPORTED}")
     try:
         from . import _native
     except ImportError as error:
@@ -31,7 +33,7 @@ def load() -> None:
         ) from error
     _loaded = True
     vars(sys)["_perftramp"] = None
-    if sys.version_info >= (3, 7):
+    if hasattr(os, "register_at_fork"):
         # A child notices the fork at its first Python call. This gives it one, even if it only goes
         # on with the frames that it has inherited.
         os.register_at_fork(after_in_child=lambda: None)

@@ -1,0 +1,5 @@
+# setup.py generates this module from the table of versions in cpython-layout.
+from typing import Tuple
+
+SUPPORTED: str
+FIRST_WITH_BUILTIN_JITDUMP: Tuple[int, int]
