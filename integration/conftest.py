@@ -1,8 +1,9 @@
 """Builds the wheel once, and gives the tests their parameters.
 
-A test that takes `version` runs on 3.6-3.11, and one that takes `setup` with each of
-`support.lab.SETUPS`, unless it gives them other values. `python` is that version's interpreter,
-with the wheel installed.
+A test that takes `version` runs once for each version that matrix.txt tags `release`, and one that
+takes `setup` runs once for each mode there, unless the test lists its own values. `python` is that
+version's interpreter, with the wheel installed. `is_long` decides what the default suite leaves
+out.
 """
 
 import os
@@ -15,7 +16,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import install  # noqa: E402
+from support import install, matrix  # noqa: E402
 from support.command import Command  # noqa: E402
 from support.lab import SETUPS, Lab, Setup, remove_maps_of_descendants  # noqa: E402
 from support.perf import Perf  # noqa: E402
@@ -37,15 +38,16 @@ def pytest_sessionfinish(session):
         remove_maps_of_descendants(STARTED, time.time())
 
 
-def given_parameters(test):
+def explicit_parameters(test):
+    """Return the names of the parameters for which the test lists its own values."""
     marks = test.iter_markers("parametrize")
     return {name.strip() for mark in marks for name in mark.args[0].split(",")}
 
 
 def pytest_generate_tests(metafunc):
-    given = given_parameters(metafunc.definition)
-    for name, values in [("version", install.VERSIONS), ("setup", SETUPS)]:
-        if name in metafunc.fixturenames and name not in given:
+    explicit = explicit_parameters(metafunc.definition)
+    for name, values in [("version", matrix.VERSIONS), ("setup", SETUPS)]:
+        if name in metafunc.fixturenames and name not in explicit:
             metafunc.parametrize(name, values)
 
 
@@ -54,14 +56,15 @@ def pytest_make_parametrize_id(val):
 
 
 def is_long(item):
-    """Of a test that runs on every version with every set-up, the default suite has every other
-    pair, as on a chessboard, so that it still meets each version and each set-up."""
-    if item.get_closest_marker("long"):
+    """Return whether only the longer suite runs this case of a test."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    version, mode = given.get("version"), given["setup"].name if "setup" in given else None
+    keys = [("python", version), ("perf", given.get("build")), ("mode", mode)]
+    uses_long_row = any(key in matrix.ROWS and matrix.ROWS[key].is_long for key in keys)
+    if uses_long_row or item.get_closest_marker("long"):
         return True
-    if not {"version", "setup"} <= set(item.fixturenames) - given_parameters(item):
-        return False
-    version, setup = (item.callspec.params[name] for name in ["version", "setup"])
-    return (install.VERSIONS.index(version) + SETUPS.index(setup) + len(item.originalname)) % 2 == 1
+    runs_on_every_pair = {"version", "setup"} <= set(given) - explicit_parameters(item)
+    return runs_on_every_pair and mode not in matrix.ROWS["python", version].default_modes
 
 
 def pytest_collection_modifyitems(config, items):
@@ -77,7 +80,8 @@ def python(version):
 
 @pytest.fixture
 def lab(request, tmp_path):
-    # perf inject makes thousands of files, which a disk can take minutes to remove.
+    # perf inject makes thousands of files. Removing them from a disk can take minutes, so tests
+    # with a jitdump run in /dev/shm if that is large enough.
     setup = getattr(request.node, "callspec", None) and request.node.callspec.params.get("setup")
     memory = os.statvfs("/dev/shm")
     roomy = memory.f_bavail * memory.f_bsize > 2 << 30 and not memory.f_flag & os.ST_NOEXEC
@@ -87,7 +91,7 @@ def lab(request, tmp_path):
         lab = Lab(tmp_path)
         yield lab
         lab.close()
-    # Before their ids come round again. Another test may still need the newest.
+    # Remove old maps before their process ids are reused. Another test may still need recent ones.
     remove_maps_of_descendants(STARTED, time.time() - 60)
 
 

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support import install, regression
 from support.lab import SETUPS
+from support.matrix import VERSIONS
 
 
 def main():
     setups = {setup.name: setup for setup in SETUPS}
     parser = argparse.ArgumentParser("scripts/regression", description=__doc__)
     parser.add_argument("--setup", nargs="+", choices=setups, default=["map"])
-    parser.add_argument("--python", nargs="+", default=install.VERSIONS, metavar="VERSION")
+    parser.add_argument("--python", nargs="+", default=VERSIONS, metavar="VERSION")
     parser.add_argument("--files", nargs="+", metavar="test_NAME", help="default: all")
     parser.add_argument("--jobs", type=int, default=6, help="many of the tests only wait")
     arguments = parser.parse_args()

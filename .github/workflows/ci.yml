@@ -44,7 +44,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: /opt/perftramp-dev
-          key: tools-${{ matrix.wheel }}-${{ hashFiles('scripts/provision', 'scripts/release*', 'integration/requirements.txt') }}
+          key: tools-${{ matrix.wheel }}-${{ hashFiles('scripts/provision', 'scripts/release*', 'integration/*.txt') }}
 
       - name: Build the sdist and the wheel
         if: matrix.wheel == 'manylinux'

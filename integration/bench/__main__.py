@@ -7,6 +7,7 @@ from pathlib import Path
 
 from support import install
 from support.lab import Lab, remove_maps_of_descendants
+from support.matrix import BUILTIN_SUPPORT, INTERPRETERS
 
 from . import (
     calls,
@@ -39,7 +40,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--python",
         action="append",
-        choices=[*install.INTERPRETERS, "3.12", "3.13"],
+        choices=[*INTERPRETERS, *BUILTIN_SUPPORT],
         help="in place of each part's own versions; may be repeated",
     )
     given = parser.parse_args()
@@ -57,7 +58,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             lab = Lab(Path(folder))
             try:
-                PARTS[name].run(lab, given.python or PARTS[name].VERSIONS)
+                PARTS[name].run(lab, given.python or PARTS[name].DEFAULT_VERSIONS)
             finally:
                 lab.close()
                 remove_maps_of_descendants(started, time.time())

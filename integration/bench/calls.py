@@ -2,11 +2,11 @@
 
 from support.callgrind import LARGEST_SHARE, MOST_ADDED, baselines, per_call
 from support.lab import Lab
+from support.matrix import BUILTIN_SUPPORT, VERSIONS
 
 from .table import heading, judged, row
-from .versions import ALL, PEERS
 
-VERSIONS = ALL
+DEFAULT_VERSIONS = VERSIONS + BUILTIN_SUPPORT
 MODES = ["mixed", "deep", "lines"]
 
 
@@ -17,11 +17,11 @@ def run(lab: Lab, versions: list[str]) -> None:
     )
     mixed = {}
     for version in versions:
-        modes = ["mixed"] if version in PEERS else MODES
+        modes = ["mixed"] if version in BUILTIN_SUPPORT else MODES
         cost = per_call(lab, version, [*baselines(version), *modes, "deactivated"])
         added = {state: round(it - cost["off"]) for state, it in cost.items()}
         cells = {state: f"{it:+}" for state, it in added.items()}
-        if version not in PEERS:
+        if version not in BUILTIN_SUPPORT:
             for mode in modes:
                 own = added[mode] - added.get("hook", 0)
                 text = f"{cells[mode]} ({own:+})" if "hook" in added else cells[mode]

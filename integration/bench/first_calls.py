@@ -4,13 +4,13 @@ from support.callgrind import Counts, baselines, search_path, whole_process
 from support.files import read_map
 from support.install import python_with_wheel
 from support.lab import MAP, Lab, map_path
+from support.matrix import BUILTIN_SUPPORT
 
 from .packages import needed_by
 from .table import heading, increase, judged, row
-from .versions import PEERS
 
 # The oldest, the last that must work out qualified names, and those that need not.
-VERSIONS = ["3.6", "3.10", "3.11", *PEERS]
+DEFAULT_VERSIONS = ["3.6", "3.10", "3.11", *BUILTIN_SUPPORT]
 MOST_ADDED = 0.05
 MOST_SYSTEM_CALLS = 2
 
@@ -36,7 +36,7 @@ def run(lab: Lab, versions: list[str]) -> None:
         hook = None
         if "hook" in baselines(version):
             hook = set_up(lab, version, {}, "meter.set_hook()")[0].instructions
-        names, is_peer = len(read_map(map_path(pid))), version in PEERS
+        names, is_peer = len(read_map(map_path(pid))), version in BUILTIN_SUPPORT
         calls = (on.system_calls - off.system_calls) / names
         added = increase(on.instructions, off.instructions, hook)
         row(

@@ -11,7 +11,7 @@ from .profilers import OwnJitdump, Recorded
 from .table import heading, judged, row
 from .timing import Ratios, Worker
 
-VERSIONS = ["3.9"]
+DEFAULT_VERSIONS = ["3.9"]
 ROUNDS = 5
 REQUESTS = 150
 LEAST_FASTER, LEAST_SMALLER = 3, 20

@@ -5,7 +5,7 @@ from support.lab import FLAT, MAP, Lab
 from .table import heading, judged, row
 from .timing import Worker, compare, with_env
 
-VERSIONS = ["3.9", "3.11", "debian"]
+DEFAULT_VERSIONS = ["3.9", "3.11", "debian"]
 MOST = 1.25
 #: Code without a loop gets its copy of the evaluator at its 1000th call.
 WARM_UP_REQUESTS = 1000

@@ -8,7 +8,7 @@ from support.lab import Lab
 
 from .table import heading, row
 
-VERSIONS = ["3.9"]
+DEFAULT_VERSIONS = ["3.9"]
 MODES = ["mixed", "deep"]
 
 

@@ -3,21 +3,22 @@
 from functools import partial
 
 from support.lab import Lab
+from support.matrix import BUILTIN_JITDUMP, BUILTIN_SUPPORT
 
 from .profilers import OwnJitdump, Recorded, Spied
 from .table import heading, judged, row
 from .timing import WORKLOADS, Ratios, Way, compare, with_env
 
-VERSIONS = ["3.9", "3.11", "3.13"]
+DEFAULT_VERSIONS = ["3.9", "3.11", "3.13"]
 OURS, NATIVE = "`perftramp record`", "py-spy `--native`"
 #: On 3.9.
 MOST = 1.05
 
 
 def ways(version: str) -> dict[str, Way]:
-    if version == "3.13":
+    if version in BUILTIN_JITDUMP:
         return {"`-X perf_jit`, `dwarf,65528`": OwnJitdump}
-    if version == "3.12":
+    if version in BUILTIN_SUPPORT:
         return {OURS: Recorded}
     return {
         OURS: Recorded,

@@ -14,7 +14,7 @@ from support.lab import DEEP, Lab
 from .packages import needed_by
 from .table import heading, judged, row
 
-VERSIONS = ["debian"]
+DEFAULT_VERSIONS = ["debian"]
 #: One without a timeline, and one with.
 FORMATS = ["svg", "firefox"]
 RATE, SECONDS = 20_000, 50

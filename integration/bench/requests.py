@@ -2,12 +2,12 @@
 
 from support.callgrind import baselines, one_step
 from support.lab import Lab
+from support.matrix import BUILTIN_SUPPORT, VERSIONS
 
 from .packages import needed_by
 from .table import heading, increase, row
-from .versions import ALL, PEERS
 
-VERSIONS = ALL
+DEFAULT_VERSIONS = VERSIONS + BUILTIN_SUPPORT
 TARGETS = {"mixed": 0.01, "deep": 0.03}
 
 
@@ -17,7 +17,7 @@ def run(lab: Lab, versions: list[str]) -> None:
         *["Python", "a request", "pass-through hook", *TARGETS],
     )
     for version in versions:
-        targets = {"mixed": None} if version in PEERS else TARGETS
+        targets = {"mixed": None} if version in BUILTIN_SUPPORT else TARGETS
         states = [*baselines(version), *targets]
         counts = one_step(lab, version, "django", states, *needed_by("django", version), warm_up=3)
         cost = {state: it.instructions for state, it in counts.items()}

@@ -3,11 +3,11 @@
 from support.callgrind import start_up
 from support.install import python_with_wheel, python_without_wheel
 from support.lab import MAP, Lab
+from support.matrix import BUILTIN_SUPPORT, VERSIONS
 
 from .table import heading, increase, row
-from .versions import ALL
 
-VERSIONS = ALL
+DEFAULT_VERSIONS = VERSIONS + BUILTIN_SUPPORT
 MOST_ADDED = 0.01
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .install import PROGRAMS, compiled, need, python_with_wheel
 from .lab import Finished, Lab
+from .matrix import INLINES_CALLS
 
 #: In one step of the workloads "calls" and "depth".
 CALLS = 10000
@@ -66,7 +67,7 @@ def baselines(version: str) -> list[str]:
 
     On 3.11 any hook stops calls from being inlined. Before that, a pass-through hook is one jump.
     """
-    return ["off", "hook"] if version in ("3.11", "debian") else ["off"]
+    return ["off", "hook"] if version in INLINES_CALLS else ["off"]
 
 
 def per_call(

@@ -12,8 +12,6 @@ import termios
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import pytest
-
 from .formats import read_folded
 from .install import PROGRAMS, ROOT, need, provisioned, python_with_wheel
 from .lab import TIMEOUT, Lab
@@ -22,10 +20,6 @@ from .lab import TIMEOUT, Lab
 def perftramp(version="3.9"):
     """The program that was installed beside that version's interpreter."""
     return python_with_wheel(version).with_name("perftramp")
-
-
-def in_longer_suite(*values):
-    return [pytest.param(value, marks=pytest.mark.long) for value in values]
 
 
 def path_with_perf(lab, build):

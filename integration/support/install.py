@@ -20,14 +20,6 @@ CACHE = Path(
     or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perftramp-dev"
 )
 
-VERSIONS = ["3.6", "3.7", "3.8", "3.9", "3.10", "3.11"]
-INTERPRETERS = [*VERSIONS, "debian", "conda"]
-
-
-def mostly_long(*usual, among=VERSIONS):
-    """Versions for a slow test: all of them in the longer suite, and otherwise the `usual` ones."""
-    return [it if it in usual else pytest.param(it, marks=pytest.mark.long) for it in among]
-
 
 def need(condition, what):
     """Skip the test without `condition`, or fail it under CI=true."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .install import PROGRAMS, ROOT
+from .matrix import MODES
 
 TIMEOUT = 120
 
@@ -43,8 +44,9 @@ JITDUMP = Setup("jitdump", "perf_jit", record=("-k", "1", "--call-graph", "dwarf
 DEEP = Setup("deep", settings={"PERFTRAMP_MODE": "deep"}, record=("--call-graph", "dwarf,2048"))
 LINES = Setup("lines", settings={**DEEP.settings, "PERFTRAMP_LINES": "1"}, record=DEEP.record)
 FLAT = Setup("flat", settings={"PERFTRAMP_MODE": "flat"})
-#: What every failure case runs under. A new mode joins here.
-SETUPS = [MAP, JITDUMP, DEEP, FLAT]
+#: The modes of matrix.txt, in which every failure case runs. Each is the constant of its name
+#: above.
+SETUPS = [globals()[mode.upper()] for mode in MODES]
 #: These need an interpreter with frame pointers.
 FRAME_POINTERS = Setup("fp", record=("-g",))
 NO_IMAGE = Setup("fp-no-image", settings={"PERFTRAMP_IMAGE": "0"}, record=("-g",))

@@ -9,15 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
 from .install import provisioned
 from .lab import TIMEOUT, wait_until
 
 #: The thread name that programs/leaf.py takes while it is busy. It picks out the samples to judge
 #: without relying on anything under test.
 BUSY = "busy-leaf"
-BUILDS = ["system", "conda", pytest.param("libdw", marks=pytest.mark.long)]
 CPU_CLOCK = ("-e", "cpu-clock", "-F", "999")
 
 

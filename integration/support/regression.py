@@ -14,7 +14,8 @@ import subprocess
 import tempfile
 from contextlib import suppress
 
-from .install import INTERPRETERS, ROOT, check
+from .install import ROOT, check
+from .matrix import INLINES_CALLS, INTERPRETERS
 
 TIMEOUT = 900
 ROUNDS = 4
@@ -23,7 +24,7 @@ ROUNDS = 4
 EXPECTED = [
     (
         r"test_dis\.Dis(WithFile)?Tests\.test_loop_quicken$",
-        ["3.11", "debian"],
+        INLINES_CALLS,
         "expects a call to be specialised, which 3.11 does only while no hook is set",
     ),
     (

@@ -2,12 +2,12 @@
 
 import pytest
 from support.files import names_in_output, names_of_trampolines, qualnames
-from support.install import PROGRAMS, VERSIONS, python_with_wheel, python_without_wheel
+from support.install import PROGRAMS, python_with_wheel, python_without_wheel
 from support.lab import FRAME_POINTERS, JITDUMP, MAP, map_path
+from support.matrix import BUILTIN_JITDUMP, BUILTIN_SUPPORT, VERSIONS
 from support.perf import assert_nearly_all
 
 API = PROGRAMS / "api.py"
-WITH_OWN_SUPPORT = [*VERSIONS, "3.12", "3.13"]
 PERF, JIT = "PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"
 
 ON = ["1", "2", "-1", "+1", "01", " 1", "2147483647", "-2147483648"]
@@ -32,7 +32,7 @@ SWITCHES = [
 
 
 # On 3.13 this checks the table against CPython itself.
-@pytest.mark.parametrize("version", [*VERSIONS, "3.13"])
+@pytest.mark.parametrize("version", [*VERSIONS, *BUILTIN_JITDUMP])
 def test_switches_choose_the_back_end(lab, python):
     for options, variables, backend in SWITCHES:
         done = lab.run(python, *options, "-c", "pass", env={**variables, "PERFTRAMP_DIR": None})
@@ -55,14 +55,14 @@ def test_with_nothing_on_start_up_loads_next_to_nothing(lab, python, version, sw
     )
 
 
-@pytest.mark.parametrize("version", ["3.12", "3.13"])
+@pytest.mark.parametrize("version", BUILTIN_SUPPORT)
 def test_newer_interpreters_are_left_alone(lab, python):
     state = lab.run(python, PROGRAMS / "state.py", env=MAP.env).result
     assert (state["loaded"], state["active"]) == (False, True)
     assert not any("perftramp" in name for name in state["modules"])
 
 
-@pytest.mark.parametrize("version", WITH_OWN_SUPPORT)
+@pytest.mark.parametrize("version", [*VERSIONS, *BUILTIN_SUPPORT])
 @pytest.mark.parametrize("check", ["sys_functions", "package", "overlapping_blocks"])
 def test_the_api_switches_names_on_and_off(lab, python, check):
     done = lab.run(python, API, check)

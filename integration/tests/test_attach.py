@@ -12,8 +12,9 @@ import pytest
 from support.attach import assert_right_results, named, status, switch, target, wait_for_sleep
 from support.command import heed_ctrl_c, ordinary_user, perftramp, warnings, with_own_tmp
 from support.formats import read_folded, weight_under
-from support.install import INTERPRETERS, PROGRAMS, ROOT, compiled, need, python_with_wheel
+from support.install import PROGRAMS, ROOT, compiled, need, python_with_wheel
 from support.lab import DEEP, MAP, map_path, wait_until
+from support.matrix import INTERPRETERS
 from support.perf import assert_nearly_all
 from support.preload import bare, libpython, plain_c
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from support.attach import assert_right_results, named, switch, target, wait_for_sleep
 from support.command import perftramp, with_own_tmp
-from support.install import INTERPRETERS, PROGRAMS, compiled, need
+from support.install import PROGRAMS, compiled, need
 from support.lab import map_path, wait_until
+from support.matrix import INTERPRETERS
 from support.preload import bare, libpython, library
 
 MAILBOX = 0x6A5C_0E7F_0000

@@ -8,9 +8,10 @@ from collections import Counter
 
 import pytest
 from support.command import perftramp
-from support.install import INTERPRETERS, PROGRAMS, need, python_with_wheel
+from support.install import PROGRAMS, need, python_with_wheel
 from support.lab import JITDUMP, MAP, Setup
-from support.perf import BUILDS, CPU_CLOCK, Perf, assert_nearly_all
+from support.matrix import BUILTIN_SUPPORT, INTERPRETERS, PERF_BUILDS
+from support.perf import CPU_CLOCK, Perf, assert_nearly_all
 from support.preload import bare
 
 PROGRAM = PROGRAMS / "automatic.py"
@@ -39,11 +40,13 @@ def share_with_the_right_name(perf):
 
 
 def builds_and_flags():
-    """The default suite has each build once, and the one with frame pointers both ways."""
-    for number, build in enumerate(BUILDS_OF_PYTHON):
+    """The default suite runs each interpreter without options, except for those listed here."""
+    default_flags = dict.fromkeys(["3.7", "3.9", "3.11", "conda", "debug"], ["-g"])
+    default_flags["frame-pointers"] = ["", "-g"]
+    for build in BUILDS_OF_PYTHON:
         for flags in ["", "-g"]:
-            is_usual = build == "frame-pointers" or bool(flags) == bool(number % 2)
-            yield pytest.param(build, flags, marks=[] if is_usual else [pytest.mark.long])
+            is_default = flags in default_flags.get(build, [""])
+            yield pytest.param(build, flags, marks=[] if is_default else [pytest.mark.long])
 
 
 @pytest.mark.parametrize("version, flags", list(builds_and_flags()))
@@ -97,7 +100,7 @@ def test_status_gives_the_mode_and_the_reason(perf, python, setup, mode, reason)
     assert len(done.warnings) == (reason == "no frame pointers")
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 def test_the_commands_own_options_are_not_read(lab, build):
     perf, python = Perf(lab, build), python_with_wheel("3.9")
     record = [perf.program, "--no-pager", "record", "--no-bpf-event", "-No", "-g"]
@@ -124,7 +127,7 @@ def test_perfs_configuration_decides_what_g_means(lab, perf, flags, mode):
     assert ("sample_stack_user: 2048" in perf.read("evlist", "-v")) == (mode == "deep")
 
 
-@pytest.mark.parametrize("version", ["3.6", "3.12", "3.13"])
+@pytest.mark.parametrize("version", ["3.6", *BUILTIN_SUPPORT])
 def test_without_perf_the_mode_is_mixed(lab, python, version):
     done = lab.run(python, PROGRAM, "with_argument", "auto", env={"PERFTRAMP_MODE": "deep"})
     reason = "no perf record" if version == "3.6" else "own support"

@@ -6,7 +6,8 @@ from collections import Counter
 
 import pytest
 from support.command import perftramp
-from support.install import INTERPRETERS, PROGRAMS, ROOT, check, need
+from support.install import PROGRAMS, ROOT, check, need
+from support.matrix import INTERPRETERS, by_default
 from support.preload import bare
 
 LAYERS = ROOT / "examples/layers.py"
@@ -65,10 +66,7 @@ def check_layers(profile):
     assert sum(profile.own.values()) == counted
 
 
-@pytest.mark.parametrize(
-    "version",
-    [it if it == "3.9" else pytest.param(it, marks=pytest.mark.long) for it in INTERPRETERS],
-)
+@pytest.mark.parametrize("version", by_default("3.9", among=INTERPRETERS))
 def test_python_calls_are_edges_with_exact_counts(lab, version):
     script = lab.folder / "(1) it's 100%.py"
     shutil.copy(LAYERS, script)

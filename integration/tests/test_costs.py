@@ -2,10 +2,11 @@
 
 import pytest
 from support.callgrind import LARGEST_SHARE, MOST_ADDED, baselines, per_call, start_up
-from support.install import mostly_long, python_without_wheel
+from support.install import python_without_wheel
+from support.matrix import by_default
 
 
-@pytest.mark.parametrize("version", mostly_long("3.6", "3.9", "3.11"))
+@pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.11"))
 def test_a_call_costs_little_with_names_on_and_nothing_afterwards(lab, version, record_property):
     cost = per_call(lab, version, [*baselines(version), *MOST_ADDED, "deactivated"])
     record_property("instructions", cost)
@@ -20,7 +21,7 @@ def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
     assert ours["mixed"] - ours["off"] <= LARGEST_SHARE * (theirs["mixed"] - theirs["off"])
 
 
-@pytest.mark.parametrize("version", mostly_long("3.6", "3.11"))
+@pytest.mark.parametrize("version", by_default("3.6", "3.11"))
 def test_start_up_costs_about_what_one_small_import_does(lab, python, version, record_property):
     """The target of 1% is missed: a .pth file that imports an empty module adds nearly 2%. This
     keeps us near that."""

@@ -5,9 +5,10 @@ import re
 
 import pytest
 from support.callgrind import per_call
-from support.install import INTERPRETERS, PROGRAMS, VERSIONS, compiled, python_with_wheel
+from support.install import PROGRAMS, compiled, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, LINES, Setup
-from support.perf import BUILDS, Perf, assert_nearly_all
+from support.matrix import INTERPRETERS, PERF_BUILDS, VERSIONS
+from support.perf import Perf, assert_nearly_all
 
 DESCENT = PROGRAMS / "descent.py"
 LEAF = ["leaf", str(PROGRAMS / "leaf.py"), 7]
@@ -26,7 +27,7 @@ def places(sample):
     return [[it[1], it[2], int(it[3])] if it else frame for frame, it in matches]
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", INTERPRETERS)
 @pytest.mark.parametrize("depth", [10, 100, 900])
 def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, record_property):
@@ -47,7 +48,7 @@ def test_frames_from_before_activation_or_a_fork_are_callers_too(perf, python, h
     assert_nearly_all([places(it) for it in perf.busy()], expected)
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", [*VERSIONS, "debian"])
 @pytest.mark.parametrize(
     "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 6))]
@@ -84,7 +85,7 @@ def test_a_handler_of_a_thrown_exception_has_its_awaiters_and_their_callers(
     assert found == program.finish().result
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", ["3.6", "3.11"])
 @pytest.mark.parametrize("setup", [DEEP, pytest.param(LINES, marks=pytest.mark.long)])
 def test_django_stacks_reach_the_module(lab, build, version, setup, record_property):

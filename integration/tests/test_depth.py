@@ -6,13 +6,14 @@ import signal
 
 import pytest
 from support.command import Command, warnings
-from support.install import PROGRAMS, compiled, mostly_long, python_with_wheel
+from support.install import PROGRAMS, compiled, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, MAP
+from support.matrix import by_default
 from support.perf import Perf, assert_nearly_all
 
 DEPTHS = PROGRAMS / "depths.py"
 #: 3.11 alone runs Python calls without C stack when it has no hook.
-both_kinds_of_version = pytest.mark.parametrize("version", mostly_long("3.9", "3.11"))
+both_kinds_of_version = pytest.mark.parametrize("version", by_default("3.9", "3.11"))
 both_kinds_of_trampoline = pytest.mark.parametrize("setup", [MAP, DEEP])
 
 

@@ -9,7 +9,6 @@ from support.command import perftramp
 from support.files import names_in_output, qualnames, read_map
 from support.formats import read_folded, weight_under
 from support.install import (
-    INTERPRETERS,
     PROGRAMS,
     ROOT,
     check,
@@ -19,6 +18,7 @@ from support.install import (
     python_without_wheel,
 )
 from support.lab import MAP, map_path
+from support.matrix import BUILTIN_SUPPORT, INTERPRETERS, SUPPORTED_RANGE
 from support.perf import CPU_CLOCK, assert_nearly_all
 from support.preload import bare, libpython, library, linked, plain_c
 
@@ -72,7 +72,7 @@ def test_a_libpython_that_is_loaded_late_is_named(lab, version, scope):
     assert names(lab, run(lab, host, libpython(version), scope, PLUGIN)) >= set(CHAIN)
 
 
-@pytest.mark.parametrize("version", [*INTERPRETERS, "3.12", "3.13"])
+@pytest.mark.parametrize("version", [*INTERPRETERS, *BUILTIN_SUPPORT])
 def test_isolated_interpreters_are_named(lab, version):
     assert names(lab, run(lab, bare(version), "-I", "-S", PLUGIN)) >= set(CHAIN)
 
@@ -113,7 +113,9 @@ def test_a_program_with_address_sanitizer_still_starts(lab):
 def test_an_old_interpreter_runs_on_with_one_line(lab):
     done = run(lab, bare("2.7"), "-c", "print(6 * 7)")
     assert done.out == "42\n"
-    assert re.fullmatch(r"perftramp: this is Python 2\.7.*3\.6-3\.11.*\n", done.err)
+    assert re.fullmatch(
+        rf"perftramp: this is Python 2\.7.*{re.escape(SUPPORTED_RANGE)}.*\n", done.err
+    )
 
 
 def test_a_privileged_host_ignores_the_switch(lab):

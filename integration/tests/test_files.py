@@ -5,8 +5,9 @@ import stat
 
 import pytest
 from support.files import names_in_images, read_dump, read_map
-from support.install import INTERPRETERS, PROGRAMS, WORK, check
+from support.install import PROGRAMS, WORK, check
 from support.lab import JITDUMP, MAP, map_path
+from support.matrix import INTERPRETERS
 
 CHAIN = PROGRAMS / "chain.py"
 

@@ -7,9 +7,10 @@ from collections import Counter
 import pytest
 from support import disassembly
 from support.files import copies_in_map, names_in_images, qualnames
-from support.install import INTERPRETERS, PROGRAMS, mostly_long, python_with_wheel
+from support.install import PROGRAMS, python_with_wheel
 from support.lab import FLAT, JITDUMP, Setup
-from support.perf import BUILDS, BUSY, Perf
+from support.matrix import INTERPRETERS, PERF_BUILDS, by_default
+from support.perf import BUSY, Perf
 
 PROGRAM = PROGRAMS / "flat.py"
 PLAIN = Setup("plain", settings=FLAT.settings, record=())
@@ -49,7 +50,7 @@ def test_three_functions_get_their_shares(perf, python, record_property):
     assert shares == pytest.approx(expected, abs=0.03)
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", ["3.8", "debian"])
 @pytest.mark.parametrize("image", ["1", "0"])
 def test_perf_report_starts_with_the_function(lab, build, python, image):
@@ -59,7 +60,7 @@ def test_perf_report_starts_with_the_function(lab, build, python, image):
     assert "py::called_once:<string>" in report.splitlines()[0]
 
 
-@pytest.mark.parametrize("version", mostly_long("3.6", "debian", among=INTERPRETERS))
+@pytest.mark.parametrize("version", by_default("3.6", "debian", among=INTERPRETERS))
 def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
     python = python_with_wheel(version, "django", "numpy")
     program = lab.start(python, PROGRAMS / "django_loop.py", 1.5, env=FLAT.env)
@@ -80,7 +81,7 @@ def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
     assert program.finish().warnings == []
 
 
-@pytest.mark.parametrize("version", mostly_long("3.6", "debian", among=INTERPRETERS))
+@pytest.mark.parametrize("version", by_default("3.6", "debian", among=INTERPRETERS))
 def test_imports_leave_room_for_one_long_call(perf, version, record_property):
     python = python_with_wheel(version, "django", "numpy")
     imports = ["django.test", "django.contrib.admin", "numpy"]

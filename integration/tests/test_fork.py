@@ -2,8 +2,9 @@
 
 import pytest
 from support.files import names_in_images, names_in_output, qualnames
-from support.install import PROGRAMS, mostly_long, python_with_wheel
+from support.install import PROGRAMS, python_with_wheel
 from support.lab import NO_IMAGE, SETUPS, map_path
+from support.matrix import by_default
 from support.perf import assert_nearly_all
 
 FORKING = PROGRAMS / "forking.py"
@@ -45,7 +46,7 @@ def test_the_map_alone_names_a_child(lab, perf, record):
     assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
 
 
-@pytest.mark.parametrize("version", mostly_long("3.11"))
+@pytest.mark.parametrize("version", by_default("3.11"))
 def test_300_generations(lab, python, setup):
     done = lab.run(python, HOSTILE, "generations", env=setup.env)
     names = qualnames(names_in_output(lab, setup, done.result["pid"]))

@@ -4,8 +4,9 @@ import re
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, VERSIONS, check, python_with_wheel
+from support.install import PROGRAMS, check, python_with_wheel
 from support.lab import MAP
+from support.matrix import VERSIONS
 
 
 def installed(name):

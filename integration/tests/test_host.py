@@ -7,16 +7,9 @@ import struct
 import pytest
 from programs.odd_names import ODD
 from support.files import names_in_images, names_in_output, names_of_trampolines, qualnames
-from support.install import (
-    PROGRAMS,
-    VERSIONS,
-    check,
-    mostly_long,
-    provisioned,
-    python_with_wheel,
-    wheel,
-)
+from support.install import PROGRAMS, check, provisioned, python_with_wheel, wheel
 from support.lab import DEEP, MAP, map_path
+from support.matrix import INLINES_CALLS, SUPPORTED_RANGE, VERSIONS, by_default
 from support.perf import assert_nearly_all
 
 GROWTH = PROGRAMS / "growth.py"
@@ -40,7 +33,7 @@ def test_recursion_goes_as_deep(lab, python, version, setup, how, limit, stack, 
     without, _ = depth_reached(lab, python, {}, how, limit, stack)
     reached, done = depth_reached(lab, python, setup.env, how, limit, stack)
     record_property("ratio", reached / without)
-    if version in ("3.11", "debian"):
+    if version in INLINES_CALLS:
         assert reached == without == limit
         assert "main.<locals>.<lambda>" in qualnames(names_in_output(lab, setup, done.pid))
     else:
@@ -48,14 +41,14 @@ def test_recursion_goes_as_deep(lab, python, version, setup, how, limit, stack, 
         assert without <= reached <= 10 * without
 
 
-@pytest.mark.parametrize("version", mostly_long("3.9", "3.11"))
+@pytest.mark.parametrize("version", by_default("3.9", "3.11"))
 @pytest.mark.parametrize("setup", [MAP, DEEP])
 def test_recursion_goes_nearly_as_deep_without_an_extra_stack(lab, version, setup, record_property):
     python = python_with_wheel(version, "coverage", "debugpy", "gevent")
     without, _ = depth_reached(lab, python, {}, "call", 10**6, 0, "greenlet")
     reached, _ = depth_reached(lab, python, setup.env, "call", 10**6, 0, "greenlet")
     record_property("ratio", reached / without)
-    assert (1 if version == "3.11" else 0.98) * without <= reached <= without
+    assert (1 if version in INLINES_CALLS else 0.98) * without <= reached <= without
 
 
 def sized(usual):
@@ -176,17 +169,12 @@ def with_unpacked_wheel(lab, name, code):
 
 
 @pytest.mark.parametrize(
-    "name, cause",
-    [
-        ("2.7", "Python 2.7"),
-        ("pypy", "pypy"),
-        pytest.param("trace-refs", "Py_TRACE_REFS", marks=pytest.mark.long),
-    ],
+    "version, cause", [("2.7", "Python 2.7"), ("pypy", "pypy"), ("trace-refs", "Py_TRACE_REFS")]
 )
-def test_an_unknown_interpreter_gets_one_clear_line(lab, name, cause):
-    done = with_unpacked_wheel(lab, name, "print('finished')")
+def test_an_unknown_interpreter_gets_one_clear_line(lab, version, cause):
+    done = with_unpacked_wheel(lab, version, "print('finished')")
     (warning,) = done.err.splitlines()
-    assert cause in warning and "3.6-3.11" in warning and done.out == "finished\n"
+    assert cause in warning and SUPPORTED_RANGE in warning and done.out == "finished\n"
     assert not lab.has_made(map_path(done.pid))
 
 

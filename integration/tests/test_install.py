@@ -1,6 +1,7 @@
 """The one wheel installs outside the checkout, in each way, and uninstalls cleanly."""
 
 import os
+import re
 import shutil
 import zipfile
 
@@ -8,6 +9,7 @@ import pytest
 from support.files import names_in_output, qualnames
 from support.install import PROGRAMS, ROOT, WORK, check, exclusively, provisioned, wheel
 from support.lab import MAP
+from support.matrix import VERSIONS
 
 
 def test_the_wheel_suits_every_python_3_and_holds_all_four_parts():
@@ -17,6 +19,10 @@ def test_the_wheel_suits_every_python_3_and_holds_all_four_parts():
     assert "perftramp/_preload.so" in names
     assert any(name.endswith(".data/scripts/perftramp") for name in names)
     assert sum("LICENSE" in name for name in names) == 2
+    # These come from the table of versions, so a version without a row in matrix.txt fails here.
+    (metadata,) = [name for name in names if name.endswith("/METADATA")]
+    text = zipfile.ZipFile(wheel()).read(metadata).decode()
+    assert re.findall(r"Programming Language :: Python :: ([\d.]+)", text) == VERSIONS
 
 
 def copy_of_checkout(folder):

@@ -10,7 +10,6 @@ import pytest
 from support.command import (
     LIST_TMP,
     Command,
-    in_longer_suite,
     on_terminal,
     ordinary_user,
     path_with_perf,
@@ -21,15 +20,14 @@ from support.command import (
 from support.formats import functions, read_folded, weight_under
 from support.install import PROGRAMS, need, provisioned
 from support.lab import DEEP, JITDUMP, MAP, map_path, wait_until
+from support.matrix import INTERPRETERS, PERF_BUILDS, by_default
 
 #: leaf() is busy for 150 ms, and the rate is 999 Hz.
 MOST_OF_A_LEAF = 120
 CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
 
 
-@pytest.mark.parametrize(
-    "version", ["3.6", "debian", *in_longer_suite("3.7", "3.8", "3.9", "3.10", "3.11", "conda")]
-)
+@pytest.mark.parametrize("version", by_default("3.6", "debian", among=INTERPRETERS))
 def test_the_chain_is_recorded(lab, version):
     command = Command(lab, version)
     done, stacks = command.record([command.python, PROGRAMS / "chain.py"])
@@ -37,7 +35,7 @@ def test_the_chain_is_recorded(lab, version):
     assert warnings(done) == ""
 
 
-@pytest.mark.parametrize("build", ["system", *in_longer_suite("conda", "libdw")])
+@pytest.mark.parametrize("build", by_default("system", among=PERF_BUILDS))
 def test_threads_forks_and_programs_are_followed(lab, command, build):
     _, stacks = command.record(command.profiled("family"), env=path_with_perf(lab, build))
     assert weight_under(stacks, "Thread.run", "in_thread", "leaf") > MOST_OF_A_LEAF

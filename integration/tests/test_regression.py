@@ -2,12 +2,14 @@
 
 import pytest
 from support import regression
-from support.install import VERSIONS, python_without_wheel
+from support.install import python_without_wheel
 from support.lab import MAP, SETUPS
+from support.matrix import VERSIONS
 
 FILES = ["test_generators", "test_coroutines", "test_exceptions", "test_sys_settrace"]
 FILES += ["test_threading", "test_fork1", "test_gc"]
-#: Each file meets each version and each mode, though not in every pairing.
+#: Each file runs once on each version, and takes the modes in rotation. So it runs in every mode
+#: too, but not in every combination of the two.
 CASES = [
     (file, version, SETUPS[(row + column) % len(SETUPS)])
     for row, file in enumerate(FILES)

@@ -7,10 +7,11 @@ import stat
 from pathlib import Path
 
 import pytest
-from support.command import Command, in_longer_suite, path_with_perf, warnings
+from support.command import Command, path_with_perf, warnings
 from support.formats import functions, weight_under
 from support.install import PROGRAMS, need, provisioned
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
+from support.matrix import PERF_BUILDS, by_default
 from support.perf import CPU_CLOCK, Perf
 
 CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
@@ -30,7 +31,7 @@ def stock(command, setup, *flags, program=None, env=None, build="system"):
     return done
 
 
-@pytest.mark.parametrize("build", ["system", *in_longer_suite("conda", "libdw")])
+@pytest.mark.parametrize("build", by_default("system", among=PERF_BUILDS))
 @pytest.mark.parametrize("setup", [MAP, JITDUMP, DEEP, FRAME_POINTERS])
 def test_a_stock_recording_is_read_and_left_as_it_was(lab, setup, build):
     command = Command(lab, "frame-pointers" if setup is FRAME_POINTERS else "3.9")

@@ -6,8 +6,9 @@ import socket
 from http.client import HTTPConnection
 
 import pytest
-from support.install import PROGRAMS, mostly_long, python_with_wheel
+from support.install import PROGRAMS, python_with_wheel
 from support.lab import TIMEOUT, wait_until
+from support.matrix import by_default
 from support.perf import assert_nearly_all
 
 GUNICORN = ["gunicorn", "--bind", "fd://{fd}", "--workers", "2"]
@@ -23,7 +24,7 @@ pytestmark = [
     pytest.mark.parametrize("server", SERVERS),
     pytest.mark.parametrize(
         "version",
-        mostly_long("3.11", among=["3.6", "3.9", "3.11"]),
+        by_default("3.11", among=["3.6", "3.9", "3.11"]),
     ),
 ]
 

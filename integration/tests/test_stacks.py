@@ -6,9 +6,10 @@ import tempfile
 
 import pytest
 from support.files import read_map
-from support.install import INTERPRETERS, PROGRAMS, ROOT, check, compiled, python_with_wheel
+from support.install import PROGRAMS, ROOT, check, compiled, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, SETUPS, map_path
-from support.perf import BUILDS, Perf, assert_nearly_all
+from support.matrix import INTERPRETERS, PERF_BUILDS
+from support.perf import Perf, assert_nearly_all
 
 CHAIN = PROGRAMS / "chain.py"
 EXPECTED = [
@@ -20,7 +21,7 @@ EXPECTED = [
 ]
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", INTERPRETERS)
 def test_a_busy_leaf_carries_its_chain(lab, build, python, setup, record_property):
     perf = Perf(lab, build)
@@ -111,7 +112,7 @@ def test_inject_gives_the_source_file_and_line(perf, python, version):
     assert places and set(places) == {f"{script}:{line}"}
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", ["3.9"])
 @pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_dump])
 def test_the_image_unwinds_from_every_instruction(lab, build, python, setup):
@@ -152,7 +153,7 @@ def test_the_pure_python_example_shows_in_perf_report(perf):
     assert f"py::Cart.total:{script}" in report
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", ["3.8"])
 @pytest.mark.parametrize("setup", [MAP, DEEP])
 def test_a_chain_that_runs_through_several_images(lab, build, python, setup):

@@ -4,10 +4,11 @@ import re
 import tarfile
 
 import pytest
-from support.command import in_longer_suite, path_with_perf, with_own_tmp
+from support.command import path_with_perf, with_own_tmp
 from support.files import qualnames, read_dump, read_image, read_map
 from support.formats import functions, read_folded
 from support.install import ROOT
+from support.matrix import by_default
 
 ARCHIVE = ROOT / "integration/stored/format-1.tar.xz"
 SAMPLES = 10
@@ -41,7 +42,7 @@ def test_report_reads_every_sample_of_a_stored_recording(lab, command, recording
     assert "warning" not in done.err
 
 
-@pytest.mark.parametrize("build", ["system", *in_longer_suite("conda")])
+@pytest.mark.parametrize("build", by_default("system", among=["system", "conda"]))
 @pytest.mark.parametrize("recording", RECORDINGS)
 def test_stock_perf_reads_every_sample_of_a_stored_recording(lab, recording, build):
     prepare = (

@@ -7,10 +7,11 @@ import shlex
 import signal
 
 import pytest
-from support.command import in_longer_suite, warnings
+from support.command import warnings
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, compiled, provisioned, python_with_wheel
 from support.lab import DEEP
+from support.matrix import PERF_BUILDS, by_default
 
 CALLERS = ["<module>", *["descend"] * 51, "main", "native"]
 
@@ -54,7 +55,7 @@ def test_nor_do_they_if_the_fork_came_before_the_recording(lab, command):
     assert weight_under(read_folded(command.folded), "Thread.run", "native") > 270
 
 
-@pytest.mark.parametrize("build", ["system", *in_longer_suite("conda", "libdw")])
+@pytest.mark.parametrize("build", by_default("system", among=PERF_BUILDS))
 def test_perf_reads_the_same_stacks_from_a_twentieth_of_the_data(lab, command, build):
     perf, wrapper = provisioned(f"perf/{build}"), lab.folder / "perf"
     real = shlex.quote(str(perf))
