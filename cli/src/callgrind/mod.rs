@@ -15,7 +15,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, bail};
-use clap::ValueHint;
 
 use self::graph::Graph;
 use self::trampolines::Trampolines;
@@ -48,23 +47,13 @@ const PROCESS_MAKERS: &[&str] = &["fork", "_Fork", "vfork", "clone"];
 /// without valgrind, has most likely been mistyped.
 const AT_ONCE: u64 = 500_000_000;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// Where to write the profile
-    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
-    #[arg(default_value = "callgrind.out")]
-    output: PathBuf,
-    /// The command to run, with its arguments
-    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
-    command: Vec<OsString>,
-}
-
-/// The exit status is the command's, unless that succeeded and we did not.
-pub fn run(Arguments { output: path, command }: Arguments) -> Result<ExitCode> {
-    let output = Output::prepare(Some(&path))?;
+/// Runs `command` and writes its profile to `path`. The exit status is the command's, unless the command
+/// succeeded and the profile could not be written.
+pub fn profile(command: &[OsString], path: &Path) -> Result<ExitCode> {
+    let output = Output::prepare(Some(path))?;
     signals::catch();
     let folder = scratch::folder("callgrind")?;
-    let status = count(&command, folder.path())?;
+    let status = count(command, folder.path())?;
 
     let written = gather(folder.path()).and_then(|(graph, has_python)| {
         let Some(&instructions) = graph.total().events.first() else { return Ok(false) };
@@ -74,11 +63,11 @@ pub fn run(Arguments { output: path, command }: Arguments) -> Result<ExitCode> {
             output::explain_not_replaced(earlier);
             return Ok(true);
         }
-        output.write(|out| graph.write(&command_line(&command), out))?;
+        output.write(|out| graph.write(&command_line(command), out))?;
         if !has_python {
             tell("warning: no Python function was named; the command must run CPython 3.6-3.11");
         }
-        let path = quoted(&path);
+        let path = quoted(path);
         tell(format_args!(
             "counted {instructions} instructions; see them with `kcachegrind {path}`"
         ));

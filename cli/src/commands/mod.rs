@@ -1,3 +1,54 @@
-//! The subcommands: their arguments and what they print.
+//! The subcommands. Each file declares one's arguments, and calls the module that does the work.
 
-pub mod attach;
+mod attach;
+mod callgrind;
+mod clean;
+mod completions;
+mod doctor;
+mod record;
+mod report;
+mod run;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+#[derive(Parser)]
+#[command(name = "perftramp", version, arg_required_else_help = true)]
+#[command(about = format!("Python function names in Linux perf, for {}", cpython_layout::supported_versions()))]
+enum Command {
+    /// Profile a command or a running process, and write a flame graph or another format
+    Record(record::Arguments),
+    /// Show a perf recording as a table, a flame graph or another format
+    Report(report::Arguments),
+    /// Run a command with Python function names enabled in every interpreter that it starts or embeds
+    Run(run::Arguments),
+    /// Enable Python function names in a running process
+    Attach(attach::Arguments),
+    /// Disable Python function names in a running process
+    Detach(attach::Arguments),
+    /// Count the instructions that each Python and C function executes, for KCachegrind
+    Callgrind(callgrind::Arguments),
+    /// Check whether profiling works on this machine, and print the command to use
+    Doctor(doctor::Arguments),
+    /// Remove the perf maps and related files of this user's processes that have ended
+    Clean(clean::Arguments),
+    /// Print the completion script for a shell
+    Completions(completions::Arguments),
+}
+
+/// Parses the command line, and runs the subcommand that it names.
+pub fn run() -> Result<ExitCode> {
+    match Command::parse() {
+        Command::Record(arguments) => record::run(arguments),
+        Command::Report(arguments) => report::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
+        Command::Attach(arguments) => attach::attach(arguments),
+        Command::Detach(arguments) => attach::detach(arguments),
+        Command::Callgrind(arguments) => callgrind::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Clean(arguments) => clean::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments, Command::command()),
+    }
+}

@@ -6,9 +6,8 @@ mod interpreter;
 mod machine;
 mod probe;
 
-use std::env;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -20,22 +19,14 @@ use crate::perf::Perf;
 use crate::text::quoted;
 use crate::{leftovers, signals};
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// The interpreter to check [default: the one beside this program, else python3]
-    #[arg(long, value_name = "PATH")]
-    python: Option<PathBuf>,
-}
-
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    signals::catch();
-    let python = arguments.python.unwrap_or_else(default_python);
+/// Prints the result of each check for the interpreter `python`, and then the commands that work.
+pub fn check_all(python: &Path) -> Result<ExitCode> {
     let findings = &mut Findings::default();
 
-    let mut probe = findings.require("files", Probe::new(&python));
+    let mut probe = findings.require("files", Probe::new(python));
     let facts = probe.as_ref().and_then(|probe| findings.require("interpreter", probe.facts()));
     if let (Some(probe), Some(facts)) = (&mut probe, &facts) {
-        interpreter::check(findings, &python, probe, facts);
+        interpreter::check(findings, python, probe, facts);
     }
     let perf = machine::check_perf(findings);
     let access = findings.require("permissions", kernel::access());
@@ -61,14 +52,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         writeln!(io::stdout(), "\nProfiling cannot work until each FAIL is put right.")?;
         return Ok(ExitCode::FAILURE);
     };
-    print_commands(&python, &facts, method, &flags)?;
+    print_commands(python, &facts, method, &flags)?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn default_python() -> PathBuf {
-    let program = env::current_exe().unwrap_or_default();
-    let mut beside = ["python3", "python"].into_iter().map(|name| program.with_file_name(name));
-    beside.find(|path| path.is_absolute() && path.is_file()).unwrap_or("python3".into())
 }
 
 /// Tries the ways to record, cheapest first.

@@ -1,6 +1,6 @@
 //! The files that a profiled process leaves behind: where they are, and whose they are.
 
-mod of_run;
+mod files_of_run;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-pub use self::of_run::FilesOfRun;
+pub use self::files_of_run::FilesOfRun;
 use crate::process;
 
 /// Where perf looks for maps, whatever `TMPDIR` says.

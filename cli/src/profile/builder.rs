@@ -5,7 +5,9 @@ use hashbrown::{DefaultHashBuilder, HashMap};
 use indexmap::{IndexMap, IndexSet};
 
 use super::frame::{Frame, Kind, UNKNOWN};
-use super::{FrameId, Moment, Profile, Reach, ShownFrame, Stack, Tally, Thread, paths, plumbing};
+use super::{
+    FrameId, Moment, Profile, ShownFrame, Stack, StackQuality, Tally, Thread, call_helpers, paths,
+};
 use crate::perf::events::{Event, is_clock};
 use crate::perf::script::{FrameText, Header, Sink};
 use crate::text::printable;
@@ -55,7 +57,7 @@ impl Sink for Builder {
 
     fn sample(&mut self, header: &Header) {
         let frames = self.current.iter().map(|&id| &self.frames[id as FrameId]);
-        if self.drops_our_work && plumbing::is_our_work(frames) {
+        if self.drops_our_work && call_helpers::is_our_work(frames) {
             self.dropped += 1;
             return self.current.clear();
         }
@@ -105,7 +107,7 @@ impl Builder {
     fn intern(&mut self, frame: Frame) -> u32 {
         let (id, is_new) = self.frames.insert_full(frame);
         if is_new {
-            self.is_plumbing.push(plumbing::is_plumbing(&self.frames[id]));
+            self.is_plumbing.push(call_helpers::is_plumbing(&self.frames[id]));
         }
         id as u32
     }
@@ -132,7 +134,7 @@ impl Builder {
                         0 => !(self.is_plumbing[id] && has_python),
                         _ => {
                             !self.is_plumbing[id]
-                                && !plumbing::is_nameless_in_interpreter(&self.frames[id])
+                                && !call_helpers::is_nameless_in_interpreter(&self.frames[id])
                         }
                     }
                 });
@@ -145,8 +147,8 @@ impl Builder {
         stack.into()
     }
 
-    pub fn reach(&self) -> Reach {
-        let (mut reach, mut stack) = (Reach::default(), Vec::new());
+    pub fn reach(&self) -> StackQuality {
+        let (mut reach, mut stack) = (StackQuality::default(), Vec::new());
         for (recorded, &(_, samples)) in &self.recorded {
             stack.clear();
             stack.extend(self.outermost_first(recorded).map(|id| &self.frames[id]));

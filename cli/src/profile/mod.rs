@@ -2,19 +2,19 @@
 //! with their counts and, only where a format needs it, every sample in time order.
 
 mod builder;
+mod call_helpers;
 mod frame;
 mod marker;
 mod paths;
-mod plumbing;
-mod reach;
+mod stack_quality;
 
 use std::ops::AddAssign;
 
 pub use self::builder::{Builder, View};
+pub use self::call_helpers::is_interpreter_name;
 pub use self::frame::{Frame, Kind};
 pub use self::marker::MARKERS;
-pub use self::plumbing::is_interpreter_name;
-pub use self::reach::Reach;
+pub use self::stack_quality::StackQuality;
 
 /// An index into [`Profile::frames`].
 pub type FrameId = usize;

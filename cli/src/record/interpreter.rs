@@ -25,7 +25,7 @@ impl Interpreter {
         let program = on_path(program)?;
         let python = if is_python(&program) { program } else { in_shebang(&program)? };
         let mut command = Command::new(python);
-        command.args(["-B", "-c", include_str!("ask.py")]);
+        command.args(["-B", "-c", include_str!("describe_interpreter.py")]);
         command.env_remove(MAP_SWITCH).env_remove(JIT_SWITCH).stdin(Stdio::null());
         let output = command.output().ok()?.stdout;
         output.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())

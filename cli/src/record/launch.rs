@@ -7,22 +7,24 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::thread::{self, JoinHandle};
 
+use protocol::settings::Mode;
+
+use super::Options;
 use super::plan::Plan;
-use super::{Arguments, Mode};
 use crate::library::{JIT_SWITCH, MAP_SWITCH};
 
 /// The environment variables that switch names on in the command and in all that it starts.
-pub fn switches(plan: Plan, arguments: &Arguments) -> Vec<(&'static str, &'static str)> {
+pub fn switches(plan: Plan, options: &Options) -> Vec<(&'static str, &'static str)> {
     let mut switches = vec![(if plan == Plan::JitDump { JIT_SWITCH } else { MAP_SWITCH }, "1")];
     if plan != Plan::JitDump && std::env::var_os(JIT_SWITCH).is_some() {
         switches.push((JIT_SWITCH, "0"));
     }
     if plan == Plan::Deep {
         switches.push(("PERFTRAMP_MODE", "deep"));
-        switches.extend(arguments.lines.then_some(("PERFTRAMP_LINES", "1")));
+        switches.extend(options.lines.then_some(("PERFTRAMP_LINES", "1")));
     } else if plan == Plan::Flat {
         switches.push(("PERFTRAMP_MODE", "flat"));
-    } else if arguments.mode == Some(Mode::Mixed) {
+    } else if options.mode == Some(Mode::Mixed) {
         switches.push(("PERFTRAMP_MODE", "mixed"));
     }
     switches

@@ -2,7 +2,8 @@
 
 use std::env;
 
-use super::Mode;
+use protocol::settings::Mode;
+
 use super::interpreter::Interpreter;
 use crate::library::JIT_SWITCH;
 

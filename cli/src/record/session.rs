@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::data_file::DataFile;
 use super::launch::Held;
+use super::recording_file::RecordingFile;
 use super::switched::Switched;
-use super::{Arguments, running};
+use super::{Options, running};
 use crate::kernel::Access;
 use crate::perf::Perf;
 use crate::perf::data::{self, Survey};
@@ -27,11 +27,11 @@ const POLL: Duration = Duration::from_millis(20);
 const AT_ONCE: Duration = Duration::from_secs(1);
 
 pub struct Session<'a> {
-    pub arguments: &'a Arguments,
+    pub options: &'a Options,
     pub perf: Perf,
     pub settings: Settings,
     pub access: Access,
-    pub data: DataFile,
+    pub data: RecordingFile,
     pub report: Report,
     pub advice: Advice,
     pub switched: Switched,
@@ -40,7 +40,7 @@ pub struct Session<'a> {
 impl Session<'_> {
     /// The exit status is the program's, unless that succeeded and we did not.
     pub fn launch(mut self, switches: &[(&str, &str)]) -> Result<ExitCode> {
-        let command = &self.arguments.command;
+        let command = &self.options.command;
         let held = Held::new(command, switches, library::preloading()?)?;
         let recorder = Recorder::start(&self.perf, &self.settings, &[held.pid], &self.data.path);
         let mut recorder = recorder.map_err(did_not_start)?;
@@ -75,13 +75,13 @@ impl Session<'_> {
 
     /// A file that this run would replace.
     fn earlier_result(&self) -> Option<&Path> {
-        let recording = self.arguments.keep_data.as_deref().filter(|it| output::has_content(it));
+        let recording = self.options.keep_data.as_deref().filter(|it| output::has_content(it));
         self.report.output.earlier_result().or(recording)
     }
 
     /// A program that the user has interrupted has not failed.
     fn has_failed_at_once(&self, program: &Child, started: Instant) -> bool {
-        let limit = self.arguments.duration.map_or(AT_ONCE, |duration| duration.min(AT_ONCE));
+        let limit = self.options.duration.map_or(AT_ONCE, |duration| duration.min(AT_ONCE));
         // perf may notice the program's end a moment before its status is known.
         while started.elapsed() < limit && signals::received().is_none() {
             match exit::has_succeeded(program) {
@@ -98,8 +98,7 @@ impl Session<'_> {
         let mut recorder = recorder.map_err(did_not_start)?;
         let missing_mappings = MissingMappings::of(&running::family(pid));
         tell(format_args!("recording process {pid}; Ctrl-C ends the recording"));
-        let bar =
-            progress::bar("Recording", self.arguments.duration.map(|it| it.as_millis() as u64));
+        let bar = progress::bar("Recording", self.options.duration.map(|it| it.as_millis() as u64));
         self.wait(&mut recorder, |elapsed| {
             bar.set_position(elapsed.as_millis() as u64);
             signals::received().is_some() || !process::is_alive(pid)
@@ -116,7 +115,7 @@ impl Session<'_> {
     }
 
     fn wait(&self, recorder: &mut Recorder, is_over: impl Fn(Duration) -> bool) {
-        let (start, duration) = (Instant::now(), self.arguments.duration.unwrap_or(Duration::MAX));
+        let (start, duration) = (Instant::now(), self.options.duration.unwrap_or(Duration::MAX));
         while start.elapsed() < duration && !is_over(start.elapsed()) && !recorder.has_ended() {
             thread::sleep(POLL.min(duration.saturating_sub(start.elapsed())));
         }
@@ -130,7 +129,7 @@ impl Session<'_> {
         self.switched.end();
         signals::forget();
         let mut survey = data::survey(&self.data.path).inspect_err(|_| self.data.rescue())?;
-        if self.arguments.pid.is_none() {
+        if self.options.pid.is_none() {
             if !survey.is_complete {
                 // If this fails, the program's files stay for `perftramp clean` to remove.
                 _ = data::add_mappings_from_perf(&self.perf, &self.data.path, &mut survey);
@@ -138,10 +137,7 @@ impl Session<'_> {
             self.data.program_files.add_processes(survey.processes.iter().copied());
             self.data.program_files.add_mapped_files(survey.mapped_files.iter().cloned());
         }
-        ensure!(
-            survey.samples > 0 || !survey.is_complete,
-            report::no_samples(&self.arguments.event)
-        );
+        ensure!(survey.samples > 0 || !survey.is_complete, report::no_samples(&self.options.event));
         Ok(survey)
     }
 
@@ -162,10 +158,10 @@ impl Session<'_> {
 
     /// perf samples a clock when it is asked for cycles and the processor has no counter for them.
     fn warn_if_a_clock_was_substituted(&self) {
-        let asked_for = &self.arguments.event;
+        let asked_for = &self.options.event;
         let names_clock = |text: &str| text.contains("-clock");
         if names_clock(asked_for)
-            || self.arguments.perf_arg.iter().any(|word| names_clock(&word.to_string_lossy()))
+            || self.options.perf_arg.iter().any(|word| names_clock(&word.to_string_lossy()))
         {
             return;
         }

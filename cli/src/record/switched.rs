@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::plan::Plan;
-use super::{Arguments, launch, running};
+use super::{Options, launch, running};
 use crate::library::JIT_SWITCH;
 use crate::perf::data::Survey;
 use crate::process::{
@@ -60,9 +60,9 @@ enum Member {
 
 impl Switched {
     /// Also returns the plan that suits the names, if there are any.
-    pub fn on(root: u32, arguments: &Arguments) -> (Self, Option<Plan>) {
-        let wanted = Plan::for_command(None, arguments.mode);
-        let mut variables: Vec<_> = (launch::switches(wanted, arguments).into_iter())
+    pub fn on(root: u32, options: &Options) -> (Self, Option<Plan>) {
+        let wanted = Plan::for_command(None, options.mode);
+        let mut variables: Vec<_> = (launch::switches(wanted, options).into_iter())
             .map(|(name, value)| (name.to_owned(), OsString::from(value)))
             .collect();
         variables.push((JIT_SWITCH.into(), "0".into()));
@@ -79,7 +79,7 @@ impl Switched {
         for pid in running::family(root).into_iter().take_while(|_| signals::received().is_none()) {
             let found = family.enable_at_start(pid);
             if found.is_some_and(|(found, were_on)| were_on && found != wanted)
-                && arguments.mode.is_some()
+                && options.mode.is_some()
             {
                 tell(format_args!(
                     "warning: process {pid} keeps the mode that it has; `perftramp detach {pid}` ends that"

@@ -1,12 +1,11 @@
 //! `perftramp report`, and the second half of `record`: from a recording to a result.
 
 mod prepare;
-mod read;
+mod read_samples;
 mod warnings;
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueHint;
@@ -16,7 +15,7 @@ pub use self::warnings::Advice;
 use crate::formats::Format;
 use crate::output::Output;
 use crate::perf::Perf;
-use crate::perf::data::{self, Survey};
+use crate::perf::data::Survey;
 use crate::perf::events::{self, Event};
 use crate::perf::script::Parser;
 use crate::profile::{Builder, View};
@@ -24,19 +23,7 @@ use crate::signals;
 use crate::text::{quoted, tell};
 
 #[derive(clap::Args)]
-pub struct Arguments {
-    /// What `perf record` or `perftramp record --keep-data` wrote
-    #[arg(default_value = "perf.data", value_hint = ValueHint::FilePath)]
-    recording: PathBuf,
-    #[command(flatten)]
-    result: ResultArguments,
-    /// The event to show, of several in the recording [default: the first]
-    #[arg(short, long)]
-    event: Option<String>,
-}
-
-#[derive(clap::Args)]
-pub struct ResultArguments {
+pub struct OutputOptions {
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     output: Option<PathBuf>,
@@ -66,25 +53,9 @@ pub struct Recording<'a> {
     pub advice: &'a Advice,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    signals::catch();
-    let report = Report::new(&arguments.result, Format::Table, |_| None)?;
-    let path = &arguments.recording;
-    ensure!(
-        !report.output.is_file(path),
-        "{} is the recording itself; name another file with -o",
-        quoted(path)
-    );
-    let perf = Perf::find()?;
-    let survey = &data::survey(path)?;
-    let (title, event) = (&quoted(path), arguments.event.as_deref());
-    report.write(&perf, &Recording { path, survey, title, event, advice: &Advice::for_perf() })?;
-    Ok(ExitCode::SUCCESS)
-}
-
 impl Report {
     pub fn new(
-        arguments: &ResultArguments,
+        arguments: &OutputOptions,
         default_format: Format,
         default_file: fn(Format) -> Option<String>,
     ) -> Result<Self> {
@@ -119,7 +90,7 @@ impl Report {
         let mut builder = Builder::new(self.view, event, self.format.has_timeline());
         let is_wanted = |other: &Event| other.is_called(&event.name);
         let mut parser = Parser::new(&events, is_wanted);
-        read::samples(perf, &prepared.path, recording, &mut parser, &mut builder)?;
+        read_samples::read_samples(perf, &prepared.path, recording, &mut parser, &mut builder)?;
         let (reach, dropped) = (builder.reach(), builder.dropped);
         let profile = builder.finish(recording.title, event);
         let samples = profile.total().samples;

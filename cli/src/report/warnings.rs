@@ -3,7 +3,7 @@
 use super::Recording;
 use crate::perf::LARGEST_COPY;
 use crate::perf::events::Event;
-use crate::profile::{MARKERS, Reach};
+use crate::profile::{MARKERS, StackQuality};
 
 /// Below these shares of the samples, in percent, the picture is hardly changed.
 const NOTABLE_CUT: f64 = 5.0;
@@ -39,7 +39,7 @@ impl Advice {
 pub fn list(
     recording: &Recording,
     event: &Event,
-    reach: &Reach,
+    reach: &StackQuality,
     samples: u64,
     lost: u64,
 ) -> Vec<String> {
@@ -92,7 +92,7 @@ pub fn list(
 }
 
 /// Without stacks, a sample has a Python name only if flat mode has moved it out of the evaluator.
-fn for_no_stacks(advice: &Advice, reach: &Reach) -> Option<String> {
+fn for_no_stacks(advice: &Advice, reach: &StackQuality) -> Option<String> {
     let unnamed = reach.in_evaluator;
     if reach.with_python > unnamed {
         return None;

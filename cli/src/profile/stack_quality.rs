@@ -1,8 +1,8 @@
 //! How far each stack reaches, and so how much of a profile can be trusted.
 
+use super::call_helpers::EVALUATOR;
 use super::frame::{Frame, Kind};
 use super::marker::MARKERS;
-use super::plumbing::EVALUATOR;
 
 /// Functions that only ever stand at the root of a thread.
 const ROOTS: &[&str] = &[
@@ -27,7 +27,7 @@ const ROOT_BINARIES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-"];
 
 /// Counts of samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Reach {
+pub struct StackQuality {
     pub with_python: u64,
     /// The innermost frame is the interpreter's own evaluator.
     pub in_evaluator: u64,
@@ -42,7 +42,7 @@ pub struct Reach {
     pub nameless: u64,
 }
 
-impl Reach {
+impl StackQuality {
     /// Adds `samples` with this stack, which runs from the outermost frame in.
     pub fn add(&mut self, stack: &[&Frame], samples: u64) {
         let count = |holds: bool| if holds { samples } else { 0 };

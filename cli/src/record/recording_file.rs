@@ -12,7 +12,7 @@ use crate::output::{cannot_write, replaceable};
 use crate::scratch;
 use crate::text::{quoted, tell};
 
-pub struct DataFile {
+pub struct RecordingFile {
     pub path: PathBuf,
     /// The files of the processes that we started, and of their descendants.
     pub program_files: FilesOfRun,
@@ -21,7 +21,7 @@ pub struct DataFile {
     folder: TempDir,
 }
 
-impl DataFile {
+impl RecordingFile {
     pub fn new(keep_as: Option<&Path>) -> Result<Self> {
         let home = keep_as
             .map(|it| replaceable(it).map_err(|error| cannot_write(it, error)))

@@ -18,7 +18,7 @@ use crate::{progress, signals};
 /// perf's own limit is 127 frames.
 const MAX_STACK: &str = "--max-stack=16384";
 
-pub fn samples(
+pub fn read_samples(
     perf: &Perf,
     path: &Path,
     recording: &Recording,
