@@ -84,9 +84,9 @@ def lab(request, tmp_path):
     # with a jitdump run in /dev/shm if that is large enough.
     setup = getattr(request.node, "callspec", None) and request.node.callspec.params.get("setup")
     memory = os.statvfs("/dev/shm")
-    roomy = memory.f_bavail * memory.f_bsize > 2 << 30 and not memory.f_flag & os.ST_NOEXEC
+    has_space = memory.f_bavail * memory.f_bsize > 2 << 30 and not memory.f_flag & os.ST_NOEXEC
     with ExitStack() as stack:
-        if setup and setup.uses_dump and roomy:
+        if setup and setup.uses_jitdump and has_space:
             tmp_path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         lab = Lab(tmp_path)
         yield lab

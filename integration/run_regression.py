@@ -1,4 +1,4 @@
-"""Run CPython's regression suite with names on, and report what fails only then."""
+"""Run CPython's regression suite with perftramp enabled, and report what fails only then."""
 
 import argparse
 import re
@@ -32,28 +32,28 @@ def main():
 
 
 def submit(pool, python, version, setup, files):
-    bare = install.python_without_wheel(version)
+    plain_python = install.python_without_wheel(version)
     logs = install.WORK / "regression" / f"{version}-{setup.name}"
     logs.mkdir(parents=True, exist_ok=True)
 
     def one(file):
-        regressed, expected, anyway, output = regression.compare(
-            python, bare, version, file, setup.env
+        regressed, expected, unrelated, output = regression.compare(
+            python, plain_python, version, file, setup.env
         )
         (logs / f"{file}.log").write_text(output)
         for case in sorted(regressed):
             print(f"{version} {setup.name}: REGRESSION {case}; see {logs / file}.log", flush=True)
         ran = sum(map(int, re.findall(r"^Ran (\d+) tests? in", output, re.M)))
-        return ran, len(regressed), len(expected), len(anyway)
+        return ran, len(regressed), len(expected), len(unrelated)
 
     return [pool.submit(one, file) for file in files or regression.all_files(python)]
 
 
 def summarise(title, results):
-    ran, regressed, expected, anyway = map(sum, zip(*(it.result() for it in results)))
+    ran, regressed, expected, unrelated = map(sum, zip(*(it.result() for it in results)))
     print(
         f"{title}: {len(results)} files, {ran} cases, {regressed} regressions, "
-        f"{expected} listed exceptions, {anyway} that fail without perftramp too",
+        f"{expected} listed exceptions, {unrelated} that fail without perftramp too",
         flush=True,
     )
     return regressed

@@ -11,20 +11,20 @@ from support.matrix import BUILTIN_SUPPORT, INTERPRETERS
 
 from . import (
     calls,
+    enabled,
     first_calls,
     flame,
     flat,
     growth,
     machine,
-    names_on,
     recording,
     report,
     requests,
     start_up,
 )
 
-#: Counts first, and then wall times, which need a quiet machine.
-MODULES = [calls, requests, first_calls, start_up, growth, report, names_on, flat, recording, flame]
+#: The parts that count instructions run first. Those that measure time need an idle machine.
+MODULES = [calls, requests, first_calls, start_up, growth, report, enabled, flat, recording, flame]
 PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
 
 
@@ -41,7 +41,7 @@ def arguments() -> argparse.Namespace:
         "--python",
         action="append",
         choices=[*INTERPRETERS, *BUILTIN_SUPPORT],
-        help="in place of each part's own versions; may be repeated",
+        help="use this interpreter instead of each part's defaults; may be repeated",
     )
     given = parser.parse_args()
     for name in set(given.parts) - set(PARTS):

@@ -1,10 +1,10 @@
 """Instructions added to one call of an empty function."""
 
-from support.callgrind import LARGEST_SHARE, MOST_ADDED, baselines, per_call
+from support.callgrind import MAX_ADDED, MAX_SHARE, baselines, per_call
 from support.lab import Lab
 from support.matrix import BUILTIN_SUPPORT, VERSIONS
 
-from .table import heading, judged, row
+from .table import heading, mark_if_missed, row
 
 DEFAULT_VERSIONS = VERSIONS + BUILTIN_SUPPORT
 MODES = ["mixed", "deep", "lines"]
@@ -12,7 +12,7 @@ MODES = ["mixed", "deep", "lines"]
 
 def run(lab: Lab, versions: list[str]) -> None:
     heading(
-        "Instructions added to a call. In brackets, over a pass-through hook.",
+        "Instructions added to a call. In brackets: compared with a pass-through hook.",
         *["Python", "a call", "pass-through hook", "mixed", "deep", "with lines", "deactivated"],
     )
     mixed = {}
@@ -25,10 +25,10 @@ def run(lab: Lab, versions: list[str]) -> None:
             for mode in modes:
                 own = added[mode] - added.get("hook", 0)
                 text = f"{cells[mode]} ({own:+})" if "hook" in added else cells[mode]
-                cells[mode] = judged(text, own <= MOST_ADDED[mode])
-            cells["deactivated"] = judged(cells["deactivated"], added["deactivated"] <= 0)
+                cells[mode] = mark_if_missed(text, own <= MAX_ADDED[mode])
+            cells["deactivated"] = mark_if_missed(cells["deactivated"], added["deactivated"] <= 0)
         row(version, f"{cost['off']:.0f}", *map(cells.get, ["hook", *MODES, "deactivated"]))
         mixed[version] = added["mixed"]
     if {"3.11", "3.12"} <= set(mixed):
         share = mixed["3.11"] / mixed["3.12"]
-        print(f"\nOn 3.11, {judged(f'{share:.2f}', share <= LARGEST_SHARE)} of what 3.12 adds.")
+        print(f"\nOn 3.11, {mark_if_missed(f'{share:.2f}', share <= MAX_SHARE)} of what 3.12 adds.")

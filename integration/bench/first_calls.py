@@ -7,19 +7,19 @@ from support.lab import MAP, Lab, map_path
 from support.matrix import BUILTIN_SUPPORT
 
 from .packages import needed_by
-from .table import heading, increase, judged, row
+from .table import heading, increase, mark_if_missed, row
 
-# The oldest, the last that must work out qualified names, and those that need not.
+# The oldest version, the last one without `co_qualname`, and the later ones.
 DEFAULT_VERSIONS = ["3.6", "3.10", "3.11", *BUILTIN_SUPPORT]
-MOST_ADDED = 0.05
-MOST_SYSTEM_CALLS = 2
+MAX_ADDED = 0.05
+MAX_SYSTEM_CALLS = 2
 
 
-def set_up(lab: Lab, version: str, switches: dict, first: str = "pass") -> tuple[Counts, int]:
-    """The counts of the whole process, and its id."""
+def set_up(lab: Lab, version: str, variables: dict, first: str = "pass") -> tuple[Counts, int]:
+    """Import and set up Django. Return the counts of the whole process, and its id."""
     command = [python_with_wheel(version), "-c", f"import meter; {first}; import django_loop"]
-    env = {**search_path(version, *needed_by("django", version)), **switches}
-    if not switches:
+    env = {**search_path(version, *needed_by("django", version)), **variables}
+    if not variables:
         lab.run(*command, env=env)  # Writes the bytecode.
     done, counts = whole_process(lab, env, *command)
     return counts, done.pid
@@ -27,8 +27,8 @@ def set_up(lab: Lab, version: str, switches: dict, first: str = "pass") -> tuple
 
 def run(lab: Lab, versions: list[str]) -> None:
     heading(
-        "Added to Django's import and set-up. In brackets, over a pass-through hook.",
-        *["Python", "instructions", "names", "with names on", "system calls a name"],
+        "Added to Django's import and set-up. In brackets: compared with a pass-through hook.",
+        *["Python", "instructions", "names", "when enabled", "system calls per name"],
     )
     for version in versions:
         off, _ = set_up(lab, version, {})
@@ -36,13 +36,15 @@ def run(lab: Lab, versions: list[str]) -> None:
         hook = None
         if "hook" in baselines(version):
             hook = set_up(lab, version, {}, "meter.set_hook()")[0].instructions
-        names, is_peer = len(read_map(map_path(pid))), version in BUILTIN_SUPPORT
+        names, is_builtin = len(read_map(map_path(pid))), version in BUILTIN_SUPPORT
         calls = (on.system_calls - off.system_calls) / names
         added = increase(on.instructions, off.instructions, hook)
         row(
             version,
             f"{off.instructions / 1e6:,.0f} M",
             f"{names:,}",
-            judged(added, is_peer or on.instructions <= off.instructions * (1 + MOST_ADDED)),
-            judged(f"{calls:.1f}", is_peer or round(calls, 1) <= MOST_SYSTEM_CALLS),
+            mark_if_missed(
+                added, is_builtin or on.instructions <= off.instructions * (1 + MAX_ADDED)
+            ),
+            mark_if_missed(f"{calls:.1f}", is_builtin or round(calls, 1) <= MAX_SYSTEM_CALLS),
         )

@@ -1,4 +1,4 @@
-"""From the end of a Django run to a flame graph: time and data, beside 3.13's own support."""
+"""Time and data needed for a flame graph of Django, compared with 3.13's own support."""
 
 import statistics
 import time
@@ -7,25 +7,25 @@ from pathlib import Path
 
 from support.lab import Lab
 
-from .profilers import OwnJitdump, Recorded
-from .table import heading, judged, row
+from .profilers import BuiltinJitdumpWorker, PerftrampWorker
+from .table import heading, mark_if_missed, row
 from .timing import Ratios, Worker
 
 DEFAULT_VERSIONS = ["3.9"]
 ROUNDS = 5
 REQUESTS = 150
-LEAST_FASTER, LEAST_SMALLER = 3, 20
+MIN_SPEEDUP, MIN_SIZE_RATIO = 3, 20
 
 
 @dataclass
 class Result:
     seconds: float
-    #: The recording, and the files of names that it needs.
+    #: The bytes of the recording, and of the files that hold its function names.
     size: int
 
 
 def _run_to_end(worker: Worker) -> float:
-    """Returns when the last request ended."""
+    """Run the requests, and return the time at which the last one ended."""
     worker.time(REQUESTS)
     ended = time.perf_counter()
     worker.close()
@@ -36,17 +36,17 @@ def _size(*paths: Path) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
-def ours(lab: Lab, version: str) -> Result:
+def with_perftramp(lab: Lab, version: str) -> Result:
     data = lab.folder / "ours.data"
-    worker = Recorded(lab, version, "django", ["--keep-data", data])
+    worker = PerftrampWorker(lab, version, "django", ["--keep-data", data])
     ended = _run_to_end(worker)
     seconds = time.perf_counter() - ended
     return Result(seconds, _size(data, *lab.files.glob(f"perftramp-{worker.pid}-*")))
 
 
-def theirs(lab: Lab) -> Result:
-    """Up to the text of the stacks: folding and drawing them would come on top."""
-    worker, injected = OwnJitdump(lab, "3.13", "django"), lab.folder / "injected.data"
+def with_builtin_support(lab: Lab) -> Result:
+    """Measure up to `perf script`'s output. Folding and drawing the stacks would take longer."""
+    worker, injected = BuiltinJitdumpWorker(lab, "3.13", "django"), lab.folder / "injected.data"
     ended = _run_to_end(worker)
     lab.run(worker.perf, "inject", "--jit", "-i", worker.data, "-o", injected, timeout=600)
     script = [worker.perf, "script", "-i", injected, "--no-inline", "--max-stack", 1000]
@@ -61,22 +61,22 @@ def _data(results: list[Result]) -> str:
 
 def run(lab: Lab, versions: list[str]) -> None:
     found = {version: [] for version in versions}
-    peer = []
+    builtin = []
     for _ in range(ROUNDS):
-        peer.append(theirs(lab))
+        builtin.append(with_builtin_support(lab))
         for version, results in found.items():
-            results.append(ours(lab, version))
+            results.append(with_perftramp(lab, version))
     heading(
         f"After Django's set-up and {REQUESTS} requests.",
         *["Route", "data", "times less data", "times faster"],
     )
-    row("3.13, `perf inject` and `perf script`", _data(peer), "1", "1")
+    row("3.13, `perf inject` and `perf script`", _data(builtin), "1", "1")
     for version, results in found.items():
-        smaller = Ratios([other.size / it.size for other, it in zip(peer, results)])
-        faster = Ratios([other.seconds / it.seconds for other, it in zip(peer, results)])
+        smaller = Ratios([other.size / it.size for other, it in zip(builtin, results)])
+        faster = Ratios([other.seconds / it.seconds for other, it in zip(builtin, results)])
         row(
             f"{version}, `perftramp record`",
             _data(results),
-            judged(str(smaller), smaller.median >= LEAST_SMALLER),
-            judged(str(faster), faster.median >= LEAST_FASTER),
+            mark_if_missed(str(smaller), smaller.median >= MIN_SIZE_RATIO),
+            mark_if_missed(str(faster), faster.median >= MIN_SPEEDUP),
         )

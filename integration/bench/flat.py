@@ -1,13 +1,13 @@
-"""Wall time of the warm Django loop in flat mode, over that in mixed mode."""
+"""Wall time of the warm Django loop in flat mode, relative to mixed mode."""
 
 from support.lab import FLAT, MAP, Lab
 
-from .table import heading, judged, row
+from .table import heading, mark_if_missed, row
 from .timing import Worker, compare, with_env
 
 DEFAULT_VERSIONS = ["3.9", "3.11", "debian"]
-MOST = 1.25
-#: Code without a loop gets its copy of the evaluator at its 1000th call.
+MAX_RATIO = 1.25
+#: Code without a loop gets its evaluator copy at its 1000th call.
 WARM_UP_REQUESTS = 1000
 
 
@@ -18,7 +18,7 @@ def warm(lab: Lab, version: str, workload: str) -> Worker:
 
 
 def run(lab: Lab, versions: list[str]) -> None:
-    heading("Time of Django requests in flat mode, over mixed mode.", "Python", "flat")
+    heading("Time of Django requests in flat mode, relative to mixed mode.", "Python", "flat")
     for version in versions:
         ratios = compare(lab, version, "django", {"flat": warm}, with_env(MAP.env))["flat"]
-        row(version, judged(str(ratios), ratios.median < MOST))
+        row(version, mark_if_missed(str(ratios), ratios.median < MAX_RATIO))

@@ -1,4 +1,4 @@
-"""How the counts grow at ten times the names, threads and depth."""
+"""How the instruction counts change with ten times the names, threads and depth."""
 
 from dataclasses import dataclass
 from typing import Optional
@@ -17,7 +17,7 @@ class Scale:
     label: str
     workload: str
     size: int
-    #: What a step's cost is divided by, if not by its size.
+    #: The number that a step's cost is divided by. The default is `size`.
     units: Optional[int] = None
     warm_up: int = 1
 

@@ -1,12 +1,12 @@
-"""The workloads' packages and the peers, each in a folder of its own, installed at first use."""
+"""Installs py-spy and the workloads' packages on first use, each into a folder of its own."""
 
 import shutil
 import sys
 from pathlib import Path
 
-from support.install import WORK, check, python_with_wheel
+from support.install import WORK, python_with_wheel, run_tool
 
-# 4.2 wherever it runs, so that versions compare. 3.6 and 3.7 get 3.2.
+# Django 4.2 where possible, so that results are comparable. Python 3.6 and 3.7 get Django 3.2.
 DJANGO = "django<5"
 NUMPY = "numpy<2.2"
 PYPERFORMANCE = "pyperformance==1.14.0"
@@ -18,13 +18,13 @@ def _installed(name: str, python: object, *arguments: str) -> Path:
     stamp = folder / "made"
     if not stamp.exists() or stamp.read_text() != repr(arguments):
         shutil.rmtree(folder, ignore_errors=True)
-        check([python, "-m", "pip", "install", "--no-compile", "--target", folder, *arguments])
+        run_tool([python, "-m", "pip", "install", "--no-compile", "--target", folder, *arguments])
         stamp.write_text(repr(arguments))
     return folder
 
 
 def needed_by(workload: str, version: str) -> list[Path]:
-    """What must be on the path for a workload of programs/workloads.py."""
+    """Return the folders that a workload of programs/workloads.py needs on PYTHONPATH."""
     name = workload.partition(":")[0]
     if name == "pyperformance":
         folder = _installed(name, sys.executable, "--no-deps", PYPERFORMANCE)

@@ -14,8 +14,8 @@ from .timing import Worker
 RATE = 999
 
 
-class Recorded(Worker):
-    """Under `perftramp record`, which writes a flame graph when the worker ends."""
+class PerftrampWorker(Worker):
+    """Runs under `perftramp record`, which writes a flame graph when the worker ends."""
 
     def __init__(self, lab: Lab, version: str, workload: str, flags: Sequence[object] = ()) -> None:
         self.graph = lab.folder / "flame.svg"
@@ -26,21 +26,21 @@ class Recorded(Worker):
         assert re.search(r"main \(\S*timed\.py\)", self.graph.read_text()), warnings
 
 
-class OwnJitdump(Worker):
-    """Under `perf record`, as CPython 3.13 needs it without frame pointers."""
+class BuiltinJitdumpWorker(Worker):
+    """Runs under `perf record`, with the options that CPython 3.13 needs without frame pointers."""
 
     def __init__(self, lab: Lab, version: str, workload: str) -> None:
         self.perf, self.data = provisioned("perf/system"), lab.folder / "jitdump.data"
         wrapper = [self.perf, "record", "-e", "cpu-clock", "-F", RATE, "-k", "1", "-o", self.data]
         wrapper += ["--call-graph", "dwarf,65528"]
-        # The same savings and the same buffer as `perftramp record` has.
+        # Skip the same work, and use the same buffer size, as `perftramp record` does.
         wrapper += ["--no-buildid", "--no-bpf-event", "--mmap-pages=8M", "--"]
         self.data.unlink(missing_ok=True)
         super().__init__(lab, version, workload, JITDUMP.env, wrapper)
 
 
-class Spied(Worker):
-    """py-spy samples even a process that waits, so it is attached for each round alone."""
+class PySpyWorker(Worker):
+    """Runs under py-spy. That also samples a waiting process, so it is attached only in rounds."""
 
     def __init__(self, lab: Lab, version: str, workload: str, flags: Sequence[str] = ()) -> None:
         super().__init__(lab, version, workload, {})

@@ -12,13 +12,13 @@ from support.install import PROGRAMS, python_with_wheel
 from support.lab import DEEP, Lab
 
 from .packages import needed_by
-from .table import heading, judged, row
+from .table import heading, mark_if_missed, row
 
 DEFAULT_VERSIONS = ["debian"]
-#: One without a timeline, and one with.
+#: A format without a timeline, and one with a timeline.
 FORMATS = ["svg", "firefox"]
 RATE, SECONDS = 20_000, 50
-LARGEST_SHARE = 0.2
+MAX_SHARE = 0.2
 
 
 def record(lab: Lab, version: str) -> None:
@@ -29,9 +29,9 @@ def record(lab: Lab, version: str) -> None:
 
 
 def measure(process: subprocess.Popen) -> tuple[float, float, float]:
-    """Its own CPU seconds, those of its children, and its own peak memory in megabytes."""
+    """Return the process's CPU seconds, those of its children, and its peak memory in megabytes."""
     folder, peak = Path("/proc", str(process.pid)), 0
-    # The process stays a zombie, whose times can be read. Its memory cannot, so that is watched.
+    # The process is left as a zombie so that its times can be read. Its memory must be polled.
     while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
         with suppress(IndexError):
             peak = int(re.findall(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[0])
@@ -52,6 +52,6 @@ def run(lab: Lab, versions: list[str]) -> None:
             process = lab.start(perftramp(version), "report", "--format", name, "-o", "result")
             own, perf, peak = measure(process)
             samples = int(re.search(r"(\d+) samples, ", process.finish().err)[1])
-            share = judged(f"{own / perf:.1%}", own / perf < LARGEST_SHARE)
+            share = mark_if_missed(f"{own / perf:.1%}", own / perf < MAX_SHARE)
             cells = [f"{samples:,}", f"{own:.1f} s", f"{perf:.0f} s", share, f"{peak:.0f} MB"]
             row(version, f"`{name}`", *cells)

@@ -13,7 +13,7 @@ TARGETS = {"mixed": 0.01, "deep": 0.03}
 
 def run(lab: Lab, versions: list[str]) -> None:
     heading(
-        "Instructions added to a Django request. In brackets, over a pass-through hook.",
+        "Instructions added to a Django request. In brackets: compared with a pass-through hook.",
         *["Python", "a request", "pass-through hook", *TARGETS],
     )
     for version in versions:

@@ -8,16 +8,16 @@ from support.matrix import BUILTIN_SUPPORT, VERSIONS
 from .table import heading, increase, row
 
 DEFAULT_VERSIONS = VERSIONS + BUILTIN_SUPPORT
-MOST_ADDED = 0.01
+MAX_ADDED = 0.01
 
 
 def run(lab: Lab, versions: list[str]) -> None:
     heading(
         "Instructions added to `python -c pass` in a new virtual environment.",
-        *["Python", "not installed", "installed", "names on"],
+        *["Python", "not installed", "installed", "enabled"],
     )
     for version in versions:
         bare = start_up(lab, python_without_wheel(version), {})
         off, on = (start_up(lab, python_with_wheel(version), env) for env in ({}, MAP.env))
-        installed = increase(off, bare, most=MOST_ADDED)
+        installed = increase(off, bare, most=MAX_ADDED)
         row(version, f"{bare / 1e6:.1f} M", installed, increase(on, bare))

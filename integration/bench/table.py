@@ -14,12 +14,13 @@ def row(*cells: Optional[str]) -> None:
 
 
 def judged(text: str, is_met: bool) -> str:
-    """A figure that has a target."""
+    """Return the figure `text`, in bold and labelled if it misses its target."""
     return text if is_met else f"**{text}** (missed)"
 
 
 def increase(cost: int, off: int, hook: Optional[int] = None, most: Optional[float] = None) -> str:
-    """`cost` over `off`, and over a pass-through hook if there is one. `most` is for the latter."""
+    """Format how much `cost` exceeds `off`, and the cost with a pass-through `hook` if given.
+    `most` is the target for the last of these."""
     own = cost / (hook or off) - 1
     text = f"{cost / off - 1:+.1%}" + (f" ({own:+.1%})" if hook else "")
     return judged(text, most is None or own <= most)

@@ -1,8 +1,8 @@
 """Wall times, as ratios between processes that take turns.
 
-All the processes of a comparison are warm and waiting. Each times a short round, between two rounds
-of the baseline, and that gives one ratio. So a machine that speeds up or slows down affects both
-alike. The processes are replaced several times, since each has its own luck with memory layout.
+All the processes of a comparison are warmed up first. Each then times a short round between two
+rounds of the baseline, which gives one ratio. So a change in the machine's speed affects both
+sides alike. The processes are replaced several times, because memory layout affects their speed.
 """
 
 import statistics
@@ -21,7 +21,7 @@ ROUND_SECONDS = 0.05
 
 
 class Worker:
-    """programs/timed.py, warmed up, perhaps under a `wrapper` command."""
+    """A warmed-up process that runs programs/timed.py, optionally under a `wrapper` command."""
 
     def __init__(
         self, lab: Lab, version: str, workload: str, env: dict, wrapper: Sequence[object] = ()
@@ -45,15 +45,15 @@ class Worker:
         self.check(self.process.finish(timeout=600).warnings)
 
     def check(self, warnings: list[str]) -> None:
-        """A process that ran without names must not pass for a fast one."""
+        """Fail if perftramp reported a problem, because a run without it would look fast."""
         assert warnings == [], warnings
 
 
 #: Starts a worker, given the lab, the version and the workload.
-Way = Callable[[Lab, str, str], Worker]
+StartWorker = Callable[[Lab, str, str], Worker]
 
 
-def with_env(env: dict) -> Way:
+def with_env(env: dict) -> StartWorker:
     return lambda lab, version, workload: Worker(lab, version, workload, env)
 
 
@@ -72,13 +72,13 @@ class Ratios:
 
 
 def compare(
-    lab: Lab, version: str, workload: str, ways: dict[str, Way], baseline: Way
+    lab: Lab, version: str, workload: str, variants: dict[str, StartWorker], baseline: StartWorker
 ) -> dict[str, Ratios]:
-    """The time of each way over that of `baseline`."""
-    ratios = {name: Ratios() for name in ways}
+    """Return the time of each kind of worker, relative to that of `baseline`."""
+    ratios = {name: Ratios() for name in variants}
     for _ in range(PROCESSES):
         base = baseline(lab, version, workload)
-        workers = {name: way(lab, version, workload) for name, way in ways.items()}
+        workers = {name: variant(lab, version, workload) for name, variant in variants.items()}
         steps = base.steps_in(ROUND_SECONDS)
         before = base.time(steps)
         for name in [*workers] * ROUNDS:

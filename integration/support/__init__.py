@@ -1,1 +1,1 @@
-"""What the tests of the installed wheel share."""
+"""Code that the tests of the installed wheel and the benchmarks share."""

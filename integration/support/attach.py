@@ -1,4 +1,4 @@
-"""Starting processes to attach to, and looking at them."""
+"""Starts processes for the tests to attach to, and inspects them."""
 
 from pathlib import Path
 
@@ -6,21 +6,22 @@ from .command import perftramp
 from .files import names_in_output, qualnames
 from .install import PROGRAMS
 from .lab import MAP, wait_until
-from .preload import bare
+from .preload import base_python
 
 
 def target(lab, version, *arguments):
-    process = lab.start(bare(version), PROGRAMS / "targets.py", *arguments)
+    process = lab.start(base_python(version), PROGRAMS / "targets.py", *arguments)
     assert process.read_line() == "ready"
     return process
 
 
 def switch(lab, verb, process, *flags, **options):
-    """What the command said."""
+    """Run `perftramp attach` or `detach` (the `verb`) on `process`, and return its stderr."""
     return lab.run(perftramp(), verb, process.pid, *flags, **options).err
 
 
 def named(lab, process):
+    """Return the qualified names of the Python functions in the process's perf map."""
     return qualnames(names_in_output(lab, MAP, process.pid))
 
 

@@ -1,4 +1,5 @@
-"""Counting instructions and system calls, which unlike time is repeatable."""
+"""Counts instructions and system calls with callgrind. Unlike times, these counts are
+repeatable."""
 
 import re
 import shutil
@@ -10,12 +11,12 @@ from .install import PROGRAMS, compiled, need, python_with_wheel
 from .lab import Finished, Lab
 from .matrix import INLINES_CALLS
 
-#: In one step of the workloads "calls" and "depth".
+#: The number of calls in one step of the workloads "calls" and "depth".
 CALLS = 10000
-#: The targets: instructions added to a call, over the last of `baselines`.
-MOST_ADDED = {"mixed": 25, "deep": 80, "lines": 80}
-#: On 3.11 in mixed mode, the share of what 3.12's own support adds.
-LARGEST_SHARE = 0.6
+#: The most instructions that each mode may add to a call, compared with the last of `baselines`.
+MAX_ADDED = {"mixed": 25, "deep": 80, "lines": 80}
+#: The most that mixed mode may add to a call on 3.11, as a share of what 3.12's own support adds.
+MAX_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Counts:
 
 
 def _run(lab: Lab, env: dict, *command: object) -> tuple[Finished, dict[str, Counts]]:
-    """Run under callgrind. The counts are by what caused each dump."""
+    """Run `command` under callgrind. Return its counts, keyed by the trigger of each dump."""
     need(shutil.which("valgrind"), "valgrind")
     with tempfile.TemporaryDirectory(dir=lab.folder) as folder:
         tool = ["valgrind", "--tool=callgrind", "--collect-systime=yes", "--dump-line=no"]
@@ -34,7 +35,7 @@ def _run(lab: Lab, env: dict, *command: object) -> tuple[Finished, dict[str, Cou
         counts = {}
         for path in Path(folder).iterdir():
             lab.pids.add(int(path.stem))
-            # Not "totals", which keeps the jumps through the PLT from before a reset.
+            # Read "summary", because "totals" still includes the PLT jumps from before a reset.
             pattern = r"^desc: Trigger: (?:Client Request: )?(.+?)$.*?^summary: (\d+) ?(\d*)"
             if found := re.search(pattern, path.read_text(errors="replace"), re.M | re.S):
                 counts[found[1]] = Counts(int(found[2]), int(found[3] or 0))
@@ -48,7 +49,7 @@ def whole_process(lab: Lab, env: dict, *command: object) -> tuple[Finished, Coun
 
 
 def search_path(version: str, *folders: Path) -> dict[str, str]:
-    """The environment in which the programs, their `meter` module and `folders` can be imported."""
+    """Return a PYTHONPATH that has the test programs, their `meter` module and `folders`."""
     meter = compiled(PROGRAMS / "meter.c", version, "-fno-plt").parent
     return {"PYTHONPATH": ":".join(map(str, [PROGRAMS, meter, *folders]))}
 
@@ -56,16 +57,17 @@ def search_path(version: str, *folders: Path) -> dict[str, str]:
 def one_step(
     lab: Lab, version: str, workload: str, states: list[str], *folders: Path, warm_up: int = 1
 ) -> dict[str, Counts]:
-    """The counts of one step of `workload`, in each state that programs/metered.py knows."""
+    """Return the counts of one step of `workload` in each of `states` (see programs/metered.py)."""
     command = [python_with_wheel(version), PROGRAMS / "metered.py", workload, warm_up, *states]
     _, counts = _run(lab, search_path(version, *folders), "--instr-atstart=no", *command)
     return {state: counts[state] for state in states}
 
 
 def baselines(version: str) -> list[str]:
-    """The states to compare with. Targets are set against the last.
+    """Return the states that costs are compared with. Targets are relative to the last one.
 
-    On 3.11 any hook stops calls from being inlined. Before that, a pass-through hook is one jump.
+    Where the interpreter inlines calls, any hook prevents that, so a pass-through hook is the fair
+    baseline. Elsewhere such a hook costs only one jump.
     """
     return ["off", "hook"] if version in INLINES_CALLS else ["off"]
 
@@ -73,13 +75,13 @@ def baselines(version: str) -> list[str]:
 def per_call(
     lab: Lab, version: str, states: list[str], workload: str = "calls"
 ) -> dict[str, float]:
-    """The instructions of one call in each state, with its share of the loop that makes it."""
+    """Return the instructions per call in each state, including the loop that makes the calls."""
     counts = one_step(lab, version, workload, states)
     return {state: it.instructions / CALLS for state, it in counts.items()}
 
 
 def start_up(lab: Lab, python: Path, env: dict) -> int:
-    """The instructions of `python -c pass`."""
+    """Return the number of instructions of `python -c pass`."""
     env = {**env, "PYTHONPATH": None}
     # The first start may have bytecode to write.
     lab.run(python, "-c", "pass", env=env)

@@ -1,4 +1,4 @@
-"""Running the installed `perftramp` command."""
+"""Runs the installed `perftramp` command."""
 
 import fcntl
 import os
@@ -18,12 +18,12 @@ from .lab import TIMEOUT, Lab
 
 
 def perftramp(version="3.9"):
-    """The program that was installed beside that version's interpreter."""
+    """Return the path of the command that is installed beside that version's interpreter."""
     return python_with_wheel(version).with_name("perftramp")
 
 
 def path_with_perf(lab, build):
-    """The environment in which `perf` is that build."""
+    """Return a PATH in which `perf` is that build."""
     folder = lab.folder / f"{build}-perf"
     folder.mkdir(exist_ok=True)
     (folder / "perf").symlink_to(provisioned(f"perf/{build}"))
@@ -37,15 +37,15 @@ LIST_TMP = "ls -A /tmp" + (
 
 
 def with_own_tmp(script):
-    """The start of a command that runs shell `script` with an empty /tmp of its own.
+    """Return a command that runs the shell `script` with an empty, private /tmp.
 
-    The current folder stays usable, by relative paths. Later words are the script's "$@".
+    Relative paths still reach the current folder. Arguments that are appended become "$@".
     """
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     need(subprocess.run([*unshare, "true"]).returncode == 0, "mount namespaces")
     mount = "mount -t tmpfs tmpfs /tmp"
     if ROOT.is_relative_to("/tmp"):
-        # The checkout stays where it is.
+        # Keep the checkout visible at its path.
         root = shlex.quote(str(ROOT))
         bind = f"mkdir -p {root} && mount --no-canonicalize --rbind . {root}"
         mount = f"(cd {root} && {mount} && {bind})"
@@ -65,25 +65,25 @@ class Command:
         return self.lab.run(self.program, *arguments, **options)
 
     def profiled(self, *arguments):
-        """The command that runs one of the programs in programs/profiled.py."""
+        """Return the command line that runs one of the programs in programs/profiled.py."""
         return [self.python, PROGRAMS / "profiled.py", *arguments]
 
     def record(self, command, *flags, **options):
-        """The finished run, and its stacks."""
+        """Run `perftramp record`. Return the finished process and the folded stacks."""
         done = self.run("record", "-o", self.folded, *flags, "--", *command, **options)
         return done, read_folded(self.folded)
 
-    def keep(self, command, *flags, **options):
-        """Record into perf.data. The maps go when the test ends."""
+    def record_and_keep(self, command, *flags, **options):
+        """Like `record`, but keep perf.data. The perf maps are removed when the test ends."""
         result = self.record(command, "--keep-data", "perf.data", *flags, **options)
-        self.adopt_maps()
+        self.remove_maps_after_test()
         return result
 
-    def adopt_maps(self):
+    def remove_maps_after_test(self):
         self.lab.pids.update(int(it.name.split("-")[1]) for it in self.lab.files.glob("*-*-*"))
 
     def report(self, *arguments, **options):
-        """The finished run, and its stacks."""
+        """Run `perftramp report`. Return the finished process and the folded stacks."""
         done = self.run("report", "-o", self.folded, *arguments, **options)
         return done, read_folded(self.folded)
 
@@ -94,8 +94,8 @@ def warnings(done):
 
 @contextmanager
 def ordinary_user():
-    """A Command in a folder that anybody can reach, and the options that run it as an ordinary
-    user. Under root, that user has no files or processes but this test's."""
+    """Yield a Command in a folder that any user can access, and the options that run it without
+    privileges. If the tests run as root, that user has no files or processes except this test's."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o777)
@@ -113,20 +113,20 @@ def ordinary_user():
             own.close()
 
 
-def heed_ctrl_c():
-    """For `preexec_fn`. Tests that a shell has started in the background ignore SIGINT."""
+def restore_default_sigint():
+    """Use as `preexec_fn`. A shell makes its background jobs, perhaps pytest, ignore SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def on_terminal(lab, *command):
-    """Start `command` with a terminal of its own. Returns it, and the terminal's other end."""
+    """Start `command` on a new pseudo-terminal. Return the process and the master side."""
     ours, theirs = os.openpty()
     termios.tcsetwinsize(ours, (24, 100))
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
 
     def take_terminal():
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        heed_ctrl_c()
+        restore_default_sigint()
 
     process = lab.start(*command, **streams, preexec_fn=take_terminal, env={"TERM": "xterm"})
     os.close(theirs)
@@ -134,7 +134,7 @@ def on_terminal(lab, *command):
 
 
 def read_terminal(terminal, until=None):
-    """What is written there, until it has the text `until` or everybody has left."""
+    """Return the terminal's output, up to the text `until` or until all processes close it."""
     text = b""
     with suppress(OSError):
         while until is None or until.encode() not in text:

@@ -1,4 +1,4 @@
-"""Comparing a live process's copy of the evaluator with the original, as objdump decodes them."""
+"""Compares an evaluator copy in a running process with the original, by disassembling both."""
 
 import os
 import re
@@ -6,8 +6,9 @@ import struct
 import tempfile
 from typing import NamedTuple
 
-from .install import check
+from .install import run_tool
 
+#: How many bytes are disassembled at a time.
 WINDOW = 96 << 10
 #: An operand relative to rip, with the address that objdump has worked out for it.
 RELATIVE = re.compile(r"(.*?)-?0x[0-9a-f]+\(%rip\)(.*?) +# (0x[0-9a-f]+)")
@@ -22,7 +23,7 @@ class Instruction(NamedTuple):
 
 
 class Code:
-    """The instructions of a process."""
+    """The machine code of a process, read and written through /proc/PID/mem."""
 
     def __init__(self, pid: int) -> None:
         self._path, self._known = f"/proc/{pid}/mem", {}
@@ -40,7 +41,7 @@ class Code:
             file.write(self.read(start, length))
             file.flush()
             command = ["objdump", "-D", "-z", "-w", "-b", "binary", "-m", "i386:x86-64"]
-            listing = check([*command, f"--adjust-vma={start}", file.name])
+            listing = run_tool([*command, f"--adjust-vma={start}", file.name])
         lines = re.findall(r"^ *([0-9a-f]+):\t([^\t]*)\t(.*)", listing, re.M)
         return {int(at, 16): Instruction(len(raw.split()), it.strip()) for at, raw, it in lines}
 
@@ -53,41 +54,43 @@ class Code:
 
 def compare(code: Code, original: int, start: int, size: int) -> tuple[int, int]:
     """Follow every path through the copy at `start` and through `original` side by side. Each pair
-    of instructions must be the same, but for addresses of other pairs and of tables of such.
+    of instructions must be equal, except for the addresses of jump targets and of jump tables.
 
     Returns the number of bytes compared, and of jumps that leave the copy.
     """
     copied = code.decode(start, size)
     inside = range(start, start + size)
-    pairs, waiting, leaving = {}, [(original, start)], 0
+    pairs, pending, leaving = {}, [(original, start)], 0
 
-    def lead(there: int, here: int) -> None:
+    def follow_jump(old_address: int, new_address: int) -> None:
         nonlocal leaving
-        if here in inside:
-            waiting.append((there, here))
+        if new_address in inside:
+            pending.append((old_address, new_address))
         else:
-            assert here == there
+            assert new_address == old_address
             leaving += 1
 
-    def table(there: int, here: int, bound: int) -> None:
-        if struct.unpack("2Q", code.read(here, 16))[1] in inside:
-            tables = [struct.unpack("256Q", code.read(at, 2048)) for at in (there, here)]
+    def follow_table(old_address: int, new_address: int, bound: int) -> None:
+        if struct.unpack("2Q", code.read(new_address, 16))[1] in inside:
+            tables = [
+                struct.unpack("256Q", code.read(at, 2048)) for at in (old_address, new_address)
+            ]
         else:
             tables = [
                 [at + it for it in struct.unpack(f"{bound}i", code.read(at, 4 * bound))]
-                for at in (there, here)
+                for at in (old_address, new_address)
             ]
         for pair in zip(*tables):
-            lead(*pair)
+            follow_jump(*pair)
 
-    while waiting:
-        there, here = waiting.pop()
+    while pending:
+        old_address, new_address = pending.pop()
         # The number of cases, from the comparison that guards a switch.
         bound = 2
-        # A trap stands after a last instruction that does not return.
-        while here not in pairs and copied[here].text != "int3":
-            pairs[here] = there
-            old, new = code[there], copied[here]
+        # The copy has an int3 after a final instruction that does not return.
+        while new_address not in pairs and copied[new_address].text != "int3":
+            pairs[new_address] = old_address
+            old, new = code[old_address], copied[new_address]
             assert old.length == new.length, (old, new)
             if match := re.fullmatch(r"cmp\w* +\$(0x[0-9a-f]{1,2}),.*", old.text):
                 bound = int(match[1], 16) + 1
@@ -95,19 +98,24 @@ def compare(code: Code, original: int, start: int, size: int) -> tuple[int, int]
             assert old_form == new_form, (old, new)
             for first, second in zip(old_numbers, new_numbers):
                 if BRANCH.fullmatch(old.text) and "call" not in old.text:
-                    lead(first, second)
+                    follow_jump(first, second)
                 elif first != second:
                     assert second in inside and "call" not in old.text, (old, new)
-                    is_label = 0 < abs(first - there) < size and first - there == second - here
-                    lead(first, second) if is_label else table(first, second, bound)
+                    is_label = (
+                        0 < abs(first - old_address) < size
+                        and first - old_address == second - new_address
+                    )
+                    follow_jump(first, second) if is_label else follow_table(first, second, bound)
             if NO_FALL_THROUGH.match(old.text):
                 break
-            there, here = there + old.length, here + new.length
-        assert pairs.get(here, there) == there, "two places of the original have become one"
-    return sum(copied[here].length for here in pairs), leaving
+            old_address, new_address = old_address + old.length, new_address + new.length
+        assert pairs.get(new_address, old_address) == old_address, (
+            "two original instructions map to one in the copy"
+        )
+    return sum(copied[new_address].length for new_address in pairs), leaving
 
 
 def split(text: str) -> tuple[str, list[int]]:
-    """An instruction without its numbers, and those, with relative addresses made absolute."""
+    """Split an instruction into its text and its numbers, making relative addresses absolute."""
     text = RELATIVE.sub(r"\1\3(%rip)\2", text)
     return NUMBER.sub("N", text), [int(it, 16) for it in NUMBER.findall(text)]

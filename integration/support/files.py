@@ -1,15 +1,15 @@
-"""Reading the map, the dump and the image back, strictly, with readers that are not ours."""
+"""Strict readers of the perf map, jitdump and images, which share no code with the writers."""
 
 import json
 import re
 import subprocess
 
-from .install import ROOT, check
+from .install import ROOT, run_tool
 from .lab import map_path
 
 
 def read_map(path):
-    """(start, size, name) for each line. Fails on a torn or malformed one."""
+    """Return (start, size, name) for each line. Fail if a line is incomplete or malformed."""
     text = path.read_bytes().decode()
     assert text == "" or text.endswith("\n"), "the last line is cut off"
     lines = [line for line in text.split("\n") if line]
@@ -18,12 +18,12 @@ def read_map(path):
     return [(int(it[1], 16), int(it[2], 16), it[3]) for it in found]
 
 
-def read_dump(path):
-    return json.loads(check([ROOT / "target/debug/read-jitdump", path]))
+def read_jitdump(path):
+    return json.loads(run_tool([ROOT / "target/debug/read-jitdump", path]))
 
 
 def read_image(path):
-    """The names in an image. Fails if readelf has anything to say against the file."""
+    """Return the symbol names in an image. Fail if readelf prints any warning."""
     command = ["readelf", "--all", "--wide", "--debug-dump=frames", path]
     done = subprocess.run(command, capture_output=True, check=True, env={"PATH": "/usr/bin:/bin"})
     assert done.stderr == b""
@@ -31,26 +31,26 @@ def read_image(path):
 
 
 def output_path(lab, setup, pid):
-    """The map or the dump of process `pid`."""
-    return lab.files / f"jit-{pid}.dump" if setup.uses_dump else map_path(pid)
+    """Return the path of the perf map or the jitdump of process `pid`."""
+    return lab.files / f"jit-{pid}.dump" if setup.uses_jitdump else map_path(pid)
 
 
 def names_in_output(lab, setup, pid):
     path = output_path(lab, setup, pid)
-    if setup.uses_dump:
-        return [function["name"] for function in read_dump(path)["functions"]]
+    if setup.uses_jitdump:
+        return [function["name"] for function in read_jitdump(path)["functions"]]
     return [name for _, _, name in read_map(path)]
 
 
-def copies_in_map(pid):
-    """The entries for flat mode's copies of the evaluator, far larger than trampolines."""
+def evaluator_copies(pid):
+    """Return the perf map's entries for evaluator copies, which are far larger than trampolines."""
     return [entry for entry in read_map(map_path(pid)) if entry[1] > 1000]
 
 
 def names_of_trampolines(lab, setup, pid):
-    if setup.uses_dump:
+    if setup.uses_jitdump:
         return names_in_output(lab, setup, pid)
-    copies = set(copies_in_map(pid))
+    copies = set(evaluator_copies(pid))
     return [entry[2] for entry in read_map(map_path(pid)) if entry not in copies]
 
 

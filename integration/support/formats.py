@@ -1,4 +1,4 @@
-"""Reading each format back, sharing no code with its writer.
+"""Reads each output format of the command, without sharing code with its writer.
 
 Each reader returns a Counter from stacks, as tuples of labels with the outermost first, to weights.
 """
@@ -9,7 +9,7 @@ import shutil
 from collections import Counter
 from xml.etree import ElementTree
 
-from .install import check, need
+from .install import need, run_tool
 
 SVG = "{http://www.w3.org/2000/svg}"
 FLAME = "{http://github.com/jonhoo/inferno}"
@@ -24,7 +24,7 @@ def read_folded(path):
 
 
 def svg_boxes(path):
-    """(y, start, width, label, colour) of each box, in samples, from the root down."""
+    """Return (y, start, width, label, colour) for each box, root first. Widths are in samples."""
     boxes = []
     for group in ElementTree.parse(path).iter(f"{SVG}g"):
         label = re.fullmatch(r"(.*) \([\d,]+ \w+, [\d.]+%\)", group.find(f"{SVG}title").text)[1]
@@ -35,7 +35,7 @@ def svg_boxes(path):
 
 
 def read_svg(path):
-    """From the geometry: each sample's stack is the column of boxes that cover it."""
+    """Rebuild the stacks from the geometry: a sample's stack is the column of boxes over it."""
     (_, _, total, _, _), *boxes = svg_boxes(path)
     columns = [[] for _ in range(total)]
     for _, start, width, label, _ in boxes:
@@ -54,7 +54,7 @@ def read_speedscope(path):
 
 
 def firefox_samples(thread):
-    """(milliseconds, stack, weight) of each sample of a thread."""
+    """Yield (milliseconds, stack, weight) for each sample of a thread."""
     samples, table, time = thread["samples"], thread["stackTable"], 0
     for delta, node, weight in zip(samples["timeDeltas"], samples["stack"], samples["weight"]):
         stack = []
@@ -75,16 +75,16 @@ def read_firefox(path):
 
 
 def read_pprof(path):
-    """With pprof itself."""
+    """Read the file with Go's own pprof."""
     need(shutil.which("go"), "Go, for pprof")
-    text = check(["go", "tool", "pprof", "-traces", "-sample_index=samples", path])
+    text = run_tool(["go", "tool", "pprof", "-traces", "-sample_index=samples", path])
     stacks = Counter()
     for trace in re.split(r"^-+\+-+\n", text, flags=re.M)[1:-1]:
         stacks[tuple(line[13:] for line in trace.split("\n")[-2::-1])] += int(trace[:10])
     return stacks
 
 
-#: By the file's name.
+#: The reader for each output file's name.
 READERS = {
     "out.svg": read_svg,
     "out.folded": read_folded,
@@ -95,12 +95,12 @@ READERS = {
 
 
 def functions(stack):
-    """The labels without their places."""
+    """Return the stack's labels without the file or library that follows each in parentheses."""
     return [label.rsplit(" (", 1)[0] for label in stack]
 
 
 def weight_under(stacks, *chain):
-    """The weight of the stacks in which these functions follow each other directly."""
+    """Return the total weight of the stacks in which these functions follow each other directly."""
     wanted = "\n".join(["", *chain, ""])
     return sum(
         weight

@@ -1,4 +1,4 @@
-"""The wheel, and a virtual environment with it for each provisioned interpreter."""
+"""Builds the wheel, and installs it into a virtual environment for each interpreter."""
 
 import fcntl
 import hashlib
@@ -28,13 +28,13 @@ def need(condition, what):
 
 
 def provisioned(name):
-    """The path of python/NAME or perf/NAME."""
+    """Return the path of something that scripts/provision has installed, such as python/3.9."""
     link = CACHE / name
     need(link.exists(), f"{name}, which scripts/provision sets up")
     return Path(os.readlink(link))
 
 
-def check(command, **options):
+def run_tool(command, **options):
     """Run a tool that must succeed, and return its output."""
     options.setdefault("timeout", 900)
     done = subprocess.run(
@@ -45,8 +45,8 @@ def check(command, **options):
 
 
 @contextmanager
-def exclusively(name):
-    """Keep the test processes from doing the same set-up at once."""
+def file_lock(name):
+    """Hold a lock, so that parallel test processes do not do the same set-up at once."""
     WORK.mkdir(parents=True, exist_ok=True)
     with open(WORK / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -59,17 +59,17 @@ def build_wheel():
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     if given:
-        # The pip that comes with 3.6 knows no manylinux2014, and reads the tag from the name alone.
+        # The pip that comes with 3.6 rejects manylinux2014, but checks only the file's name.
         shutil.copy(given, folder / (Path(given).name.rpartition("-")[0] + "-linux_x86_64.whl"))
     else:
         pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
-        check([*pip_wheel, "-w", folder, ROOT], env={**os.environ, "SOURCE_DATE_EPOCH": "1"})
+        run_tool([*pip_wheel, "-w", folder, ROOT], env={**os.environ, "SOURCE_DATE_EPOCH": "1"})
 
 
 def build():
     """Build the wheel and the helper programs."""
     build_wheel()
-    check(["cargo", "build", "--locked", "-p", "perftramp-integration"], cwd=ROOT)
+    run_tool(["cargo", "build", "--locked", "-p", "perftramp-integration"], cwd=ROOT)
 
 
 def wheel():
@@ -78,44 +78,44 @@ def wheel():
 
 
 def _environment(name, folder, packages=()):
-    """A virtual environment with `packages` from PyPI. Call it `exclusively`."""
+    """Create a virtual environment with `packages` from PyPI. The caller holds a `file_lock`."""
     python, stamp = folder / "bin/python", folder / "made"
     if not stamp.exists():
-        check([provisioned(f"python/{name}"), "-m", "venv", "--clear", folder])
+        run_tool([provisioned(f"python/{name}"), "-m", "venv", "--clear", folder])
         if packages:
-            check([python, "-m", "pip", "install", "--upgrade", "pip", "wheel"])
-            check([python, "-m", "pip", "install", "--prefer-binary", *packages])
+            run_tool([python, "-m", "pip", "install", "--upgrade", "pip", "wheel"])
+            run_tool([python, "-m", "pip", "install", "--prefer-binary", *packages])
         stamp.touch()
     return python
 
 
 def python_without_wheel(name):
-    with exclusively(f"bare-{name}"):
+    with file_lock(f"bare-{name}"):
         return _environment(name, WORK / "envs" / f"bare-{name}")
 
 
 @cache
 def python_with_wheel(name, *packages, label=""):
-    """The interpreter of an environment that has the wheel, and `packages` from PyPI."""
+    """Return the interpreter of an environment that has the wheel, and `packages` from PyPI."""
     folder = WORK / "envs" / (label + "+".join([name, *packages]))
     stamp, digest = folder / "installed-wheel", hashlib.sha256(wheel().read_bytes()).hexdigest()
-    with exclusively(folder.name):
+    with file_lock(folder.name):
         python = _environment(name, folder, packages)
         if not stamp.exists() or stamp.read_text() != digest:
-            check([python, "-m", "pip", "install", "--no-index", "--force-reinstall", wheel()])
+            run_tool([python, "-m", "pip", "install", "--no-index", "--force-reinstall", wheel()])
             stamp.write_text(digest)
     return python
 
 
 @cache
 def compiled(source, name, *flags, embed=False):
-    """`source`, compiled with the headers of interpreter `name`: a library, or with `embed`, a
-    program linked to libpython. The file is alone in its folder."""
+    """Compile `source` with the headers of interpreter `name`, and return the result's path. It is
+    a library, or with `embed` a program linked to libpython, in a folder of its own."""
     python = provisioned(f"python/{name}")
 
     def variable(key):
         code = "import sys, sysconfig; print(sysconfig.get_config_var(sys.argv[1]))"
-        return check([python, "-c", code, key]).strip()
+        return run_tool([python, "-c", code, key]).strip()
 
     folder = WORK / "compiled" / name / source.stem
     output = folder / (source.stem + ("" if embed else ".so"))
@@ -126,8 +126,8 @@ def compiled(source, name, *flags, embed=False):
         command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", f"-lpython{variable('LDVERSION')}"]
     else:
         command += ["-shared", "-fPIC"]
-    with exclusively(f"{source.stem}-{name}"):
+    with file_lock(f"{source.stem}-{name}"):
         if not output.exists() or output.stat().st_mtime < source.stat().st_mtime:
             folder.mkdir(parents=True, exist_ok=True)
-            check(command)
+            run_tool(command)
     return output

@@ -1,4 +1,4 @@
-"""Running one test's programs, each in its own process group, with files in the test's folder."""
+"""Runs a test's programs in a temporary folder, and cleans up their processes and files."""
 
 import json
 import os
@@ -19,7 +19,7 @@ TIMEOUT = 120
 
 @dataclass(frozen=True)
 class Setup:
-    """One way to switch names on, and the way to record that goes with it."""
+    """A back end and settings for perftramp, with the `perf record` options that suit them."""
 
     name: str
     backend: str = "perf"
@@ -27,15 +27,16 @@ class Setup:
     record: tuple = ("--call-graph", "dwarf")
 
     @property
-    def switch(self):
-        return "PYTHON_PERF_JIT_SUPPORT" if self.uses_dump else "PYTHONPERFSUPPORT"
+    def variable(self):
+        """The environment variable that enables this back end."""
+        return "PYTHON_PERF_JIT_SUPPORT" if self.uses_jitdump else "PYTHONPERFSUPPORT"
 
     @property
     def env(self):
-        return {self.switch: "1", **self.settings}
+        return {self.variable: "1", **self.settings}
 
     @property
-    def uses_dump(self):
+    def uses_jitdump(self):
         return self.backend == "perf_jit"
 
 
@@ -71,7 +72,7 @@ class Finished:
 
 class Process(subprocess.Popen):
     def read_line(self):
-        """The next line of output. It reads no further, so `finish` gets the rest."""
+        """Return the next line of output. Nothing is buffered, so `finish` gets the rest."""
         line = b""
         while not line.endswith(b"\n"):
             assert select.select([self.stdout], [], [], TIMEOUT)[0], "no output"
@@ -85,7 +86,7 @@ class Process(subprocess.Popen):
         self.stdin.flush()
 
     def finish(self, status=0, timeout=TIMEOUT):
-        """Wait for the end. `status=None` accepts any."""
+        """Wait for the process to exit with `status`, or with any status if that is None."""
         out, err = (it.decode(errors="surrogateescape") for it in self.communicate(timeout=timeout))
         assert status in (None, self.returncode), (
             f"status {self.returncode}\n{out[-2000:]}{err[-4000:]}"
@@ -94,6 +95,11 @@ class Process(subprocess.Popen):
 
 
 class Lab:
+    """One test's working folder and processes, each of which gets its own process group.
+
+    `files` is their PERFTRAMP_DIR. `close` kills what still runs, and removes its files in /tmp.
+    """
+
     def __init__(self, folder):
         self.folder = folder
         self.files = folder / "files"
@@ -103,8 +109,8 @@ class Lab:
         self._started = []
         self._start = self.files.stat().st_mtime_ns
 
-    def has_made(self, path):
-        """Whether `path` was written during this test. Process ids come round again, so /tmp may
+    def has_written(self, path):
+        """Return whether `path` was written during this test. Process ids are reused, so /tmp may
         hold an older process's file."""
         return path.exists() and path.stat().st_mtime_ns >= self._start
 

@@ -1,4 +1,4 @@
-"""Recording with real perf, and reading the stacks back."""
+"""Records with real perf, and reads the stacks back."""
 
 import os
 import re
@@ -12,9 +12,9 @@ from pathlib import Path
 from .install import provisioned
 from .lab import TIMEOUT, wait_until
 
-#: The thread name that programs/leaf.py takes while it is busy. It picks out the samples to judge
-#: without relying on anything under test.
-BUSY = "busy-leaf"
+#: The thread name that programs/leaf.py takes while it is busy. It identifies the samples to check
+#: without relying on perftramp.
+BUSY_THREAD = "busy-leaf"
 CPU_CLOCK = ("-e", "cpu-clock", "-F", "999")
 
 
@@ -28,7 +28,7 @@ class Sample:
 
     @property
     def python(self):
-        """The Python frames' whole names."""
+        """The full symbols of the Python frames, as `py::QUALNAME:FILENAME`."""
         return [frame for frame in self.frames if frame.startswith("py::")]
 
     @property
@@ -51,7 +51,7 @@ class Perf:
         return [self.program, "record", "--no-bpf-event", "-o", self.data, *event, *setup.record]
 
     def record(self, setup, *command, env=None, event=CPU_CLOCK, **options):
-        """Record `command` from launch, with the switch on."""
+        """Record `command` from launch, with Python function names enabled."""
         env = {**setup.env, **(env or {})}
         done = self.lab.run(*self._record(setup, event), "-N", "--", *command, env=env, **options)
         self._inject(setup)
@@ -69,7 +69,7 @@ class Perf:
 
     @contextmanager
     def attached(self, setup, pid, env=None, event=CPU_CLOCK):
-        """Record `pid` for the length of the block."""
+        """Record `pid` while the `with` block runs."""
         (command_in, command), (answer, answer_out) = os.pipe(), os.pipe()
         record = self._record(setup, event)
         control = ["-D", "-1", "--control", f"fd:{command_in},{answer_out}"]
@@ -89,13 +89,13 @@ class Perf:
         self._inject(setup, env)
 
     def _inject(self, setup, env=None):
-        if setup.uses_dump:
+        if setup.uses_jitdump:
             injected = self.data.with_suffix(".jit.data")
             self.lab.run(self.program, "inject", "--jit", "-i", self.data, "-o", injected, env=env)
             self.data = injected
 
     def read(self, tool, *arguments, env=None):
-        """The output of `perf script` or `perf report` on the latest recording."""
+        """Return the output of `perf script` or `perf report` on the latest recording."""
         return self.lab.run(self.program, tool, "-i", self.data, *arguments, env=env).out
 
     def samples(self, *arguments, env=None):
@@ -108,12 +108,14 @@ class Perf:
                 samples.append(Sample(head[1], int(head[2]), int(head[3]), []))
         return samples
 
-    def busy(self, *arguments, env=None):
-        return [sample for sample in self.samples(*arguments, env=env) if sample.command == BUSY]
+    def busy_samples(self, *arguments, env=None):
+        return [
+            sample for sample in self.samples(*arguments, env=env) if sample.command == BUSY_THREAD
+        ]
 
 
 def assert_nearly_all(found, expected, at_least=50):
-    """At least 95% of `found`, one item for each sample, equal `expected`."""
+    """Assert that at least 95% of `found`, which has an item per sample, equals `expected`."""
     assert len(found) >= at_least, f"only {len(found)} samples"
     share = sum(item == expected for item in found) / len(found)
     commonest = Counter(map(str, found)).most_common(3)

@@ -1,9 +1,9 @@
-"""CPython's own regression suite, with names on and without perftramp.
+"""Runs CPython's own regression suite with and without perftramp.
 
-Each test file runs with names on. Where that fails, it runs in an environment that lacks the wheel
-and then with names on again, for up to four rounds, since some of these tests fail now and then by
-themselves. A case that failed each time with names on, and never without, is a regression. Each run
-has its own /tmp, and a network of loopback alone.
+Each test file runs with perftramp enabled. If that fails, it runs in an environment without the
+wheel and then with perftramp again, for up to four rounds, because some of these tests are flaky. A
+case that fails every time with perftramp, and never without it, is a regression. Each run has its
+own /tmp, and no network except loopback.
 """
 
 import os
@@ -14,13 +14,13 @@ import subprocess
 import tempfile
 from contextlib import suppress
 
-from .install import ROOT, check
+from .install import ROOT, run_tool
 from .matrix import INLINES_CALLS, INTERPRETERS
 
 TIMEOUT = 900
 ROUNDS = 4
 
-#: Cases that test for the absence of a hook or of our files: pattern, interpreters, reason.
+#: Cases that may fail because they assume no hook or no extra file: (pattern, versions, reason).
 EXPECTED = [
     (
         r"test_dis\.Dis(WithFile)?Tests\.test_loop_quicken$",
@@ -37,28 +37,28 @@ EXPECTED = [
 
 
 def all_files(python):
-    return check([python, "-m", "test", "--list-tests"]).split()
+    return run_tool([python, "-m", "test", "--list-tests"]).split()
 
 
 def _as_from_a_terminal():
-    """Its own process group, Ctrl-C not ignored, and the usual soft limit on open files."""
+    """Give the process its own group, the default SIGINT action and the usual open file limit."""
     os.setpgrp()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, hard), hard))
 
 
-def run(python, file, switches):
-    """The cases of `file` that fail, and its output."""
+def run(python, file, variables):
+    """Run the test `file`. Return the cases that fail, and the output."""
     ours = ("PYTHON", "PERFTRAMP_")
     env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
     command = [ROOT / "integration/programs/isolated.sh", python, "-m", "test", "-v"]
     command += ["--fail-env-changed", f"--timeout={TIMEOUT}", file]
-    # A file, since a test may leave a child behind that would keep a pipe open.
+    # Output goes to a file, because a test may leave a child behind that would keep a pipe open.
     with tempfile.TemporaryFile() as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = subprocess.Popen(
-            command, env={**env, **switches}, preexec_fn=_as_from_a_terminal, **streams
+            command, env={**env, **variables}, preexec_fn=_as_from_a_terminal, **streams
         )
         with suppress(subprocess.TimeoutExpired):
             process.wait(TIMEOUT + 60)
@@ -71,7 +71,7 @@ def run(python, file, switches):
         return set(), text
     cases = re.findall(r"^(?:FAIL|ERROR): (\S+) \(([^)]*)\)", text, re.M)
     failed = {where if where.endswith(f".{case}") else f"{where}.{case}" for case, where in cases}
-    # 2 is a plain failure. A crash must count even if cases fail without us too.
+    # Status 2 is an ordinary failure. A crash must count even if cases also fail without perftramp.
     if status != 2 or not failed:
         failed.add(f"{file} (status {status})")
     return failed, text
@@ -81,17 +81,17 @@ def is_expected(case, version):
     return any(re.search(pattern, case) and version in only for pattern, only, _ in EXPECTED)
 
 
-def compare(python, bare, version, file, switches):
-    """The regressions in `file`, the cases that fail for a listed reason, those that fail without
-    us too, and the output with names on."""
-    suspects, output = run(python, file, switches)
-    expected, anyway = set(), set()
+def compare(python, plain_python, version, file, variables):
+    """Return the regressions in `file`, the cases that fail for a reason in EXPECTED, those that
+    also fail without perftramp, and the output with perftramp."""
+    suspects, output = run(python, file, variables)
+    expected, unrelated = set(), set()
     for _ in range(ROUNDS):
         if suspects:
-            anyway |= run(bare, file, {})[0] & suspects
-            expected |= {case for case in suspects - anyway if is_expected(case, version)}
-            suspects -= anyway | expected
+            unrelated |= run(plain_python, file, {})[0] & suspects
+            expected |= {case for case in suspects - unrelated if is_expected(case, version)}
+            suspects -= unrelated | expected
         if suspects:
-            failed, output = run(python, file, switches)
+            failed, output = run(python, file, variables)
             suspects &= failed
-    return suspects, expected, anyway, output
+    return suspects, expected, unrelated, output

@@ -40,7 +40,7 @@ def test_switches_choose_the_back_end(lab, python):
             "perf": map_path(done.pid),
             "perf_jit": map_path(0).with_name(f"jit-{done.pid}.dump"),
         }
-        found = [name for name, path in made.items() if lab.has_made(path)]
+        found = [name for name, path in made.items() if lab.has_written(path)]
         assert (found, done.err) == ([backend] if backend else [], ""), (options, variables)
 
 
@@ -97,6 +97,6 @@ def test_an_explicit_activation_raises_and_prints_nothing(lab, python):
 def test_without_an_image_the_map_names_anonymous_memory(lab, perf):
     python, env = python_with_wheel("frame-pointers"), {"PERFTRAMP_DIR": lab.folder / "missing"}
     done = perf.record(FRAME_POINTERS, python, PROGRAMS / "threads.py", env=env)
-    assert_nearly_all([it.chain[-1:] for it in perf.busy()], ["leaf"])
+    assert_nearly_all([it.chain[-1:] for it in perf.busy_samples()], ["leaf"])
     (warning,) = done.warnings
     assert "missing" in warning and "PERFTRAMP_DIR" in warning and "map alone" in warning

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 from support.attach import assert_right_results, named, status, switch, target, wait_for_sleep
-from support.command import heed_ctrl_c, ordinary_user, perftramp, warnings, with_own_tmp
+from support.command import ordinary_user, perftramp, restore_default_sigint, warnings, with_own_tmp
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, ROOT, compiled, need, python_with_wheel
 from support.lab import DEEP, MAP, map_path, wait_until
 from support.matrix import INTERPRETERS
 from support.perf import assert_nearly_all
-from support.preload import bare, libpython, plain_c
+from support.preload import base_python, compile_c_program, libpython
 
 SOME = ["3.6", "3.8", "debian"]
 
@@ -42,19 +42,21 @@ def record_a_request(lab, perf, server, setup):
     with perf.attached(setup, server.pid):
         server.write_line("request")
         assert server.read_line() == "done"
-    return [it.chain for it in perf.busy()]
+    return [it.chain for it in perf.busy_samples()]
 
 
 @pytest.mark.parametrize("version", INTERPRETERS)
 def test_stock_perf_names_calls_that_start_after_the_attach(lab, perf, version):
-    server = lab.start(bare(version), PROGRAMS / "server.py")
+    server = lab.start(base_python(version), PROGRAMS / "server.py")
     server.read_line()
     assert "names are on" in switch(lab, "attach", server)
     assert_nearly_all(record_a_request(lab, perf, server, MAP), ["request", "leaf"])
 
 
 def test_our_settings_apply_and_deep_mode_names_running_frames(lab, perf, setup):
-    server = lab.start(bare("3.9"), PROGRAMS / "server.py", env={"PERFTRAMP_DIR": "/nowhere"})
+    server = lab.start(
+        base_python("3.9"), PROGRAMS / "server.py", env={"PERFTRAMP_DIR": "/nowhere"}
+    )
     server.read_line()
     switch(lab, "attach", server, env={**setup.env, "PERFTRAMP_DIR": "files"})
     running = ["<module>", "serve"] if setup == DEEP else []
@@ -136,7 +138,7 @@ def test_a_python_sleep_can_still_be_interrupted(lab, version):
 
 def test_a_host_with_a_local_libpython_can_be_attached_to(lab):
     (lab.folder / "wait.py").write_text("def later(): pass\nprint(flush=True)\ninput()\nlater()")
-    host = plain_c(lab, PROGRAMS / "late_host.c", "-ldl")
+    host = compile_c_program(lab, PROGRAMS / "late_host.c", "-ldl")
     process = lab.start(host, libpython("3.10"), "local", "wait.py")
     process.read_line()
     switch(lab, "attach", process)
@@ -160,7 +162,7 @@ def test_a_process_of_another_user_in_its_own_tmp_gets_a_copy_of_the_library(lab
     need(os.geteuid() == 0, "root, to run as two users")
     code = "def later(): pass\nprint(flush=True)\ninput()\nlater()\nprint(flush=True)\ninput()"
     own_tmp = with_own_tmp('exec setpriv --reuid=54321 --regid=54321 --clear-groups "$@"')
-    process = lab.start(*own_tmp, bare("debian"), "-I", "-c", code)
+    process = lab.start(*own_tmp, base_python("debian"), "-I", "-c", code)
     process.read_line()
     switch(lab, "attach", process, env={"PERFTRAMP_DIR": "/tmp"})
     process.write_line()
@@ -173,20 +175,20 @@ def test_a_target_without_a_safe_point_runs_on_and_is_not_switched_later(lab, ve
     process, finish = native_loop(lab, version, "spin")
     assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
     finish()
-    assert not lab.has_made(map_path(process.pid))
+    assert not lab.has_written(map_path(process.pid))
 
 
 def test_ctrl_c_takes_the_request_back(lab):
     process, finish = native_loop(lab, "3.9", "spin")
     command = lab.start(
-        perftramp(), "attach", process.pid, "--timeout", 600, preexec_fn=heed_ctrl_c
+        perftramp(), "attach", process.pid, "--timeout", 600, preexec_fn=restore_default_sigint
     )
     memory = Path(f"/proc/{process.pid}/maps")
     wait_until(lambda: "6a5c0e7f0000-" in memory.read_text(), "the mailbox")
     command.send_signal(signal.SIGINT)
     assert "runs on as it was" in command.finish(status=128 + signal.SIGINT).err
     finish()
-    assert not lab.has_made(map_path(process.pid))
+    assert not lab.has_written(map_path(process.pid))
 
 
 @pytest.mark.parametrize("where", ["on_small_stack", "in_restartable_sequence"])
@@ -214,7 +216,7 @@ def held_up(lab, more_threads, cause):
 def test_a_signal_wakes_the_main_thread_while_the_request_waits_for_the_gil(lab):
     with held_up(lab, "allowed", "holds the GIL") as process:
         process.send_signal(signal.SIGINT)
-    assert process.finish().err == "" and not lab.has_made(map_path(process.pid))
+    assert process.finish().err == "" and not lab.has_written(map_path(process.pid))
 
 
 def test_where_no_thread_can_be_started_none_of_the_programs_waits_for_the_gil(lab):
@@ -223,7 +225,7 @@ def test_where_no_thread_can_be_started_none_of_the_programs_waits_for_the_gil(l
             blocked = int(status(SimpleNamespace(pid=thread), "SigBlk"), 16)
             assert blocked == 1 << (signal.SIGUSR1 - 1)
         process.send_signal(signal.SIGINT)
-    assert process.finish().err == "" and not lab.has_made(map_path(process.pid))
+    assert process.finish().err == "" and not lab.has_written(map_path(process.pid))
 
 
 def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
@@ -232,7 +234,7 @@ def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
     record = [perftramp(), "record", "-p", process.pid, "-o", "out.folded"]
     printed = lab.run(*record, "--dry-run").out
     assert re.findall(r" attach (\d+);", printed) == [str(process.pid), str(early)]
-    recording = lab.start(*record, preexec_fn=heed_ctrl_c)
+    recording = lab.start(*record, preexec_fn=restore_default_sigint)
     assert "recording process" in recording.stderr.readline().decode()
     process.write_line()
     late = int(process.read_line())
@@ -288,8 +290,8 @@ def test_processes_that_cannot_be_switched_are_explained_and_left_alone(lab):
     wait = ["-c", "import sys; print(1); sys.stdout.flush(); sys.stdin.read()"]
     cases = [
         (["sh", "-c", "echo; read line; true"], "holds no CPython"),
-        ([bare("2.7"), *wait], "older than 3.6"),
-        ([bare("3.12"), *wait], "PYTHONPERFSUPPORT=1"),
+        ([base_python("2.7"), *wait], "older than 3.6"),
+        ([base_python("3.12"), *wait], "PYTHONPERFSUPPORT=1"),
     ]
     for command, said in cases:
         process = lab.start(*command)
@@ -341,7 +343,7 @@ def test_a_refused_ptrace_is_explained(lab):
 
 
 def test_the_example_can_be_attached_to(lab):
-    service = lab.start(bare("conda"), ROOT / "examples/service.py")
+    service = lab.start(base_python("conda"), ROOT / "examples/service.py")
     service.read_line()
     switch(lab, "attach", service)
     wait_until(lambda: b"py::Cart.total:" in map_path(service.pid).read_bytes(), "a name")

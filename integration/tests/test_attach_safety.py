@@ -13,7 +13,7 @@ from support.command import perftramp, with_own_tmp
 from support.install import PROGRAMS, compiled, need
 from support.lab import map_path, wait_until
 from support.matrix import INTERPRETERS
-from support.preload import bare, libpython, library
+from support.preload import base_python, libpython, library
 
 MAILBOX = 0x6A5C_0E7F_0000
 #: The stub's first instructions: sub rsp, 2688; and rsp, -64.
@@ -48,7 +48,7 @@ def stress_cases():
 @pytest.mark.parametrize("state, version, threads, cycles", list(stress_cases()))
 def test_attaching_changes_nothing_in_this_state(lab, state, version, threads, cycles):
     loops = compiled(PROGRAMS / "native_loops.c", version)
-    process = lab.start(bare(version), PROGRAMS / "attach_states.py", state, loops, threads)
+    process = lab.start(base_python(version), PROGRAMS / "attach_states.py", state, loops, threads)
     process.read_line()
     for cycle in range(cycles):
         env = {"PERFTRAMP_MODE": ["mixed", "deep", "flat"][cycle % 3]}
@@ -70,7 +70,7 @@ def test_attaching_while_the_interpreter_starts_or_shuts_down(lab, version, runs
     """The attaches start a little later each time, and so cover the whole of a short life."""
     successes = 0
     for run in range(runs):
-        process = lab.start(bare(version), PROGRAMS / "short_lived.py", threads)
+        process = lab.start(base_python(version), PROGRAMS / "short_lived.py", threads)
         time.sleep(run % 30 * 0.002)
         while process.poll() is None:
             successes += "are on" in switch(lab, "attach", process, "--timeout", 1, status=None)
@@ -82,7 +82,7 @@ def test_attaching_while_the_interpreter_starts_or_shuts_down(lab, version, runs
 
 @pytest.mark.parametrize("threads", [0, 1])
 def test_a_write_that_is_blocked_on_a_full_pipe_is_never_interrupted(lab, threads):
-    process = lab.start(bare("3.9"), "-u", PROGRAMS / "targets.py", "long-write", threads)
+    process = lab.start(base_python("3.9"), "-u", PROGRAMS / "targets.py", "long-write", threads)
     writing = Path(f"/proc/{process.pid}/syscall")
     wait_until(lambda: writing.read_text().startswith("1 0x1 "), "the write")
     said = switch(lab, "attach", process, "--timeout", 1, status=0 if threads else 1)
@@ -106,7 +106,7 @@ def in_container(lab, *noexec):
     ]
     as_user = 'exec setpriv --reuid=54321 --regid=54321 --clear-groups "$@"'
     script = " && ".join([*mounts, as_user])
-    program = [bare("debian"), "-I", "-c", (PROGRAMS / "targets.py").read_text(), "busy"]
+    program = [base_python("debian"), "-I", "-c", (PROGRAMS / "targets.py").read_text(), "busy"]
     process = lab.start(*with_own_tmp(script), *program, env={"PERFTRAMP_DIR": None})
     process.read_line()
     return process

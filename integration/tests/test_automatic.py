@@ -12,11 +12,11 @@ from support.install import PROGRAMS, need, python_with_wheel
 from support.lab import JITDUMP, MAP, Setup
 from support.matrix import BUILTIN_SUPPORT, INTERPRETERS, PERF_BUILDS
 from support.perf import CPU_CLOCK, Perf, assert_nearly_all
-from support.preload import bare
+from support.preload import base_python
 
 PROGRAM = PROGRAMS / "automatic.py"
-BUILDS_OF_PYTHON = [*INTERPRETERS, "frame-pointers", "debug"]
-OFTEN = ("-e", "cpu-clock", "-F", "9999")
+PYTHON_BUILDS = [*INTERPRETERS, "frame-pointers", "debug"]
+HIGH_RATE = ("-e", "cpu-clock", "-F", "9999")
 #: The threads of `flat.py ratio`, each named after the function that is running.
 WORKERS = {"one", "three", "six"}
 
@@ -43,7 +43,7 @@ def builds_and_flags():
     """The default suite runs each interpreter without options, except for those listed here."""
     default_flags = dict.fromkeys(["3.7", "3.9", "3.11", "conda", "debug"], ["-g"])
     default_flags["frame-pointers"] = ["", "-g"]
-    for build in BUILDS_OF_PYTHON:
+    for build in PYTHON_BUILDS:
         for flags in ["", "-g"]:
             is_default = flags in default_flags.get(build, [""])
             yield pytest.param(build, flags, marks=[] if is_default else [pytest.mark.long])
@@ -53,7 +53,9 @@ def builds_and_flags():
 def test_the_switch_alone_names_the_evaluators_samples(
     perf, python, version, flags, record_property
 ):
-    done = perf.record(with_flags(flags), python, PROGRAMS / "flat.py", "ratio", 0.3, event=OFTEN)
+    done = perf.record(
+        with_flags(flags), python, PROGRAMS / "flat.py", "ratio", 0.3, event=HIGH_RATE
+    )
     share = share_with_the_right_name(perf)
     record_property("share", share)
     assert share >= 0.9
@@ -68,12 +70,12 @@ def test_perf_is_found_behind_other_programs(lab, perf, between):
     variables = [f"PERFTRAMP_DIR={lab.files}", "PYTHONPERFSUPPORT=1"]
     start = {
         "shell": ["sh", "-c", '"$@"; true', "sh"],
-        "launcher": [bare("3.11"), "-c", launch, "timeout", "100"],
+        "launcher": [base_python("3.11"), "-c", launch, "timeout", "100"],
         "sudo": ["sudo", *variables],
     }[between]
     if between == "sudo":
         need(shutil.which("sudo") and os.geteuid() == 0, "root, to record through sudo")
-    perf.record(with_flags(""), *start, python, PROGRAMS / "flat.py", "ratio", 0.2, event=OFTEN)
+    perf.record(with_flags(""), *start, python, PROGRAMS / "flat.py", "ratio", 0.2, event=HIGH_RATE)
     assert share_with_the_right_name(perf) >= 0.9
 
 
@@ -182,7 +184,7 @@ def test_the_advised_command_gives_callers(lab, perf, start, flags, check, cost)
     assert cost in done.warnings[0] and advised_command(done).count("sudo ") == ("sudo" in start)
     again = lab.run("sh", "-c", advised_command(done))
     assert again.result[0] == "deep" and again.warnings == []
-    samples = perf.busy()
+    samples = perf.busy_samples()
     lab.pids.update(it.pid for it in samples)
     assert_nearly_all([it.chain[-2:] for it in samples], ["busy", "leaf"])
 
@@ -196,7 +198,7 @@ def test_a_jitdump_without_callers_gets_advice_that_works(lab, perf, python, fla
     assert done.result[0] == "mixed" and "perf inject" in done.warnings[0]
     assert lab.run("sh", "-c", advised_command(done)).warnings == []
     lab.run(perf.program, "inject", "--jit", "-i", "1.data", "-o", perf.data)
-    assert_nearly_all([it.chain[-2:] for it in perf.busy()], ["busy", "leaf"])
+    assert_nearly_all([it.chain[-2:] for it in perf.busy_samples()], ["busy", "leaf"])
 
 
 @pytest.mark.parametrize("version", ["3.9"])

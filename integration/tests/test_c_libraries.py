@@ -7,9 +7,9 @@ import shutil
 import pytest
 from support.command import perftramp
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS, check, need, provisioned
+from support.install import PROGRAMS, need, provisioned, run_tool
 from support.lab import MAP
-from support.preload import bare, library
+from support.preload import base_python, library
 
 GREETING = PROGRAMS / "greeting.c"
 #: The parts of glibc that every CPython loads.
@@ -17,21 +17,21 @@ GLIBC = {"ld-linux-x86-64.so.2", "libc.so.6", "libdl.so.2", "libm.so.6", "libpth
 
 
 def test_the_library_needs_only_what_the_interpreter_does():
-    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", check(["readelf", "--dynamic", library()]))
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", run_tool(["readelf", "--dynamic", library()]))
     assert "libc.so.6" in needed and set(needed) <= GLIBC
-    assert "_Unwind_" not in check(["nm", "--dynamic", library()])
+    assert "_Unwind_" not in run_tool(["nm", "--dynamic", library()])
 
 
 def test_the_small_preload_asks_nothing_of_the_loader():
     preload = library().with_name("_preload.so")
-    assert not re.findall("NEEDED|VERNEED|TLS", check(["readelf", "-dl", preload]))
-    symbols = check(["nm", "--dynamic", preload]).splitlines()
+    assert not re.findall("NEEDED|VERNEED|TLS", run_tool(["readelf", "-dl", preload]))
+    symbols = run_tool(["nm", "--dynamic", preload]).splitlines()
     assert {line.split()[-2] for line in symbols} == {"w"}, "all are weak and undefined"
 
 
 def with_musl(lab, *flags):
     need(shutil.which("musl-gcc"), "musl-tools, which scripts/provision installs")
-    check(["musl-gcc", GREETING, "-o", lab.folder / "with-musl", *flags])
+    run_tool(["musl-gcc", GREETING, "-o", lab.folder / "with-musl", *flags])
     return lab.folder / "with-musl"
 
 
@@ -40,7 +40,7 @@ def with_old_glibc(lab, *flags):
     link = [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64"]
     link += [f"-Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2"]
     link += [f"-Wl,--disable-new-dtags,-rpath,{root}/lib64", "-Wl,--no-as-needed", "-ldl"]
-    check(["gcc", GREETING, "-o", program, *link, *flags])
+    run_tool(["gcc", GREETING, "-o", program, *link, *flags])
     return program
 
 
@@ -56,7 +56,7 @@ def with_old_glibc(lab, *flags):
 def test_descendants_with_musl_or_an_old_glibc_run_unchanged(lab, subcommand):
     programs = [shlex.quote(str(build(lab))) for build in [with_musl, with_old_glibc]]
     script = "".join(f"{program} 2>&1; echo $?; " for program in programs)
-    busy = [bare("3.9"), "-S", PROGRAMS / "plugin.py"]
+    busy = [base_python("3.9"), "-S", PROGRAMS / "plugin.py"]
     done = lab.run(perftramp(), *subcommand, "--", "sh", "-c", f'{script} "$@"', "sh", *busy)
     assert done.out.startswith("hello\n7\nhello\n7\n"), done.out
 
@@ -64,8 +64,8 @@ def test_descendants_with_musl_or_an_old_glibc_run_unchanged(lab, subcommand):
 def test_a_python_that_a_musl_program_starts_is_named(lab):
     launcher = lab.folder / "launcher"
     need(shutil.which("musl-gcc"), "musl-tools, which scripts/provision installs")
-    check(["musl-gcc", PROGRAMS / "launcher.c", "-o", launcher])
-    done = lab.run(perftramp(), "run", launcher, bare("3.9"), "-S", PROGRAMS / "plugin.py")
+    run_tool(["musl-gcc", PROGRAMS / "launcher.c", "-o", launcher])
+    done = lab.run(perftramp(), "run", launcher, base_python("3.9"), "-S", PROGRAMS / "plugin.py")
     assert "leaf" in qualnames(names_in_output(lab, MAP, done.pid)) and done.err == ""
 
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, ROOT, check, need
+from support.install import PROGRAMS, ROOT, need, run_tool
 from support.matrix import INTERPRETERS, by_default
-from support.preload import bare
+from support.preload import base_python
 
 LAYERS = ROOT / "examples/layers.py"
 ROW = re.compile(r" *([\d,]+) +([*>]) +(.*?)(?: \(([\d,]+)x\))?(?: \[[^][]*\])?")
@@ -71,7 +71,7 @@ def test_python_calls_are_edges_with_exact_counts(lab, version):
     script = lab.folder / "(1) it's 100%.py"
     shutil.copy(LAYERS, script)
     (lab.folder / "50%p").mkdir()
-    profile = Profile(lab, bare(version), "-S", script, env={"TMPDIR": lab.folder / "50%p"})
+    profile = Profile(lab, base_python(version), "-S", script, env={"TMPDIR": lab.folder / "50%p"})
     check_layers(profile)
     first_line = LAYERS.read_text().splitlines().index("def b() -> None:") + 1
     assert f"{script.name}:py::b:{script}" in profile.text
@@ -82,7 +82,7 @@ def test_python_calls_are_edges_with_exact_counts(lab, version):
 def test_a_stripped_interpreter_gives_the_same_edges(lab):
     stripped = lab.folder / "python"
     sections = ["--remove-section=.gnu_debuglink", "--remove-section=.note.gnu.build-id"]
-    check(["objcopy", "--strip-all", *sections, bare("debian"), stripped])
+    run_tool(["objcopy", "--strip-all", *sections, base_python("debian"), stripped])
     profile = Profile(lab, stripped, "-S", LAYERS, env={"PYTHONHOME": "/usr"})
     assert any(name.startswith("0x") for name in profile.reached_from("c"))
     edges = [("<module>", "a"), ("a", "b"), ("b", "c")]
@@ -92,7 +92,7 @@ def test_a_stripped_interpreter_gives_the_same_edges(lab):
 
 @pytest.mark.parametrize("version", ["3.6", pytest.param("3.11", marks=pytest.mark.long)])
 def test_forks_threads_and_new_interpreters_count_once(lab, version):
-    profile = Profile(lab, bare(version), "-S", PROGRAMS / "counted.py", status=3)
+    profile = Profile(lab, base_python(version), "-S", PROGRAMS / "counted.py", status=3)
     callers = {caller: count for (caller, name), count in profile.calls.items() if name == "leaf"}
     assert callers == {"before_fork": 7, "in_child": 11, "in_parent": 13, "in_thread": 1500}
     ((bridge, count),) = [
@@ -119,7 +119,7 @@ def test_failures_are_explained_and_leave_an_earlier_profile(lab):
 
 
 def test_a_child_whose_exec_fails_does_not_count_its_parent_again(lab):
-    profile = Profile(lab, bare("3.11"), "-S", PROGRAMS / "failed_exec.py")
+    profile = Profile(lab, base_python("3.11"), "-S", PROGRAMS / "failed_exec.py")
     assert profile.calls["<module>", "counted"] == 4 * 5
 
 
@@ -127,5 +127,7 @@ def test_a_command_that_fails_at_once_leaves_an_earlier_profile(lab):
     need(shutil.which("valgrind"), "valgrind")
     earlier = lab.folder / "callgrind.out"
     earlier.write_text("earlier")
-    done = lab.run(perftramp(), "callgrind", "--", bare("3.9"), "-S", "mistyped.py", status=2)
+    done = lab.run(
+        perftramp(), "callgrind", "--", base_python("3.9"), "-S", "mistyped.py", status=2
+    )
     assert earlier.read_text() == "earlier" and "callgrind.out was not replaced" in done.err

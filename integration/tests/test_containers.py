@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.install import PROGRAMS, check, need, python_with_wheel
+from support.install import PROGRAMS, need, python_with_wheel, run_tool
 from support.lab import DEEP, MAP, NO_IMAGE, map_path
 from support.perf import assert_nearly_all
 
@@ -22,7 +22,7 @@ def record(lab, perf, python, setup, volume=False):
         command.append(PROGRAMS / "isolated.sh")
     container = lab.start(*command, python, PROGRAMS / "server.py", env=setup.env)
     assert container.read_line() == "1"
-    pid = int(check(["pgrep", "-P", str(container.pid)]))
+    pid = int(run_tool(["pgrep", "-P", str(container.pid)]))
     lab.pids.update([pid, 1])
     with perf.attached(setup, pid):
         container.write_line("inside")
@@ -32,19 +32,19 @@ def record(lab, perf, python, setup, volume=False):
 
 def test_names_show_while_it_lives(lab, perf, python, setup):
     record(lab, perf, python, setup)
-    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
 
 
 @pytest.mark.parametrize("setup", [MAP, DEEP])
 def test_images_on_a_volume_name_it_after_exit(lab, perf, python, setup):
     container, _ = record(lab, perf, python, setup, volume=True)
     container.finish()
-    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
 
 
 def test_a_map_that_is_copied_out_names_it_after_exit(lab, perf):
     container, pid = record(lab, perf, python_with_wheel("frame-pointers"), NO_IMAGE, volume=True)
-    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
     shutil.copy(Path(f"/proc/{pid}/root/tmp/perf-1.map"), map_path(pid))
     container.finish()
-    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)

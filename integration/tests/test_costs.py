@@ -1,16 +1,16 @@
 """What names cost, in instructions. docs/performance.md has the figures."""
 
 import pytest
-from support.callgrind import LARGEST_SHARE, MOST_ADDED, baselines, per_call, start_up
+from support.callgrind import MAX_ADDED, MAX_SHARE, baselines, per_call, start_up
 from support.install import python_without_wheel
 from support.matrix import by_default
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.11"))
 def test_a_call_costs_little_with_names_on_and_nothing_afterwards(lab, version, record_property):
-    cost = per_call(lab, version, [*baselines(version), *MOST_ADDED, "deactivated"])
+    cost = per_call(lab, version, [*baselines(version), *MAX_ADDED, "deactivated"])
     record_property("instructions", cost)
-    for mode, most in MOST_ADDED.items():
+    for mode, most in MAX_ADDED.items():
         # A trampoline alone has five instructions: fewer means that the calls were not named.
         assert 5 <= cost[mode] - cost[baselines(version)[-1]] <= most, mode
     assert round(cost["deactivated"] - cost["off"]) == 0
@@ -18,7 +18,7 @@ def test_a_call_costs_little_with_names_on_and_nothing_afterwards(lab, version, 
 
 def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
     ours, theirs = (per_call(lab, version, ["off", "mixed"]) for version in ["3.11", "3.12"])
-    assert ours["mixed"] - ours["off"] <= LARGEST_SHARE * (theirs["mixed"] - theirs["off"])
+    assert ours["mixed"] - ours["off"] <= MAX_SHARE * (theirs["mixed"] - theirs["off"])
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.11"))

@@ -35,7 +35,7 @@ def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, re
     event = ("-e", "cpu-clock", "-F", "499")
     expected = [*perf.record(LINES, python, DESCENT, depth, event=event).result, LEAF]
     assert depth <= len(expected) <= depth + 1
-    samples = perf.busy(*(["--max-stack", "1000"] if depth == 900 else []))
+    samples = perf.busy_samples(*(["--max-stack", "1000"] if depth == 900 else []))
     record_property("share", assert_nearly_all([places(it) for it in samples], expected))
     below = ["".join(it.frames[len(expected) :]) for it in samples]
     assert_nearly_all([it.startswith("_PyEval_EvalFrameDefault") for it in below], True)
@@ -43,9 +43,9 @@ def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, re
 
 @pytest.mark.parametrize("how", ["late", "fork"])
 def test_frames_from_before_activation_or_a_fork_are_callers_too(perf, python, how):
-    env = {LINES.switch: None} if how == "late" else {}
+    env = {LINES.variable: None} if how == "late" else {}
     expected = [*perf.record(LINES, python, DESCENT, 60, how, env=env).result, LEAF]
-    assert_nearly_all([places(it) for it in perf.busy()], expected)
+    assert_nearly_all([places(it) for it in perf.busy_samples()], expected)
 
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
@@ -111,7 +111,7 @@ def test_past_the_limit_new_paths_end_in_one_marker_and_known_ones_stay_whole(pe
     )
     (warning,) = done.warnings
     assert "PERFTRAMP_MAX_NODES" in warning
-    samples = perf.busy()
+    samples = perf.busy_samples()
     part = len(samples) * 2 // 5
     assert_nearly_all([it.frames[:2] for it in samples[:part]], [MARKER, f"py::leaf:{LEAF[1]}"])
     assert_nearly_all([it.chain for it in samples[-part:]], ["<module>", "known", "leaf"])
@@ -129,7 +129,8 @@ def test_frame_pointers_still_give_the_true_stack(perf):
     setup = Setup("deep-fp", settings=DEEP.settings, record=FRAME_POINTERS.record)
     perf.record(setup, python_with_wheel("frame-pointers"), PROGRAMS / "chain.py")
     found = [
-        (it.chain[:3], "builtin_sum" in it.frames, "Py_RunMain" in it.frames) for it in perf.busy()
+        (it.chain[:3], "builtin_sum" in it.frames, "Py_RunMain" in it.frames)
+        for it in perf.busy_samples()
     ]
     assert_nearly_all(found, (["<module>", "Cart.total", "Cart.prices"], True, True))
 

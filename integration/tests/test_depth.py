@@ -47,7 +47,7 @@ def run(lab, version, setup, options):
 def test_work_3000_calls_deep_has_its_name_and_every_caller(perf, python, options):
     event = ("-e", "cpu-clock", "-F", "299")
     perf.record(DEEP, python, DEPTHS, "work", 3000, event=event, **options)
-    found = [it.chain for it in perf.busy("--max-stack", "4000")]
+    found = [it.chain for it in perf.busy_samples("--max-stack", "4000")]
     expected = ["<module>", "run_named", "work", *["descend"] * 3000, "work.<locals>.<lambda>"]
     assert_nearly_all([it == [*expected, "leaf"] for it in found], True, at_least=15)
 
@@ -56,14 +56,14 @@ def test_frame_pointers_lead_from_the_extra_stack_to_the_threads_own(perf, optio
     python = python_with_wheel("frame-pointers")
     perf.record(FRAME_POINTERS, python, DEPTHS, "work_in_tiny_thread", **options)
     assert_nearly_all(
-        [it.chain[-22:] for it in perf.busy()], ["Thread.run", *["descend"] * 20, "leaf"]
+        [it.chain[-22:] for it in perf.busy_samples()], ["Thread.run", *["descend"] * 20, "leaf"]
     )
 
 
 def test_frame_pointers_show_the_marker(perf, options):
     python, checker = python_with_wheel("frame-pointers"), library("stack_checker.c")
     perf.record(FRAME_POINTERS, python, DEPTHS, "work_in_tiny_thread", checker, **options)
-    found = [it.chain[-2:] for it in perf.busy()]
+    found = [it.chain[-2:] for it in perf.busy_samples()]
     assert_nearly_all(found, ["descend", "<calls with no extra stack>"])
 
 
@@ -74,7 +74,7 @@ def test_other_threads_keep_their_names_while_one_waits_deep_in_a_small_stack(
 ):
     perf.record(setup, python, DEPTHS, "work_beside_a_waiting_thread", **options)
     expected = ["<module>", "run_named", "work_beside_a_waiting_thread", "leaf"]
-    assert_nearly_all([it.chain for it in perf.busy()], expected)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], expected)
 
 
 @both_kinds_of_version

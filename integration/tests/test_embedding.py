@@ -11,16 +11,16 @@ from support.formats import read_folded, weight_under
 from support.install import (
     PROGRAMS,
     ROOT,
-    check,
     compiled,
     need,
     python_with_wheel,
     python_without_wheel,
+    run_tool,
 )
 from support.lab import MAP, map_path
 from support.matrix import BUILTIN_SUPPORT, INTERPRETERS, SUPPORTED_RANGE
 from support.perf import CPU_CLOCK, assert_nearly_all
-from support.preload import bare, libpython, library, linked, plain_c
+from support.preload import base_python, compile_c_program, libpython, library, linked_host
 
 PLUGIN = PROGRAMS / "plugin.py"
 CHAIN = ["<module>", "Tool.apply", "leaf"]
@@ -41,7 +41,7 @@ def test_a_hosts_own_frames_stand_above_the_python_ones(lab, perf, version):
     perf.data = lab.folder / "perf.data"
     record = [perf.program, "record", "--no-bpf-event", "-N", *CPU_CLOCK, *MAP.record]
     run(lab, *record, "-o", perf.data, "--", host, PLUGIN)
-    samples = perf.busy()
+    samples = perf.busy_samples()
     lab.pids.update(it.pid for it in samples)
     above = [it.frames[: it.frames.index(it.python[0])] if it.python else [] for it in samples]
     assert_nearly_all([it.chain for it in samples], CHAIN)
@@ -68,31 +68,33 @@ def test_names_come_back_after_a_restart(lab, version):
 @pytest.mark.parametrize("scope", ["global", "local", "deep"])
 @pytest.mark.parametrize("version", ["3.6", "3.11"])
 def test_a_libpython_that_is_loaded_late_is_named(lab, version, scope):
-    host = plain_c(lab, PROGRAMS / "late_host.c", "-ldl")
+    host = compile_c_program(lab, PROGRAMS / "late_host.c", "-ldl")
     assert names(lab, run(lab, host, libpython(version), scope, PLUGIN)) >= set(CHAIN)
 
 
 @pytest.mark.parametrize("version", [*INTERPRETERS, *BUILTIN_SUPPORT])
 def test_isolated_interpreters_are_named(lab, version):
-    assert names(lab, run(lab, bare(version), "-I", "-S", PLUGIN)) >= set(CHAIN)
+    assert names(lab, run(lab, base_python(version), "-I", "-S", PLUGIN)) >= set(CHAIN)
 
 
 def test_the_plain_preload_takes_the_usual_settings_and_reaches_children(lab, perf, setup):
-    shell = ["sh", "-c", '"$@" & wait', "sh", bare("debian"), "-S", PLUGIN]
+    shell = ["sh", "-c", '"$@" & wait', "sh", base_python("debian"), "-S", PLUGIN]
     perf.record(setup, "env", f"LD_PRELOAD={library()}", *shell)
-    samples = perf.busy()
+    samples = perf.busy_samples()
     lab.pids.update(it.pid for it in samples)
     assert_nearly_all([it.chain for it in samples], CHAIN)
 
 
 def test_without_a_switch_the_preload_does_nothing(lab):
-    done = lab.run(bare("3.9"), PLUGIN, env={"LD_PRELOAD": library(), "PYTHONPERFSUPPORT": "0"})
-    assert not lab.has_made(map_path(done.pid))
+    done = lab.run(
+        base_python("3.9"), PLUGIN, env={"LD_PRELOAD": library(), "PYTHONPERFSUPPORT": "0"}
+    )
+    assert not lab.has_written(map_path(done.pid))
 
 
 def test_a_forked_child_that_calls_nothing_and_has_no_image_gets_its_own_map(lab):
     code = "import os\nif os.fork() == 0: os.write(1, b'%d' % os.getpid()); os._exit(0)\nos.wait()"
-    child = int(run(lab, bare("3.8"), "-c", code, env={"PERFTRAMP_IMAGE": "0"}).out)
+    child = int(run(lab, base_python("3.8"), "-c", code, env={"PERFTRAMP_IMAGE": "0"}).out)
     lab.pids.add(child)
     assert "py::<module>:<string>" in names_in_output(lab, MAP, child)
 
@@ -102,16 +104,16 @@ def test_a_program_without_python_runs_unchanged(lab):
     script = "ls /proc/$$/fd; grep -E '^(Threads|SigCgt|SigIgn)' /proc/$$/status; cat; exit 7"
     plain, done = lab.run("sh", "-c", script, status=7), run(lab, "sh", "-c", script, status=7)
     assert (done.out, done.err) == (plain.out, "")
-    assert not lab.has_made(map_path(done.pid)) and not any(lab.files.iterdir())
+    assert not lab.has_written(map_path(done.pid)) and not any(lab.files.iterdir())
 
 
 def test_a_program_with_address_sanitizer_still_starts(lab):
     (lab.folder / "empty.c").write_text("int main(void) { return 0; }")
-    assert run(lab, plain_c(lab, lab.folder / "empty.c", "-fsanitize=address")).err == ""
+    assert run(lab, compile_c_program(lab, lab.folder / "empty.c", "-fsanitize=address")).err == ""
 
 
 def test_an_old_interpreter_runs_on_with_one_line(lab):
-    done = run(lab, bare("2.7"), "-c", "print(6 * 7)")
+    done = run(lab, base_python("2.7"), "-c", "print(6 * 7)")
     assert done.out == "42\n"
     assert re.fullmatch(
         rf"perftramp: this is Python 2\.7.*{re.escape(SUPPORTED_RANGE)}.*\n", done.err
@@ -120,12 +122,12 @@ def test_an_old_interpreter_runs_on_with_one_line(lab):
 
 def test_a_privileged_host_ignores_the_switch(lab):
     need(os.geteuid() == 0, "root, to make a setgid program")
-    host = shutil.copy(linked(ROOT / "examples/embedding/host.c", "3.9"), lab.folder)
+    host = shutil.copy(linked_host(ROOT / "examples/embedding/host.c", "3.9"), lab.folder)
     assert names(lab, lab.run(host, PLUGIN, env=MAP.env)) >= set(CHAIN)
     os.chown(host, 0, 12345)
     os.chmod(host, 0o2755)
     need(not os.statvfs(host).f_flag & os.ST_NOSUID, "a folder that allows setgid")
-    assert not lab.has_made(map_path(lab.run(host, PLUGIN, env=MAP.env).pid))
+    assert not lab.has_written(map_path(lab.run(host, PLUGIN, env=MAP.env).pid))
 
 
 @pytest.mark.parametrize("version", ["3.6", "debian"])
@@ -154,10 +156,10 @@ def test_run_says_what_is_missing(lab):
 
 
 def test_a_linked_host_names_python_and_its_own_code(lab, perf):
-    perf.record(MAP, linked(ROOT / "examples/embedding/linked.c", "3.9"), PLUGIN, env=OFF)
+    perf.record(MAP, linked_host(ROOT / "examples/embedding/linked.c", "3.9"), PLUGIN, env=OFF)
     samples = perf.samples()
     lab.pids.update(it.pid for it in samples)
-    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
     assert sum(it.frames[-1:] == ["generated::count_down"] for it in samples) >= 20
 
 
@@ -166,7 +168,7 @@ def test_the_c_api_works_and_explains_misuse(lab, version):
     code = ["sh", "-c", 'echo "1000 10 stale" >/tmp/perf-$$.map; exec "$0"']
     (lab.folder / "sitecustomize.py").write_text("import _perftramp_boot")
     env = {"PYTHONPATH": f"{lab.folder}:{packages}"}
-    done = lab.run(*code, linked(PROGRAMS / "c_api.c", version), env=env)
+    done = lab.run(*code, linked_host(PROGRAMS / "c_api.c", version), env=env)
     rows = [line.split("|") for line in done.out.splitlines()]
     results = {label: int(result) for label, result, _ in rows}
     failures = {
@@ -190,7 +192,7 @@ def test_the_c_api_works_and_explains_misuse(lab, version):
 
 
 def test_the_library_exports_only_its_entry_points():
-    symbols = check(["nm", "--dynamic", "--defined-only", "--format=just-symbols", library()])
+    symbols = run_tool(["nm", "--dynamic", "--defined-only", "--format=just-symbols", library()])
     declared = re.findall(
         r"^\w.*?(perftramp_\w+)\(", library().with_name("perftramp.h").read_text(), re.M
     )

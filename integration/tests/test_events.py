@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 from support.command import perftramp
 from support.formats import functions, read_folded
-from support.install import ROOT, check, need
-from support.preload import bare
+from support.install import ROOT, need, run_tool
+from support.preload import base_python
 
 JOURNAL = ROOT / "examples/events/journal.py"
 HANDLER = ROOT / "examples/events/backtraces.py"
@@ -39,9 +39,9 @@ def event(request, lab, perf, tracing):
     if request.param != "uprobe":
         yield request.param, {}
         return
-    libc = re.search(r"=> (\S+/libc\.so\.6)", check(["ldd", "/bin/sh"]))[1]
+    libc = re.search(r"=> (\S+/libc\.so\.6)", run_tool(["ldd", "/bin/sh"]))[1]
     (lab.folder / "lib").mkdir()
-    check(["cp", libc, lab.folder / "lib"])
+    run_tool(["cp", libc, lab.folder / "lib"])
     name = f"perftramp_test:getenv_{os.getpid()}"
     lab.run(*tracing, perf.program, "probe", "-x", "lib/libc.so.6", "--add", f"{name}=getenv")
     yield name, {"LD_LIBRARY_PATH": lab.folder / "lib"}
@@ -60,10 +60,11 @@ def test_the_handler_prints_each_events_mixed_backtrace(lab, perf, tracing, vers
     name, env = event
     record = ["record", "--no-bpf-event", "-N", "-m", "32M", "-c", "1", "--call-graph", "dwarf"]
     record = [perftramp(), "run", "--", perf.program, *record, "-o", "perf.data", "-e", name]
-    lab.run(*tracing, *record, "--", bare(version), "-S", JOURNAL, env=env)
+    lab.run(*tracing, *record, "--", base_python(version), "-S", JOURNAL, env=env)
     lab.pids.update(int(it.name.split("-")[1]) for it in lab.files.iterdir())
     need(
-        "libpython: [ on" in check([perf.program, "version", "--build-options"]), "perf with Python"
+        "libpython: [ on" in run_tool([perf.program, "version", "--build-options"]),
+        "perf with Python",
     )
     text = lab.run(perf.program, "script", "-i", "perf.data", "-s", HANDLER).out
     found = Counter()
@@ -80,7 +81,7 @@ def test_record_counts_by_event(lab, tracing, event, kind):
     name, env = event
     record = [perftramp(), "record", "--event", name, "-o", "out.folded"]
     record += ["--perf-arg=-c1"] if kind == "page-faults" else []
-    done = lab.run(*tracing, *record, "--", bare("3.9"), "-BS", JOURNAL, env=env)
+    done = lab.run(*tracing, *record, "--", base_python("3.9"), "-BS", JOURNAL, env=env)
     found = Counter()
     for stack, count in read_folded(lab.folder / "out.folded").items():
         python = functions(frame for frame in stack if JOURNAL.name in frame)

@@ -4,8 +4,8 @@ import re
 import stat
 
 import pytest
-from support.files import names_in_images, read_dump, read_map
-from support.install import PROGRAMS, WORK, check
+from support.files import names_in_images, read_jitdump, read_map
+from support.install import PROGRAMS, WORK, run_tool
 from support.lab import JITDUMP, MAP, map_path
 from support.matrix import INTERPRETERS
 
@@ -16,18 +16,20 @@ CHAIN = PROGRAMS / "chain.py"
 def test_the_offset_table_agrees_with_the_headers(lab, python):
     table = lab.run(python, PROGRAMS / "api.py", "layout").result
     (lab.folder / "fields.h").write_text("".join(f"FIELD({field})\n" for field in table))
-    include = check(
+    include = run_tool(
         [python, "-c", "import sysconfig; print(sysconfig.get_config_var('INCLUDEPY'))"]
     )
     program = lab.folder / "layout"
-    check(["gcc", f"-I{include.strip()}", f"-I{lab.folder}", PROGRAMS / "layout.c", "-o", program])
+    run_tool(
+        ["gcc", f"-I{include.strip()}", f"-I{lab.folder}", PROGRAMS / "layout.c", "-o", program]
+    )
     assert len(table) > 15
-    assert dict(zip(table, map(int, check([program]).split()))) == table
+    assert dict(zip(table, map(int, run_tool([program]).split()))) == table
 
 
 def test_linux_perf_data_reads_the_dump(lab, python):
     done = lab.run(python, CHAIN, env=JITDUMP.env)
-    dump = read_dump(lab.files / f"jit-{done.pid}.dump")
+    dump = read_jitdump(lab.files / f"jit-{done.pid}.dump")
     functions = dump["functions"]
     assert {dump["pid"], *(it["pid"] for it in functions)} == {done.pid}
     assert all(it["unwinds"] for it in functions)
@@ -53,7 +55,7 @@ def test_images_grow_and_hold_the_names_of_the_map(lab, python):
 def test_files_are_private_and_no_page_is_both_writable_and_executable(lab, python, setup):
     server = lab.start(python, PROGRAMS / "server.py", env=setup.env, umask=0)
     server.read_line()
-    for path in [*lab.files.iterdir(), *([] if setup.uses_dump else [map_path(server.pid)])]:
+    for path in [*lab.files.iterdir(), *([] if setup.uses_jitdump else [map_path(server.pid)])]:
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
     executable, writable = set(), set()
     with open(f"/proc/{server.pid}/maps") as maps:
@@ -70,10 +72,10 @@ def test_files_are_private_and_no_page_is_both_writable_and_executable(lab, pyth
 @pytest.mark.parametrize("version", ["3.11"])
 def test_the_library_is_not_linked_to_libpython_and_suits_perf(python):
     (library,) = (WORK / "envs/3.11").glob("lib/*/site-packages/perftramp/_native.so")
-    assert "python" not in check(["readelf", "--dynamic", library])
-    assert not re.search(r" U _?Py", check(["nm", "--dynamic", library]))
+    assert "python" not in run_tool(["readelf", "--dynamic", library])
+    assert not re.search(r" U _?Py", run_tool(["nm", "--dynamic", library]))
     # perf's libdw unwinder assumes that code lies at its file offset.
     ((offset, address),) = re.findall(
-        r"LOAD +(\w+) (\w+) .* R E", check(["readelf", "-lW", library])
+        r"LOAD +(\w+) (\w+) .* R E", run_tool(["readelf", "-lW", library])
     )
     assert int(offset, 16) == int(address, 16)

@@ -6,17 +6,17 @@ from collections import Counter
 
 import pytest
 from support import disassembly
-from support.files import copies_in_map, names_in_images, qualnames
+from support.files import evaluator_copies, names_in_images, qualnames
 from support.install import PROGRAMS, python_with_wheel
 from support.lab import FLAT, JITDUMP, Setup
 from support.matrix import INTERPRETERS, PERF_BUILDS, by_default
-from support.perf import BUSY, Perf
+from support.perf import BUSY_THREAD, Perf
 
 PROGRAM = PROGRAMS / "flat.py"
 PLAIN = Setup("plain", settings=FLAT.settings, record=())
-OFTEN = ("-e", "cpu-clock", "-F", "9999")
+HIGH_RATE = ("-e", "cpu-clock", "-F", "9999")
 #: Shared and static, position-independent or not, stripped or not, with and without cold parts.
-BUILDS_OF_PYTHON = [*INTERPRETERS, "frame-pointers"]
+PYTHON_BUILDS = [*INTERPRETERS, "frame-pointers"]
 
 
 def evaluating(perf):
@@ -34,13 +34,13 @@ def assert_named(names, expected):
     assert len(names) > 100 and names.count(expected) >= 0.9 * len(names), Counter(names)
 
 
-@pytest.mark.parametrize("version", BUILDS_OF_PYTHON)
+@pytest.mark.parametrize("version", PYTHON_BUILDS)
 def test_three_functions_get_their_shares(perf, python, record_property):
     """Over several processes: in the odd one, with copies or without, the processor runs one of
     the three markedly slower throughout."""
     expected, samples = {"one": 0.1, "three": 0.3, "six": 0.6}, []
     for _ in range(4):
-        assert perf.record(PLAIN, python, PROGRAM, "ratio", 0.5, event=OFTEN).warnings == []
+        assert perf.record(PLAIN, python, PROGRAM, "ratio", 0.5, event=HIGH_RATE).warnings == []
         samples += [(thread, name) for thread, name in evaluating(perf) if thread in expected]
     right = Counter(name for thread, name in samples if thread == name)
     shares = {name: count / right.total() for name, count in right.items()}
@@ -55,8 +55,8 @@ def test_three_functions_get_their_shares(perf, python, record_property):
 @pytest.mark.parametrize("image", ["1", "0"])
 def test_perf_report_starts_with_the_function(lab, build, python, image):
     perf = Perf(lab, build)
-    perf.record(PLAIN, python, PROGRAM, "once", env={"PERFTRAMP_IMAGE": image}, event=OFTEN)
-    report = perf.read("report", "--stdio", "-q", "--comms", BUSY, "--sort", "symbol")
+    perf.record(PLAIN, python, PROGRAM, "once", env={"PERFTRAMP_IMAGE": image}, event=HIGH_RATE)
+    report = perf.read("report", "--stdio", "-q", "--comms", BUSY_THREAD, "--sort", "symbol")
     assert "py::called_once:<string>" in report.splitlines()[0]
 
 
@@ -67,7 +67,7 @@ def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
     pid = program.read_line()
     program.write_line()
     program.read_line()
-    with perf.attached(PLAIN, pid, event=OFTEN):
+    with perf.attached(PLAIN, pid, event=HIGH_RATE):
         program.write_line("again")
         program.read_line()
     names = [name for _, name in evaluating(perf)]
@@ -76,7 +76,7 @@ def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
     in_trampolines = sum(map(perf.read("script", "-F", "ip,dso").count, small))
     share = 1 - names.count("unnamed") / (len(names) - in_trampolines)
     record_property("share", share)
-    record_property("copies", len(copies_in_map(pid)))
+    record_property("copies", len(evaluator_copies(pid)))
     assert len(names) > 1000 and share >= 0.9 and "Variable._resolve_lookup" in names
     assert program.finish().warnings == []
 
@@ -85,15 +85,17 @@ def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
 def test_imports_leave_room_for_one_long_call(perf, version, record_property):
     python = python_with_wheel(version, "django", "numpy")
     imports = ["django.test", "django.contrib.admin", "numpy"]
-    done = perf.record(PLAIN, python, PROGRAM, "once", *imports, event=OFTEN)
-    assert_named([name for thread, name in evaluating(perf) if thread == BUSY], "called_once")
+    done = perf.record(PLAIN, python, PROGRAM, "once", *imports, event=HIGH_RATE)
+    assert_named(
+        [name for thread, name in evaluating(perf) if thread == BUSY_THREAD], "called_once"
+    )
     record_property("megabytes", done.result["flat_mb"])
     assert done.result["flat_mb"] <= 64 // 3 and done.warnings == []
 
 
 def test_loops_and_hot_code_get_copies_and_other_code_does_not(lab, python):
     done = lab.run(python, PROGRAM, "kinds", env=FLAT.env)
-    names = qualnames(name for _, _, name in copies_in_map(done.pid))
+    names = qualnames(name for _, _, name in evaluator_copies(done.pid))
     found = {name for name in names if name.startswith("with_") or name == "often"}
     assert found == {"with_for", "with_while", "with_continue", "with_far_loop", "often"}
 
@@ -110,8 +112,8 @@ def test_perf_top_shows_a_warm_process(lab, perf, python):
 
 @pytest.mark.parametrize("version", ["3.10", "debian"])
 def test_a_child_has_copies_of_its_own(lab, perf, python):
-    done = perf.record(PLAIN, python, PROGRAM, "in_child", event=OFTEN)
-    assert_named([name for thread, name in evaluating(perf) if thread == BUSY], "of_child")
+    done = perf.record(PLAIN, python, PROGRAM, "in_child", event=HIGH_RATE)
+    assert_named([name for thread, name in evaluating(perf) if thread == BUSY_THREAD], "of_child")
     parent = next(it.name for it in lab.files.iterdir() if f"-{done.result}-" not in it.name)
     names = [qualnames(names_in_images(lab, pid)) for pid in (parent.split("-")[1], done.result)]
     assert [[it for it in each if it.startswith("of_")] for each in names] == [
@@ -120,14 +122,14 @@ def test_a_child_has_copies_of_its_own(lab, perf, python):
     ]
 
 
-@pytest.mark.parametrize("version", BUILDS_OF_PYTHON)
+@pytest.mark.parametrize("version", PYTHON_BUILDS)
 @pytest.mark.parametrize("step", [14, pytest.param(1, marks=pytest.mark.long)])
 def test_a_copy_is_the_original_instruction_for_instruction(lab, python, step, record_property):
     program = lab.start(python, PROGRAM, "evaluator")
     original = int(program.read_line())
     program.write_line()
     program.read_line()
-    code, copies = disassembly.Code(program.pid), copies_in_map(program.pid)
+    code, copies = disassembly.Code(program.pid), evaluator_copies(program.pid)
     assert len(copies) >= 30, "more than one image holds"
     for start, size, _ in copies[::step]:
         compared, leaving = disassembly.compare(code, original, start, size)
@@ -141,7 +143,7 @@ def test_past_the_budget_code_runs_unnamed_with_one_warning(lab, python):
     done = lab.run(python, PROGRAM, "many_hot", 100, env={**FLAT.env, "PERFTRAMP_FLAT_MB": "2"})
     (warning,) = done.err.splitlines()
     assert "PERFTRAMP_FLAT_MB" in warning and done.result["total"] == 1100 * sum(range(100))
-    copies = copies_in_map(done.pid)
+    copies = evaluator_copies(done.pid)
     assert (done.result["flat_mb"], done.result["copies"]) == (2, len(copies))
     assert 1.8 * 2**20 < sum(size for _, size, _ in copies) <= 2 * 2**20
 
@@ -149,7 +151,7 @@ def test_past_the_budget_code_runs_unnamed_with_one_warning(lab, python):
 @pytest.mark.parametrize("version", ["3.9"])
 def test_loops_that_run_once_leave_room_for_hot_code(lab, python):
     done = lab.run(python, PROGRAM, "many_loops", 200, env={**FLAT.env, "PERFTRAMP_FLAT_MB": "4"})
-    names = qualnames(name for _, _, name in copies_in_map(done.pid))
+    names = qualnames(name for _, _, name in evaluator_copies(done.pid))
     assert {"loop_0", "hot_2"} <= set(names) and "loop_199" not in names
     assert len(done.warnings) == 1
 
@@ -158,14 +160,14 @@ def test_loops_that_run_once_leave_room_for_hot_code(lab, python):
 @pytest.mark.parametrize("how", ["large", "small_stack"])
 def test_activation_works_late_and_on_a_small_stack(lab, python, how):
     done = lab.run(python, PROGRAM, how)
-    assert "hot_2" in qualnames(name for _, _, name in copies_in_map(done.pid))
+    assert "hot_2" in qualnames(name for _, _, name in evaluator_copies(done.pid))
     assert (done.result["total"], done.err) == (3300, "")
 
 
 @pytest.mark.parametrize("version", ["3.10"])
 def test_a_larger_budget_reaches_code_that_was_refused(lab, python):
     done = lab.run(python, PROGRAM, "raised_budget")
-    names = qualnames(name for _, _, name in copies_in_map(done.pid))
+    names = qualnames(name for _, _, name in evaluator_copies(done.pid))
     assert sum(name.startswith("hot_") for name in names) == 60
 
 

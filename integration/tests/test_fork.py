@@ -31,7 +31,7 @@ RECORDERS = [record_from_launch, record_running_child]
 @pytest.mark.parametrize("record", RECORDERS)
 def test_a_child_is_fully_named_in_files_of_its_own(lab, perf, python, setup, record, how):
     pids = record(lab, perf, python, setup, how)
-    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
     parent, child = (
         qualnames(names_in_output(lab, setup, pids[who]) + names_in_images(lab, pids[who]))
         for who in ["parent", "child"]
@@ -43,7 +43,7 @@ def test_a_child_is_fully_named_in_files_of_its_own(lab, perf, python, setup, re
 @pytest.mark.parametrize("record", RECORDERS)
 def test_the_map_alone_names_a_child(lab, perf, record):
     record(lab, perf, python_with_wheel("frame-pointers"), NO_IMAGE, "os")
-    assert_nearly_all([it.chain for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
 
 
 @pytest.mark.parametrize("version", by_default("3.11"))
@@ -59,7 +59,7 @@ def test_300_generations(lab, python, setup):
 def test_the_300th_generation_is_fully_named(perf, python, setup):
     perf.record(setup, python, HOSTILE, "generations")
     chain = ["<module>", "run_named", "generations", "last", "leaf"]
-    assert_nearly_all([it.chain for it in perf.busy()], chain)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], chain)
 
 
 @pytest.mark.parametrize("how", ["fork_while_registering", "bare_fork"])
@@ -74,14 +74,14 @@ def test_children_never_write_to_their_parents_files(lab, python, setup, how):
 def test_children_that_exec_get_no_files_and_no_descriptors(lab, python, setup):
     done = lab.run(python, HOSTILE, "subprocesses", env=setup.env)
     assert all(f"-{done.pid}" in path.name for path in lab.files.iterdir())
-    assert not any(lab.has_made(map_path(child)) for child in done.result["children"])
+    assert not any(lab.has_written(map_path(child)) for child in done.result["children"])
     assert f"-{done.pid}" not in done.result["descriptors"]
 
 
-@pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_dump])
+@pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_jitdump])
 def test_with_images_a_child_that_runs_nothing_new_makes_no_files(lab, python, setup):
     child = lab.run(python, HOSTILE, "fork_then_exec", env=setup.env).result
-    assert not lab.has_made(map_path(child)) and not list(lab.files.glob(f"*-{child}-*"))
+    assert not lab.has_written(map_path(child)) and not list(lab.files.glob(f"*-{child}-*"))
 
 
 def test_precompiled_code_needs_no_new_name_in_a_child(lab, python, setup):

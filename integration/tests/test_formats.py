@@ -25,7 +25,7 @@ THREAD = "1/1 ;<i>\x1b[2J\nz"
 
 def test_shares_are_right_in_every_format(lab, record_property):
     command = Command(lab)
-    done, _ = command.keep([command.python, PROGRAMS / "shares.py", 1.5])
+    done, _ = command.record_and_keep([command.python, PROGRAMS / "shares.py", 1.5])
     assert warnings(done) == ""
     found = {}
     for name, read in READERS.items():
@@ -46,7 +46,7 @@ def test_shares_are_right_in_every_format(lab, record_property):
 def test_odd_names_stay_text(lab, version):
     command = Command(lab, version)
     names = json.dumps([NAME, FILE, THREAD])
-    command.keep([command.python, PROGRAMS / "renamed.py", names, "--></title><script>"])
+    command.record_and_keep([command.python, PROGRAMS / "renamed.py", names, "--></title><script>"])
     lab.pids.update(
         map(int, re.findall(rb"/jit-(\d+)\.dump", (lab.folder / "perf.data").read_bytes()))
     )
@@ -73,7 +73,7 @@ def test_odd_names_stay_text(lab, version):
 def test_plumbing_is_folded_and_extensions_stay(lab):
     command, example = Command(lab), ROOT / "examples/callback"
     env = {"PYTHONPATH": compiled(example / "integrator.cpp", "3.9").parent}
-    _, stacks = command.keep(
+    _, stacks = command.record_and_keep(
         [command.python, example / "signal_energy.py"], "--mode=mixed", env=env
     )
     whole = sum(stacks.values())
@@ -112,7 +112,7 @@ def test_python_native_and_kernel_frames_have_their_colours(lab):
 
 def test_timeline_formats_keep_threads_and_order(lab):
     command = Command(lab)
-    command.keep(command.profiled("family"))
+    command.record_and_keep(command.profiled("family"))
     threads = json.loads(command.run("report", "--format", "firefox").out)["threads"]
 
     def span(function):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, check, python_with_wheel
+from support.install import PROGRAMS, python_with_wheel, run_tool
 from support.lab import MAP
 from support.matrix import VERSIONS
 
@@ -17,13 +17,13 @@ def installed(name):
 
 
 def claimed_features(path):
-    claim = re.search(r"x86 feature: (.*)", check(["readelf", "--notes", "--wide", path]))
+    claim = re.search(r"x86 feature: (.*)", run_tool(["readelf", "--notes", "--wide", path]))
     return claim and re.findall(r"IBT|SHSTK", claim[1])
 
 
 def segments(path):
     """The kind and the flags of each."""
-    text = check(["readelf", "--segments", "--wide", path])
+    text = run_tool(["readelf", "--segments", "--wide", path])
     return re.findall(r"^ +(\w+) +(?:0x\w+ +){5}([RWE ]{3}) ", text, re.M)
 
 
@@ -39,7 +39,7 @@ def test_each_file_is_hardened(name, features):
         *segments(path)
     }
     assert ("LOAD", "RWE") not in segments(path)
-    dynamic = check(["readelf", "--dynamic", "--file-header", path])
+    dynamic = run_tool(["readelf", "--dynamic", "--file-header", path])
     assert "BIND_NOW" in dynamic and "TEXTREL" not in dynamic and re.search("Type: +DYN", dynamic)
 
 
@@ -51,7 +51,7 @@ def test_the_placeholder_library_keeps_shadow_stacks_on(lab):
 
 
 def test_our_assembly_has_landing_pads_and_needs_none_in_trampolines():
-    text = check(["objdump", "-d", "--demangle", "--no-show-raw-insn", installed("_native.so")])
+    text = run_tool(["objdump", "-d", "--demangle", "--no-show-raw-insn", installed("_native.so")])
     functions = re.findall(r"^\w+ <perftramp::arch::(.*)>:\n((?:.+\n)+)", text, re.M)
     hooks = [code for name, code in functions if "::entry::hook" in name]
     wrappers = [code for name, code in functions if "::wrapped_evaluator" in name]

@@ -7,7 +7,7 @@ import struct
 import pytest
 from programs.odd_names import ODD
 from support.files import names_in_images, names_in_output, names_of_trampolines, qualnames
-from support.install import PROGRAMS, check, provisioned, python_with_wheel, wheel
+from support.install import PROGRAMS, provisioned, python_with_wheel, run_tool, wheel
 from support.lab import DEEP, MAP, map_path
 from support.matrix import INLINES_CALLS, SUPPORTED_RANGE, VERSIONS, by_default
 from support.perf import assert_nearly_all
@@ -58,7 +58,7 @@ def sized(usual):
     )
 
 
-def assert_flat(growth):
+def assert_no_growth(growth):
     assert growth.pop("memory") < 1 << 20
     # The C library keeps a few stacks and arenas for later threads.
     assert growth.pop("mappings") < 20
@@ -68,18 +68,18 @@ def assert_flat(growth):
 @pytest.mark.parametrize("kind, usual", [("one_name", 10000), ("threads", 300), ("cycles", 500)])
 @pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.long)])
 def test_nothing_grows_without_new_names(lab, python, setup, kind, usual, times):
-    assert_flat(lab.run(python, GROWTH, kind, usual * times, env=setup.env).result)
+    assert_no_growth(lab.run(python, GROWTH, kind, usual * times, env=setup.env).result)
 
 
 @sized(40)
 def test_a_parent_does_not_grow_with_forks_and_a_childs_files_are_small(lab, python, setup, count):
-    assert_flat(lab.run(python, GROWTH, "forks", count, env=setup.env).result)
+    assert_no_growth(lab.run(python, GROWTH, "forks", count, env=setup.env).result)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("version", ["3.6", "3.11"])
 def test_a_million_evals_of_one_name(lab, python, setup):
-    assert_flat(lab.run(python, GROWTH, "one_name", 10**6, env=setup.env, timeout=900).result)
+    assert_no_growth(lab.run(python, GROWTH, "one_name", 10**6, env=setup.env, timeout=900).result)
 
 
 @sized(9000)
@@ -110,13 +110,13 @@ def test_odd_names_become_one_escaped_entry_each(lab, python, setup):
     names = names_in_output(lab, setup, done.pid)
     assert [name for name in names if name in ODD_NAMES] == ODD_NAMES and done.err == ""
     assert all(name.startswith("py::") for name in names)
-    assert setup.uses_dump or len(names_in_images(lab, done.pid)) == len(names)
+    assert setup.uses_jitdump or len(names_in_images(lab, done.pid)) == len(names)
 
 
 @pytest.mark.parametrize("version", ["3.11"])
 def test_perf_shows_odd_names_as_they_were_written(perf, python, setup):
     perf.record(setup, python, PROGRAMS / "odd_names.py", 0.02)
-    assert {it.python[1] for it in perf.busy() if len(it.python) > 2} == set(ODD_NAMES)
+    assert {it.python[1] for it in perf.busy_samples() if len(it.python) > 2} == set(ODD_NAMES)
 
 
 @pytest.mark.parametrize("version", ["3.11", "debian"])
@@ -125,9 +125,9 @@ def test_perf_shows_odd_names_as_they_were_written(perf, python, setup):
     [("before_activation", "Early.__getitem__"), ("later", "make.<locals>.Late.get")],
 )
 def test_a_hot_getitem_is_named(perf, python, setup, when, method):
-    env = {setup.switch: None} if when == "before_activation" else {}
+    env = {setup.variable: None} if when == "before_activation" else {}
     perf.record(setup, python, PROGRAMS / "subscript.py", when, setup.backend, env=env)
-    assert_nearly_all([it.chain[-3:] for it in perf.busy()], ["look_up", method, "leaf"])
+    assert_nearly_all([it.chain[-3:] for it in perf.busy_samples()], ["look_up", method, "leaf"])
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_a_bad_setting_gets_one_line_with_the_choices(lab, python, setup, name, 
 
 def with_unpacked_wheel(lab, name, code):
     """For interpreters that have no pip of ours. The .pth is processed as at start-up."""
-    check(["python3", "-m", "zipfile", "-e", wheel(), lab.folder / "site"])
+    run_tool(["python3", "-m", "zipfile", "-e", wheel(), lab.folder / "site"])
     code = f"import site; site.addsitedir('site'); {code}"
     return lab.run(provisioned(f"python/{name}"), "-c", code, env=DEEP.env)
 
@@ -175,7 +175,7 @@ def test_an_unknown_interpreter_gets_one_clear_line(lab, version, cause):
     done = with_unpacked_wheel(lab, version, "print('finished')")
     (warning,) = done.err.splitlines()
     assert cause in warning and SUPPORTED_RANGE in warning and done.out == "finished\n"
-    assert not lab.has_made(map_path(done.pid))
+    assert not lab.has_written(map_path(done.pid))
 
 
 @pytest.mark.parametrize("name", ["debug", "3.6.0"])

@@ -12,8 +12,8 @@ from support.files import (
     names_in_output,
     output_path,
     qualnames,
-    read_dump,
     read_image,
+    read_jitdump,
     read_map,
 )
 from support.install import PROGRAMS, need
@@ -42,20 +42,20 @@ def run_in_own_tmp(lab, python, setup, *arguments, options, kind="tmpfs"):
     names = [name for path in lab.files.glob("*.so") for name in read_image(path)]
     names += [name for path in lab.files.glob("*.map") for _, _, name in read_map(path)]
     names += [
-        it["name"] for path in lab.files.glob("*.dump") for it in read_dump(path)["functions"]
+        it["name"] for path in lab.files.glob("*.dump") for it in read_jitdump(path)["functions"]
     ]
     return done, set(qualnames(names))
 
 
 def test_lines_from_before_an_exec_go(lab, python, setup):
-    done = lab.run(python, HOSTILE, "exec_again", setup.switch, env=setup.env)
+    done = lab.run(python, HOSTILE, "exec_again", setup.variable, env=setup.env)
     names = qualnames(names_in_output(lab, setup, done.pid))
     assert new(5) <= set(names) and "before_exec_0" not in names and done.err == ""
 
 
 def plant(lab, python, setup, kind):
     path = output_path(lab, setup, "PID")
-    done = lab.run(python, HOSTILE, "plant", kind, path, setup.switch, env=setup.settings)
+    done = lab.run(python, HOSTILE, "plant", kind, path, setup.variable, env=setup.settings)
     return done, output_path(lab, setup, done.pid)
 
 
@@ -93,7 +93,7 @@ def test_nothing_at_our_path_is_followed_overwritten_or_waited_on(lab, python, s
     (warning,) = done.err.splitlines()
     assert str(path) in warning and "remove it" in warning
     # An image needs no map.
-    assert setup.uses_dump or new(5) <= set(qualnames(names_in_images(lab, done.pid)))
+    assert setup.uses_jitdump or new(5) <= set(qualnames(names_in_images(lab, done.pid)))
 
 
 def test_a_closed_descriptor_is_opened_again_and_its_number_left_alone(lab, python, setup):
@@ -108,7 +108,7 @@ def test_a_file_size_limit_raises_no_signal(lab, python, setup, limit):
     (warning,) = done.err.splitlines()
     assert "ulimit -f" in warning and "ulimit -f" in str(done.result["problems"])
     assert "before_4" in qualnames(names_in_output(lab, setup, done.pid))
-    assert setup.uses_dump or "before_4" in qualnames(names_in_images(lab, done.pid))
+    assert setup.uses_jitdump or "before_4" in qualnames(names_in_images(lab, done.pid))
 
 
 def test_a_file_size_limit_of_zero_from_the_start(lab, python, setup):
@@ -131,7 +131,7 @@ def test_a_read_only_or_noexec_folder(lab, python, setup, options):
     done, names = run_in_own_tmp(lab, python, setup, "many", options=options)
     (warning,) = done.err.splitlines()
     assert "/tmp" in warning
-    works = options == "noexec" and not setup.uses_dump
+    works = options == "noexec" and not setup.uses_jitdump
     assert (done.result["active"], new(3000) <= names) == (works, works)
     assert not list(lab.files.glob("*.so"))
 
@@ -146,7 +146,7 @@ def test_deleted_files_are_reported_and_written_again_on_request(perf, python, s
     done = perf.record(setup, python, HOSTILE, "deleted", setup.backend)
     (warning,) = done.warnings
     assert "deleted" in warning and "deleted" in str(done.result["problems"])
-    assert_nearly_all([it.chain[-2:] for it in perf.busy()], ["again", "leaf"])
+    assert_nearly_all([it.chain[-2:] for it in perf.busy_samples()], ["again", "leaf"])
 
 
 @pytest.mark.parametrize("how", ["plain", "inheritable"])
@@ -174,7 +174,7 @@ def denying(when):
 def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, python, setup, when):
     done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, **denying(when))
     chain = ["<module>", "run_named", "no_executable_memory", "last", "leaf"]
-    assert_nearly_all([it.chain for it in perf.busy()], chain)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], chain)
     assert done.warnings == []
 
 
@@ -190,7 +190,7 @@ def test_sudden_death_loses_nothing(lab, python, setup, how, status):
     done = lab.run(python, HOSTILE, "die", how, env=setup.env, status=status)
     names = names_in_output(lab, setup, done.pid)
     assert {*new(1500), "last", "die.<locals>.<lambda>"} <= set(qualnames(names))
-    assert setup.uses_dump or sorted(names_in_images(lab, done.pid)) == sorted(names)
+    assert setup.uses_jitdump or sorted(names_in_images(lab, done.pid)) == sorted(names)
 
 
 @pytest.mark.parametrize("when", ["at_once", "after_a_call", "in_place"])
@@ -212,5 +212,5 @@ def test_a_privileged_host_ignores_the_environment(lab, python, setup):
         by_option = lab.run(privileged, "-X", setup.backend, PROGRAMS / "status.py", env=setup.env)
     finally:
         privileged.unlink()
-    assert not by_variable.result["active"] and not lab.has_made(map_path(by_variable.pid))
+    assert not by_variable.result["active"] and not lab.has_written(map_path(by_variable.pid))
     assert by_option.result["mode"] == "mixed" and list(lab.files.iterdir()) == []

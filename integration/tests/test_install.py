@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS, ROOT, WORK, check, exclusively, provisioned, wheel
+from support.install import PROGRAMS, ROOT, WORK, file_lock, provisioned, run_tool, wheel
 from support.lab import MAP
 from support.matrix import VERSIONS
 
@@ -26,7 +26,7 @@ def test_the_wheel_suits_every_python_3_and_holds_all_four_parts():
 
 
 def copy_of_checkout(folder):
-    listed = check(
+    listed = run_tool(
         ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT
     )
     for name in listed.split("\0"):
@@ -39,7 +39,7 @@ def copy_of_checkout(folder):
 def git_url(folder):
     git = ["git", "-C", copy_of_checkout(folder), "-c", "user.name=test", "-c", "user.email=test@"]
     for command in [["init"], ["add", "."], ["commit", "-m", "Copy the checkout"]]:
-        check([*git, *command])
+        run_tool([*git, *command])
     return f"git+file://{folder}"
 
 
@@ -54,7 +54,7 @@ def built_wheel(_):
 )
 def test_it_installs_works_and_uninstalls(lab, base, source):
     env = lab.folder / "an env"
-    check([provisioned(f"python/{base}"), "-m", "venv", env])
+    run_tool([provisioned(f"python/{base}"), "-m", "venv", env])
     python, program = env / "bin/python", env / "bin/perftramp"
 
     def files():
@@ -64,15 +64,15 @@ def test_it_installs_works_and_uninstalls(lab, base, source):
     # The build is the same but for its optimisation, which takes minutes.
     quick = {"CARGO_PROFILE_RELEASE_LTO": "off", "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0"}
     quick["CARGO_TARGET_DIR"] = str(WORK / "quick")
-    with exclusively(f"install-{source is built_wheel}"):
+    with file_lock(f"install-{source is built_wheel}"):
         install = [python, "-m", "pip", "install", source(lab.folder / "source")]
-        check(install, env={**os.environ, **quick}, cwd=lab.folder)
+        run_tool(install, env={**os.environ, **quick}, cwd=lab.folder)
     shutil.rmtree(lab.folder / "source", ignore_errors=True)
 
     done = lab.run(python, PROGRAMS / "chain.py", env=MAP.env)
     assert "Cart.total" in qualnames(names_in_output(lab, MAP, done.pid))
-    assert check([program, "--version"]).split() == ["perftramp", wheel().name.split("-")[1]]
+    assert run_tool([program, "--version"]).split() == ["perftramp", wheel().name.split("-")[1]]
 
-    check([python, "-m", "pip", "uninstall", "-y", "perftramp"])
+    run_tool([python, "-m", "pip", "uninstall", "-y", "perftramp"])
     assert files() == before and not list(env.rglob("*perftramp*"))
     assert lab.run(python, PROGRAMS / "state.py", env=MAP.env).result["active"] is None

@@ -70,7 +70,7 @@ def test_names_come_back_after_a_restart(lab, perf, python, version, setup):
     host = compiled(PROGRAMS / "restarting.c", version, embed=True)
     runs = [f"import os, leaf\ndef {name}(): leaf.leaf()\n{name}()" for name in ["one", "two"]]
     done = perf.record(setup, host, python, *runs)
-    chains = [it.chain for it in perf.busy()]
+    chains = [it.chain for it in perf.busy_samples()]
     half = len(chains) * 2 // 5
     assert_nearly_all(chains[:half], ["<module>", "one", "leaf"])
     assert_nearly_all(chains[-half:], ["<module>", "two", "leaf"])
@@ -80,7 +80,7 @@ def test_names_come_back_after_a_restart(lab, perf, python, version, setup):
 @pytest.mark.parametrize("library", ["asyncio", "greenlet", "gevent"])
 def test_switched_stacks_have_the_right_callers(perf, version, setup, library):
     perf.record(setup, python_with_wheel(version, *PACKAGES), PROGRAMS / "switching.py", library)
-    chains = [it.chain for it in perf.busy()]
+    chains = [it.chain for it in perf.busy_samples()]
     if library == "asyncio":
         inside = "with_asyncio.<locals>."
         expected = ["Handle._run", f"{inside}busy", f"{inside}inner", "leaf"]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, check, need, provisioned
-from support.preload import bare, library
+from support.install import PROGRAMS, need, provisioned, run_tool
+from support.preload import base_python, library
 
 
 def make_root(root):
@@ -18,9 +18,9 @@ def make_root(root):
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, target)
 
-    for program, target in [(bare("debian"), None), (perftramp(), "bin/perftramp")]:
+    for program, target in [(base_python("debian"), None), (perftramp(), "bin/perftramp")]:
         copy(program, target)
-        for needed in re.findall(r"(/\S+) \(0x", check(["ldd", program])):
+        for needed in re.findall(r"(/\S+) \(0x", run_tool(["ldd", program])):
             copy(needed)
     copy(library(), "perftramp/_native.so")
     copy(shutil.which("busybox"), "bin/busybox")

@@ -1,7 +1,7 @@
 """libunwind 1.3.2, which Ubuntu 22.04 and Debian 11 have, reads our unwind rules correctly."""
 
 import pytest
-from support.install import PROGRAMS, check, provisioned
+from support.install import PROGRAMS, provisioned, run_tool
 from support.lab import DEEP, MAP
 from support.perf import Perf, assert_nearly_all
 
@@ -15,7 +15,7 @@ def test_perf_gives_whole_stacks(lab, python, setup):
     perf = Perf(lab, "old-libunwind")
     perf.record(setup, python, PROGRAMS / "descent.py", 6)
     expected = ["<module>", "even", "odd", "even", "odd", "even", "leaf"]
-    assert_nearly_all([it.chain for it in perf.busy()], expected)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], expected)
 
 
 def test_a_backtrace_in_the_process_reaches_the_start(lab, python, setup):
@@ -29,6 +29,6 @@ def test_a_backtrace_in_the_process_reaches_the_start(lab, python, setup):
 def test_no_rule_in_an_image_has_an_operation_that_it_misreads(lab, python, setup):
     """It takes whatever its own stack holds for the operand, so stacks break only in some runs."""
     lab.run(python, PROGRAMS / "status.py", env=setup.env)
-    rules = check(["readelf", "--debug-dump=frames", *lab.files.glob("*.so")])
+    rules = run_tool(["readelf", "--debug-dump=frames", *lab.files.glob("*.so")])
     assert "DW_OP_breg" in rules
     assert "DW_OP_constu" not in rules and "DW_OP_consts" not in rules

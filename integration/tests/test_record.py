@@ -116,7 +116,7 @@ def test_a_running_process_and_its_worker_are_recorded_until_ctrl_c(lab, command
     assert process.wait() == 0 and "warning" not in shown, shown
     stacks = read_folded(command.folded)
     assert weight_under(stacks, "on_request", "leaf") > 0.8 * sum(stacks.values()) > 15
-    assert map_path(target.pid).exists() or setup.uses_dump
+    assert map_path(target.pid).exists() or setup.uses_jitdump
     target.write_line()
     assert target.finish().out == "done\n"
 
@@ -146,7 +146,7 @@ def test_an_ordinary_user_can_record():
         advice = command.run("doctor", **as_user).out
         printed = re.search(r"^    (\w+=1 perf .*) app.py", advice, re.M)
         command.lab.run("bash", "-c", f"{printed[1]} programs/chain.py >log", **as_user)
-        command.adopt_maps()
+        command.remove_maps_after_test()
         assert weight_under(command.report(**as_user)[1], "leaf") > 0.7 * MOST_OF_A_LEAF
 
         if as_user:
@@ -203,7 +203,7 @@ def test_the_printed_command_makes_the_recording(lab, command):
     printed = command.run("record", "--dry-run", "--", command.python, app).out
     assert sorted(os.listdir(lab.folder)) == ["files", app.name]
     lab.run("bash", "-c", printed)
-    command.adopt_maps()
+    command.remove_maps_after_test()
     assert weight_under(command.report()[1], *CHAIN) > MOST_OF_A_LEAF
 
 
@@ -273,7 +273,7 @@ def test_missing_or_forbidden_perf_is_explained(lab, command):
 def test_the_recording_is_kept_if_the_result_cannot_be_written(lab, command):
     record = ["record", "-f", "svg", "-o", "/dev/full", "--", command.python, PROGRAMS / "chain.py"]
     done = command.run(*record, env={"TMPDIR": lab.folder}, status=1)
-    command.adopt_maps()
+    command.remove_maps_after_test()
     assert "No space left" in done.err
     _, stacks = command.report(re.search(r"`perftramp report (.*)`", done.err)[1])
     assert weight_under(stacks, *CHAIN) > MOST_OF_A_LEAF

@@ -5,14 +5,14 @@ import signal
 from pathlib import Path
 
 from support.attach import switch, target
-from support.command import heed_ctrl_c, perftramp, warnings
+from support.command import perftramp, restore_default_sigint, warnings
 from support.formats import read_folded, weight_under
 from support.lab import wait_until
 
 
 def start_recording(lab, process, name="out.folded"):
     record = [perftramp(), "record", "-p", process.pid, "-o", name]
-    recording = lab.start(*record, preexec_fn=heed_ctrl_c)
+    recording = lab.start(*record, preexec_fn=restore_default_sigint)
     assert "recording process" in recording.stderr.readline().decode()
     return recording
 

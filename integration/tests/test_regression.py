@@ -19,14 +19,14 @@ CASES = [
 
 @pytest.mark.parametrize("file, version, setup", CASES)
 def test_nothing_fails_only_with_names_on(python, file, version, setup):
-    bare = python_without_wheel(version)
-    regressed, _, _, output = regression.compare(python, bare, version, file, setup.env)
+    plain_python = python_without_wheel(version)
+    regressed, _, _, output = regression.compare(python, plain_python, version, file, setup.env)
     assert regressed == set(), output[-5000:]
     assert "\nRan " in output
 
 
 @pytest.mark.parametrize("version", ["3.11"])
 def test_a_failure_that_needs_names_on_is_noticed(python, version):
-    bare = python_without_wheel(version)
-    _, expected, _, _ = regression.compare(python, bare, version, "test_dis", MAP.env)
+    plain_python = python_without_wheel(version)
+    _, expected, _, _ = regression.compare(python, plain_python, version, "test_dis", MAP.env)
     assert "test.test_dis.DisTests.test_loop_quicken" in expected

@@ -11,7 +11,7 @@ from support.files import read_map
 from support.formats import READERS, read_folded, weight_under
 from support.install import PROGRAMS, need
 from support.lab import map_path
-from support.preload import bare, linked
+from support.preload import base_python, linked_host
 
 RELEASED = PROGRAMS / "released"
 CHAIN = PROGRAMS / "chain.py"
@@ -31,7 +31,7 @@ def test_the_python_functions(lab, python):
 
 
 def test_the_c_functions(lab):
-    done = lab.run(linked(RELEASED / "released_c_api.c", "3.9"))
+    done = lab.run(linked_host(RELEASED / "released_c_api.c", "3.9"))
     names = [name for _, _, name in read_map(map_path(done.pid))]
     assert {"generated code", "py::embedded:<string>"} <= set(names)
 
@@ -96,7 +96,7 @@ def test_attach_detach_and_record_with_a_process(lab, command):
 
 
 def test_report_in_every_format(lab, command):
-    command.keep([command.python, CHAIN])
+    command.record_and_keep([command.python, CHAIN])
     assert "leaf (" in command.run("report").out
     for name, ending in FORMATS.items():
         by_ending, by_flag = lab.folder / f"out{ending}", lab.folder / f"out.{name}-by-flag"
@@ -114,7 +114,7 @@ def test_report_in_every_format(lab, command):
 
 def test_run(lab, command):
     assert command.run("run", "--print-library").out.endswith(".so\n")
-    done = command.run("run", "--", bare("3.9"), CHAIN)
+    done = command.run("run", "--", base_python("3.9"), CHAIN)
     assert f"py::Cart.total:{CHAIN}" in [name for _, _, name in read_map(map_path(done.pid))]
 
 

@@ -48,7 +48,7 @@ def test_a_stock_recording_is_read_and_left_as_it_was(lab, setup, build):
 )
 def test_other_kinds_of_recording_are_read(lab, command, flags):
     stock(command, DEEP, *flags)
-    command.adopt_maps()
+    command.remove_maps_after_test()
     done, stacks = command.report()
     assert weight_under(stacks, *CHAIN) > 120
     seconds = float(re.search(r"([\d.]+) s of CPU time", done.err)[1])

@@ -56,7 +56,7 @@ def test_recorded_from_launch(perf, listener, server, version, setup):
         workers = {get(listener) for _ in range(20)}
         os.kill(pid, signal.SIGINT)
     assert server != "prefork" or len(workers) > 3
-    assert_nearly_all([it.chain[-3:] for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain[-3:] for it in perf.busy_samples()], CHAIN)
 
 
 def test_recorded_on_a_running_worker(lab, perf, listener, server, version, setup):
@@ -65,4 +65,4 @@ def test_recorded_on_a_running_worker(lab, perf, listener, server, version, setu
     worker, answered = get(listener), []
     with perf.attached(setup, worker):
         wait_until(lambda: answered.append(get(listener)) or answered.count(worker) == 6, "answers")
-    assert_nearly_all([it.chain[-3:] for it in perf.busy()], CHAIN)
+    assert_nearly_all([it.chain[-3:] for it in perf.busy_samples()], CHAIN)

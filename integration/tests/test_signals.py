@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.command import heed_ctrl_c, on_terminal, read_terminal
+from support.command import on_terminal, read_terminal, restore_default_sigint
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, need
 from support.lab import wait_until
@@ -23,7 +23,7 @@ def wrapped(command, subcommand, *arguments):
 
 
 def start_signalled(lab, words, **options):
-    process = lab.start(*words, **{"preexec_fn": heed_ctrl_c, **options})
+    process = lab.start(*words, **{"preexec_fn": restore_default_sigint, **options})
     assert process.read_line().startswith("ready")
     return process
 

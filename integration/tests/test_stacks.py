@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 from support.files import read_map
-from support.install import PROGRAMS, ROOT, check, compiled, python_with_wheel
+from support.install import PROGRAMS, ROOT, compiled, python_with_wheel, run_tool
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, SETUPS, map_path
 from support.matrix import INTERPRETERS, PERF_BUILDS
 from support.perf import Perf, assert_nearly_all
@@ -26,9 +26,9 @@ EXPECTED = [
 def test_a_busy_leaf_carries_its_chain(lab, build, python, setup, record_property):
     perf = Perf(lab, build)
     # The default folder is the only one where libdw finds jitted code.
-    env = {"PERFTRAMP_DIR": None} if build == "libdw" or not setup.uses_dump else {}
+    env = {"PERFTRAMP_DIR": None} if build == "libdw" or not setup.uses_jitdump else {}
     done = perf.record(setup, python, CHAIN, env=env)
-    samples = perf.busy()
+    samples = perf.busy_samples()
     lab.pids.update(it.pid for it in samples)
     record_property("share", assert_nearly_all([it.python for it in samples], EXPECTED))
     assert done.warnings == []
@@ -37,13 +37,13 @@ def test_a_busy_leaf_carries_its_chain(lab, build, python, setup, record_propert
 @pytest.mark.parametrize("setup", [FRAME_POINTERS, NO_IMAGE])
 def test_frame_pointers_give_the_chain(lab, perf, setup, record_property):
     perf.record(setup, python_with_wheel("frame-pointers"), CHAIN)
-    record_property("share", assert_nearly_all([it.python for it in perf.busy()], EXPECTED))
+    record_property("share", assert_nearly_all([it.python for it in perf.busy_samples()], EXPECTED))
     assert any(lab.files.iterdir()) == (setup != NO_IMAGE)
 
 
 def test_native_frames_stand_between_the_python_ones(perf, python):
     perf.record(MAP, python, CHAIN)
-    frames = [it.frames for it in perf.busy() if it.python == EXPECTED][0]
+    frames = [it.frames for it in perf.busy_samples() if it.python == EXPECTED][0]
     between = frames[frames.index(EXPECTED[1]) + 1 : frames.index(EXPECTED[2])]
     assert between[0] == "_PyEval_EvalFrameDefault"
     assert any(frame.startswith("builtin_sum") for frame in between)
@@ -63,13 +63,13 @@ def test_a_second_recording_of_a_running_process_names_newer_functions(lab, perf
             with perf.attached(setup, server.pid, env):
                 server.write_line(name)
                 server.read_line()
-            chains = [it.chain for it in perf.busy(env=env)]
+            chains = [it.chain for it in perf.busy_samples(env=env)]
             assert_nearly_all(chains, ["<module>", "serve", name, "leaf"])
 
 
 def test_each_thread_has_its_own_chain(perf, python, setup):
     perf.record(setup, python, PROGRAMS / "threads.py")
-    samples, found = perf.busy(), set()
+    samples, found = perf.busy_samples(), set()
     for thread in {it.tid for it in samples}:
         chains = [it.chain for it in samples if it.tid == thread]
         side = "left" if "left" in chains[len(chains) // 2] else "right"
@@ -114,7 +114,7 @@ def test_inject_gives_the_source_file_and_line(perf, python, version):
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", ["3.9"])
-@pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_dump])
+@pytest.mark.parametrize("setup", [it for it in SETUPS if not it.uses_jitdump])
 def test_the_image_unwinds_from_every_instruction(lab, build, python, setup):
     program = lab.start(python, PROGRAMS / "looping.py", env=setup.env)
     program.read_line()
@@ -133,7 +133,7 @@ def instructions_at(pid, start):
     with open(f"/proc/{pid}/mem", "rb") as memory, tempfile.NamedTemporaryFile() as code:
         code.write(os.pread(memory.fileno(), 32, start))
         code.flush()
-        listing = check(["objdump", "-D", "-b", "binary", "-m", "i386:x86-64", code.name])
+        listing = run_tool(["objdump", "-D", "-b", "binary", "-m", "i386:x86-64", code.name])
     offsets = re.findall(r"^ +([0-9a-f]+):\t", listing[: listing.index("ret")], re.M)
     assert len(offsets) >= 5
     return [start + int(offset, 16) for offset in offsets]
@@ -141,9 +141,9 @@ def instructions_at(pid, start):
 
 def test_with_the_switch_off_there_is_no_file_and_no_name(lab, perf, python):
     perf.record(MAP, python, CHAIN, env={"PYTHONPERFSUPPORT": None})
-    samples = perf.busy()
+    samples = perf.busy_samples()
     assert len(samples) > 50 and "py::" not in perf.read("script", "--no-inline")
-    assert not lab.has_made(map_path(samples[0].pid)) and list(lab.files.iterdir()) == []
+    assert not lab.has_written(map_path(samples[0].pid)) and list(lab.files.iterdir()) == []
 
 
 def test_the_pure_python_example_shows_in_perf_report(perf):
@@ -161,4 +161,4 @@ def test_a_chain_that_runs_through_several_images(lab, build, python, setup):
     perf.record(setup, python, PROGRAMS / "hostile.py", "spread")
     assert len(list(lab.files.glob("*.so"))) == 3
     chain = ["<module>", "run_named", "spread", "middle", "last", "leaf"]
-    assert_nearly_all([it.chain for it in perf.busy()], chain)
+    assert_nearly_all([it.chain for it in perf.busy_samples()], chain)

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 from support.command import path_with_perf, with_own_tmp
-from support.files import qualnames, read_dump, read_image, read_map
+from support.files import qualnames, read_image, read_jitdump, read_map
 from support.formats import functions, read_folded
 from support.install import ROOT
 from support.matrix import by_default
@@ -62,7 +62,7 @@ def test_the_stored_maps_images_and_jitdump_are_whole(lab):
             path.write_bytes(archive.extractfile(member).read())
     maps = [[name for _, _, name in read_map(path)] for path in lab.files.glob("*.map")]
     images = [read_image(path) for path in lab.files.glob("*.so")]
-    (dump,) = map(read_dump, lab.files.glob("*.dump"))
+    (dump,) = map(read_jitdump, lab.files.glob("*.dump"))
     assert (len(maps), len(images)) == (5, 5)
     assert all("leaf" in qualnames(names) for names in maps + images)
     assert set(CHAIN) <= set(qualnames(function["name"] for function in dump["functions"]))

@@ -64,7 +64,7 @@ def test_perf_reads_the_same_stacks_from_a_twentieth_of_the_data(lab, command, b
     )
     wrapper.chmod(0o755)
     django = [python_with_wheel("3.11", "django"), PROGRAMS / "django_loop.py", 0.3]
-    command.keep(django, env={"PATH": f"{lab.folder}:{os.environ['PATH']}"})
+    command.record_and_keep(django, env={"PATH": f"{lab.folder}:{os.environ['PATH']}"})
 
     script = [perf, "script", "--no-inline", "--max-stack=1000", "-F", "tid,time,ip,sym", "-i"]
     whole, trimmed = (lab.run(*script, it).out.split("\n\n") for it in ["whole.data", "perf.data"])
@@ -83,7 +83,7 @@ def test_perf_reads_the_same_stacks_from_a_twentieth_of_the_data(lab, command, b
 def test_copies_are_smaller_at_a_high_rate_and_where_perf_writes_the_file(
     lab, command, flags, copy
 ):
-    _, stacks = command.keep([command.python, PROGRAMS / "chain.py"], *flags)
+    _, stacks = command.record_and_keep([command.python, PROGRAMS / "chain.py"], *flags)
     assert weight_under(stacks, "<module>", "Cart.total") > 120
     assert f"sample_stack_user: {copy}" in lab.run("perf", "evlist", "-v", "-i", "perf.data").out
 

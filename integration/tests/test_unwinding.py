@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from support.files import read_dump, read_map
+from support.files import read_jitdump, read_map
 from support.install import PROGRAMS, compiled, need
 from support.lab import FLAT, SETUPS, Setup, map_path
 
@@ -39,8 +39,8 @@ def test_libgcc_is_told_where_the_loader_cannot_be(unwind):
 def test_a_backtrace_is_whole_at_every_instruction(lab, unwind, setup):
     done = unwind("every_instruction")
     lost, visited = done.result
-    if setup.uses_dump:
-        functions = read_dump(lab.files / f"jit-{done.pid}.dump")["functions"]
+    if setup.uses_jitdump:
+        functions = read_jitdump(lab.files / f"jit-{done.pid}.dump")["functions"]
         entries = [(it["address"], len(it["code"]), it["name"]) for it in functions]
     else:
         entries = read_map(map_path(done.pid))

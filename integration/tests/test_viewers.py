@@ -22,7 +22,7 @@ def look(lab, kind, name, *search):
 
 def both_files(lab, *program):
     command = Command(lab, "3.11")
-    command.keep([command.python, *program])
+    command.record_and_keep([command.python, *program])
     for name in "out.svg", "out.speedscope.json":
         command.run("report", "-o", name)
 
