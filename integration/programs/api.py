@@ -7,7 +7,7 @@ from checks import new_function, raises, run_named
 
 
 def sys_functions():
-    """Holds for CPython 3.12 and 3.13 too."""
+    """These checks also pass with the interpreter's own support."""
     activate = sys.activate_stack_trampoline
     assert sys.is_stack_trampoline_active() is False
     assert sys.deactivate_stack_trampoline() is None
@@ -37,7 +37,7 @@ def sys_functions():
 
 
 def package():
-    """Holds for CPython 3.12 and 3.13 too."""
+    """These checks also pass with the interpreter's own support."""
     import perftramp
 
     assert not perftramp.is_active() and perftramp.status()["reason"] == "not activated"
@@ -67,7 +67,7 @@ def nested_backends():
 
 
 def overlapping_blocks():
-    """As those of two threads or tasks may."""
+    """The `with` blocks end out of order, as those of two threads or tasks may."""
     import perftramp
 
     first, second = perftramp.active(), perftramp.active()
@@ -78,7 +78,7 @@ def overlapping_blocks():
 
 
 def classes_made_while_off():
-    """Their code is likely to reuse the addresses of earlier ones."""
+    """The code objects of each new class are likely to reuse the addresses of freed ones."""
     import gc
 
     import perftramp

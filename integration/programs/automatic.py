@@ -42,7 +42,7 @@ def many_busy_functions() -> List[Any]:
 
 
 def children() -> None:
-    """The first child's stderr is the program's own business."""
+    """The program captures the first child's stderr, so no advice may be printed there."""
     child = [sys.executable, "-c", "pass"]
     assert subprocess.check_output(child, stderr=subprocess.STDOUT) == b""
     for process in [subprocess.Popen(child) for _ in range(5)]:

@@ -1,4 +1,4 @@
-"""Calls a function for ever, and imports nothing."""
+"""Calls a function forever, and imports nothing."""
 
 
 def step():

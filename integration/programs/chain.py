@@ -1,4 +1,4 @@
-"""A method, a nested function, a generator and a callback from C, above a busy leaf."""
+"""Calls the busy `leaf` through a method, a nested function, a generator and a C function."""
 
 from leaf import leaf
 

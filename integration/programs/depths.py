@@ -1,4 +1,4 @@
-"""Work that is done many calls deep. STACK_TOOLS is the path of the library of stack_tools.c."""
+"""Does work many calls deep. STACK_TOOLS is the path of the library of stack_tools.c."""
 
 import ctypes
 import os
@@ -9,7 +9,8 @@ import threading
 from checks import run_named
 from leaf import leaf
 
-#: Past the first eighth of a stack of 8 MB, in every version.
+#: This many calls use more than an eighth of an 8 MB stack in every version, and so the extra
+#: stack.
 DEEP = 4000
 SMALL_STACK = 256 << 10
 
@@ -50,7 +51,7 @@ def work(depth, obstacle=None):
 
 
 def work_past_the_extra_stack():
-    """Named calls get eight times the thread's stack. This goes halfway into the room below."""
+    """The extra stack allows named calls 8 times the thread's stack size. This needs 8.5 times."""
 
     def measure_and_work():
         upper, lower = descend(200, tools.stack_pointer), descend(1200, tools.stack_pointer)
@@ -122,7 +123,7 @@ def call_library(path, function):
 
 
 def use_room():
-    """Without names, these Python calls take none of the C stack on 3.11."""
+    """Without perftramp, these Python calls take none of the C stack on 3.11."""
     for depth in range(100, 6000, 100):
         in_small_thread(lambda: descend(depth, lambda: tools.use_stack(200 << 10)))  # noqa: B023
     descend(DEEP, lambda: tools.use_stack(7 << 20))

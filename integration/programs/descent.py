@@ -1,5 +1,5 @@
-"""Is busy at the depth argv[1], and prints the stack as `traceback` has it. With "late", names come
-on halfway down; with "fork", the second half is in a child."""
+"""Uses CPU time at the call depth argv[1], and prints the stack as `traceback` has it. With "late",
+perftramp is activated halfway down. With "fork", the second half runs in a child."""
 
 import json
 import os

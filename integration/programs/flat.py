@@ -27,7 +27,7 @@ def worker(name):
 
 
 def ratio(seconds):
-    """Work in the ratio 1:3:6, in short turns, each under a thread name that says whose it is."""
+    """Work in the ratio 1:3:6, in short turns. The thread is named after the running function."""
     shares = {"one": 1, "three": 3, "six": 6}
     turns = [(name, worker(name), [None] * 30000 * share) for name, share in shares.items()]
     end = time.process_time() + float(seconds)
@@ -39,7 +39,7 @@ def ratio(seconds):
 
 
 def once(*imports):
-    """One long call, after `imports`."""
+    """Import the modules `imports`, and then make one long call."""
     for name in imports:
         __import__(name)
     before = perftramp.status()
@@ -58,7 +58,7 @@ def forever():
 
 
 def evaluator():
-    """Say where the evaluator is; then activate; then wait."""
+    """Print the evaluator's address, wait for a line, activate flat mode, and wait for another."""
     function = ctypes.pythonapi._PyEval_EvalFrameDefault
     print(ctypes.cast(function, ctypes.c_void_p).value, flush=True)
     sys.stdin.readline()
@@ -108,14 +108,14 @@ def raised_budget():
 
 
 def no_more_copies():
-    """Neither a file nor executable memory can be had for a further megabyte."""
+    """Forbid both a file and executable memory for another megabyte of evaluator copies."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (500 << 10, -1))
     deny_write_execute()
     return many_hot(100)
 
 
 def many_hot(count):
-    """Each function adds its own number."""
+    """Call `count` functions until they are hot. Each adds its own number to the total."""
     functions = [new_function("hot_%d" % it, body="return %d" % it) for it in range(int(count))]
     total = 0
     for function in functions:

@@ -1,6 +1,6 @@
-"""Forks three calls deep, with os.fork or with libc's own, and is busy in the child.
+"""Forks three calls deep, with os.fork or with libc's fork, and uses CPU time in the child.
 
-The parent names new functions meanwhile. With "wait", the child prints its id and waits for a line.
+Meanwhile the parent calls new functions. With "wait", the child prints its id and waits for a line.
 """
 
 import ctypes

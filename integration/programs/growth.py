@@ -9,7 +9,7 @@ import perftramp
 from checks import new_function, run_named
 
 FLAT = perftramp.status()["mode"] == "flat"
-#: In flat mode with room for five copies, since the handlers that run after a fork have loops.
+#: The limit on a child's own files. Flat mode needs five copies, as the fork handlers have loops.
 CHILD_BYTES = (330 if FLAT else 130) << 10
 
 
@@ -32,7 +32,7 @@ def usage():
 
 
 def growth(step, count, until_hot=False):
-    """What `count` calls of `step` add, after some to warm up. Flat mode copies what is hot."""
+    """Return how usage grows over `count` calls of `step`. Flat mode may need a longer warm-up."""
     usage()
     for number in range(1100 if FLAT and until_hot else 100):
         step(-1 - number)
@@ -47,7 +47,7 @@ def one_name(count):
 
 
 def distinct(count):
-    """Names of 50 bytes."""
+    """Each step runs code with a new name, which is 50 bytes long."""
     file = "<{:>7}" + "-" * 28 + ">"
     return growth(lambda number: eval(compile("0", file.format(number), "eval")), count)
 
@@ -62,7 +62,7 @@ def threads(count):
 
 
 def forks(count):
-    """Each child names one new function. It checks the size of its own files, and removes them."""
+    """Each child calls one new function, checks the size of its own files, and removes them."""
 
     def step(_):
         inherited = os.path.getsize(perftramp.status()["map"] or perftramp.status()["dump"])
@@ -82,7 +82,7 @@ def forks(count):
 
 
 def cycles(count):
-    """On and off, changing the back end each time."""
+    """Activate and deactivate repeatedly, changing the back end each time."""
 
     def step(_):
         for backend in "perf_jit", "perf":

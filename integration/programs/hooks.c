@@ -15,7 +15,7 @@
 #endif
 
 typedef PyObject *(*Evaluator)(void *, void *, void *);
-/* There are two such tools. A function that takes no number means the first. */
+/* This imitates two tools, and holds the hook that each replaced. Functions default to the first tool. */
 static Evaluator found[2];
 static long frames;
 static int passes_on = 1;
@@ -57,7 +57,7 @@ static PyObject *install(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-/* As most tools do it: whoever is first now. */
+/* Like most tools, this restores the hook that it replaced, without checking which is installed now. */
 static PyObject *uninstall(PyObject *module, PyObject *arguments) {
     int tool = PyTuple_Size(arguments) && PyObject_IsTrue(PyTuple_GetItem(arguments, 0));
     SET_HOOK((_PyFrameEvalFunction)found[tool]);
@@ -73,7 +73,7 @@ static PyObject *first(PyObject *module, PyObject *unused) {
 
 static PyObject *count(PyObject *module, PyObject *unused) { return PyLong_FromLong(frames); }
 
-/* It cannot take null, nor anyone else's value. */
+/* This would crash on NULL or on another tool's value, so the tests would notice either. */
 static void release(void *value) { Py_DECREF((PyObject *)value); }
 
 static PyObject *request_index(PyObject *module, PyObject *unused) {

@@ -1,4 +1,4 @@
-"""A host, and a machine, that do not leave our files alone."""
+"""Programs that interfere with perftramp's files and resources. The first argument names one."""
 
 import _thread
 import contextlib
@@ -16,7 +16,7 @@ from checks import deny_write_execute, new_function, run_named
 
 
 def body_for(number):
-    """Some have a loop, so that flat mode has to make more copies."""
+    """Some functions get a loop, so that flat mode has to make more copies."""
     return "\n while 0 > len(''): pass" if number % 20 == 1 else "pass"
 
 
@@ -33,9 +33,9 @@ def output():
     return perftramp.status()["map"] or perftramp.status()["dump"]
 
 
-def then_exec(switch, *arguments):
-    """Become a Python that runs one of these functions with `switch` on."""
-    os.execve(sys.executable, [sys.executable, __file__, *arguments], {**os.environ, switch: "1"})
+def then_exec(variable, *arguments):
+    """Exec a Python that runs one of this file's functions, with `variable` set to 1."""
+    os.execve(sys.executable, [sys.executable, __file__, *arguments], {**os.environ, variable: "1"})
 
 
 def many(count="3000"):
@@ -43,7 +43,7 @@ def many(count="3000"):
     return report()
 
 
-def spread():
+def across_several_images():
     from leaf import leaf
 
     call_new(1100)
@@ -60,12 +60,12 @@ def subprocesses():
     return {"descriptors": listed, "children": [child.pid for child in children]}
 
 
-def exec_again(switch):
+def exec_again(variable):
     call_new(200, "before_exec")
-    then_exec(switch, "many", "5")
+    then_exec(variable, "many", "5")
 
 
-def plant(kind, path, switch):
+def put_file_in_the_way(kind, path, variable):
     path, victim = path.replace("PID", str(os.getpid())), os.path.abspath("victim")
     if kind == "stale":
         with open(path, "w") as old:
@@ -80,11 +80,11 @@ def plant(kind, path, switch):
             "fifo": lambda: os.mkfifo(path),
             "directory": lambda: os.mkdir(path),
         }[kind]()
-    then_exec(switch, "many", "5")
+    then_exec(variable, "many", "5")
 
 
 def beside_another_jit(keeps_it_open):
-    """It writes before we start, among stale lines, and then while we do."""
+    """Another JIT writes to the perf map before activation, after a stale line, and during it."""
     code = ctypes.create_string_buffer(16 * 500)
     path = f"/tmp/perf-{os.getpid()}.map"
 
@@ -117,7 +117,7 @@ def beside_another_dump():
 
 
 def closed_descriptors():
-    """Every number that we might have held becomes the user's file."""
+    """Close every descriptor that perftramp might hold, and reuse its number for another file."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     held = [int(number) for number in os.listdir("/proc/self/fd") if int(number) > 2]
     os.closerange(3, max(1024, *held) + 1)
@@ -193,7 +193,7 @@ def out_of_memory(spare):
     functions = [new_function("late", f"file {it}", body_for(it)) for it in range(1200)]
     go, done = threading.Lock(), threading.Lock()
     go.acquire(), done.acquire(), functions[0]()
-    # The thread then waits for good: before 3.9, ending it takes memory.
+    # The thread then waits forever, because before 3.9 ending it would need memory.
     calls = [done.release, go.acquire, functions[0], done.release, go.acquire]
     steps = [functools.partial(it) for it in calls]
     _thread.start_new_thread(list, (map(functools.partial.__call__, steps),))
@@ -260,7 +260,7 @@ def drop_root(when):
 
 
 def generations():
-    """Each generation's frames stay on the stack of all later ones."""
+    """Fork 300 times, each time in the latest child, which inherits all the running frames."""
     from leaf import leaf
 
     for number in range(300):
@@ -294,8 +294,8 @@ def fork_while_registering():
     return children
 
 
-def bare_fork():
-    """The system call itself, which runs no fork handler."""
+def raw_fork_system_call():
+    """Fork with the system call directly, which runs no fork handlers."""
     child = ctypes.PyDLL(None).syscall(57)
     if child == 0:
         new_function("in_child")()

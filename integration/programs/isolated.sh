@@ -6,13 +6,13 @@ if [ "$1" != --inside ]; then
     exec unshare ${as_root:-} --mount --net "$0" --inside "$@"
 fi
 shift
-# The checkout may itself lie under /tmp; it stays where it is.
+# The checkout may itself lie under /tmp; it stays visible at its path.
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
 cd "$checkout"
 mount -t "${TMP_TYPE:-tmpfs}" -o "mode=1777,${TMP_OPTIONS:-rw}" none /tmp
 case $checkout in /tmp/*) mkdir -p "$checkout" && mount --no-canonicalize --rbind . "$checkout" ;; esac
 ip link set lo up
-# A virtual machine's channel to its host is outside the namespace. Without this, test_socket uses it.
+# Hide /dev/vsock: network namespaces do not isolate it, and CPython's test_socket would use it.
 [ ! -e /dev/vsock ] || mount --bind /dev/null /dev/vsock
 cd /tmp
 exec "$@"

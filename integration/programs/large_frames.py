@@ -1,4 +1,4 @@
-"""Is busy in a large native frame that lies where Python calls have been.
+"""Uses CPU time in a large native frame, in stack memory that Python calls used earlier.
 
 The arguments are the library of large_frame.c, the frame's size, and what becomes of those calls.
 """

@@ -1,4 +1,4 @@
-"""Runs along 8,000 call paths, and is then busy on a new path and on one from before."""
+"""Runs along 8,000 call paths, and then uses CPU time on a new path and on an earlier one."""
 
 from leaf import leaf
 

@@ -1,4 +1,4 @@
-/* Telling callgrind what to count, and a hook that does nothing, to compare ours with. */
+/* A module that tells callgrind what to count, and has a pass-through hook to compare ours with. */
 
 #include <Python.h>
 #include <valgrind/callgrind.h>
@@ -19,7 +19,7 @@ static PyObject *dump(PyObject *module, PyObject *label) {
 }
 
 #if PY_MINOR_VERSION == 11
-/* One jump. */
+/* This compiles to a single jump. */
 static PyObject *pass_through(PyThreadState *thread, struct _PyInterpreterFrame *frame, int throw) {
     return _PyEval_EvalFrameDefault(thread, frame, throw);
 }

@@ -34,7 +34,7 @@ def enter(state: str, step: Callable[[], object]) -> None:
 
 def count(state: str, step: Callable[[], object], warm_up: int) -> None:
     enter(state, step)
-    # One call site, since in deep mode with lines another would make every call path a new one.
+    # There is one call site, because with line numbers a second would make every call path new.
     for _ in range(warm_up + 1):
         meter.zero()
         step()

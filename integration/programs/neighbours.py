@@ -1,4 +1,4 @@
-"""Other tools in the process. Each check starts with names off, and gets the back end."""
+"""Checks perftramp beside other tools. Each check starts deactivated, and takes the back end."""
 
 import gc
 import itertools
@@ -11,10 +11,10 @@ import perftramp
 from checks import new_function, raises, run_named
 
 
-def both_see(name):
+def assert_both_hooks_see(name):
     import hooks
 
-    # Often enough for flat mode to want a copy of the evaluator.
+    # The function is called often enough to qualify for an evaluator copy in flat mode.
     function, before = new_function(name), hooks.count()
     for _ in range(1100):
         function()
@@ -26,7 +26,7 @@ def earlier_hook(backend):
 
     hooks.install()
     perftramp.activate(backend)
-    both_see("named")
+    assert_both_hooks_see("named")
     perftramp.deactivate()
     assert hooks.first() == "other"
     new_function("unnamed")()
@@ -55,7 +55,7 @@ def later_hook(backend):
     perftramp.activate(backend)
     hooks.install()
     perftramp.activate(backend)
-    both_see("named")
+    assert_both_hooks_see("named")
     hooks.uninstall()
     assert hooks.first() == "perftramp" and perftramp.is_active()
     perftramp.deactivate()
@@ -72,7 +72,7 @@ def later_hook_leaves_last(backend):
     assert hooks.first() == "other"
     new_function("unnamed")()
     perftramp.activate(backend)
-    both_see("named")
+    assert_both_hooks_see("named")
     perftramp.deactivate()
     hooks.uninstall()
     new_function("unnamed")()
@@ -89,7 +89,7 @@ def later_hook_passes_only_some_frames_on(backend):
     assert not perftramp.is_active()
     perftramp.activate(backend)
     hooks.pass_on(True)
-    both_see("named")
+    assert_both_hooks_see("named")
     perftramp.deactivate()
     assert hooks.first() == "other"
     new_function("unnamed")()
@@ -115,7 +115,7 @@ def mode_changes_behind_a_debugger(backend):
     new_function("named")()
 
 
-def exception_during_the_trial_frame(backend):
+def exception_inside_is_active(backend):
     """Behind another hook, is_active() evaluates a frame, in which a signal handler can run."""
     import hooks
 
@@ -136,11 +136,12 @@ def exception_during_the_trial_frame(backend):
     new_function("named")()
 
 
-def random_switches(seed):
-    """Two other tools and perftramp come and go in any order, at any depth."""
+def random_changes(seed):
+    """Two other tools and perftramp install and remove their hooks in any order and at any
+    depth."""
     import hooks
 
-    chance, installed = random.Random(int(seed)), []
+    rng, installed = random.Random(int(seed)), []
 
     def toggle(tool):
         if tool in installed:
@@ -152,29 +153,29 @@ def random_switches(seed):
             hooks.install(tool)
 
     def activate():
-        mode = chance.choice(["mixed", "deep", "flat"])
-        backend = chance.choice(["perf", "perf_jit"]) if mode == "mixed" else "perf"
-        perftramp.activate(backend, mode=mode, lines=mode == "deep" and chance.random() < 0.5)
+        mode = rng.choice(["mixed", "deep", "flat"])
+        backend = rng.choice(["perf", "perf_jit"]) if mode == "mixed" else "perf"
+        perftramp.activate(backend, mode=mode, lines=mode == "deep" and rng.random() < 0.5)
         status = perftramp.status()
         assert (status["active"], status["mode"]) == (True, mode), status
         new_function(f"after_activation_{next(numbers)}")()
         assert perftramp.status()["names"] > status["names"]
 
     def descend(steps):
-        chance.choice(actions)()
+        rng.choice(actions)()
         assert new_function("double", body="return sum(2 for _ in range(21))")() == 42
         return descend(steps - 1) if steps else None
 
     numbers = itertools.count()
     actions = [
         *[activate] * 3,
-        *[lambda: toggle(chance.randrange(2))] * 3,
+        *[lambda: toggle(rng.randrange(2))] * 3,
         perftramp.deactivate,
-        lambda: hooks.pass_on(chance.random() < 0.7),
-        lambda: hooks.set_callback(chance.choice([None, debugger_callback()])),
+        lambda: hooks.pass_on(rng.random() < 0.7),
+        lambda: hooks.set_callback(rng.choice([None, debugger_callback()])),
     ]
     for _ in range(60):
-        descend(chance.randrange(10))
+        descend(rng.randrange(10))
     return next(numbers)
 
 
@@ -243,7 +244,7 @@ def profilers(backend):
     assert [it.callcount for it in profile.getstats() if "named" in str(it.code)] == [1]
 
 
-def off_from_far_down(backend):
+def deactivated_deep_in_the_stack(backend):
     def descend(depth):
         if depth:
             return descend(depth - 1) + 1

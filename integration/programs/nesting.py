@@ -1,4 +1,4 @@
-"""Calls functions of every kind of nesting. With "late", names come on after all are defined."""
+"""Calls functions of every kind of nesting. With "late", it activates after defining them."""
 
 import functools
 import gc

@@ -1,4 +1,4 @@
-"""Is busy for argv[1] seconds under each of several oddly named functions and files."""
+"""Uses argv[1] seconds of CPU time in each of several functions and files with unusual names."""
 
 import sys
 import types

@@ -1,4 +1,4 @@
-"""Two functions above a busy leaf. It needs no path, and no module that is not built in."""
+"""Calls a busy `leaf` through a method. It imports only built-in modules, so needs no sys.path."""
 
 import os
 

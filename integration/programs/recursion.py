@@ -25,7 +25,7 @@ class Nested:
 
 def main():
     call(0) if how == "call" else Nested()[0]
-    # Names must be back afterwards.
+    # Calls must get their names again afterwards.
     (lambda: None)()
 
 

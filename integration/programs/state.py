@@ -1,4 +1,4 @@
-"""Prints what start-up has left behind."""
+"""Prints the modules that start-up has imported, and whether perftramp is loaded and active."""
 
 import sys
 

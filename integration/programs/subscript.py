@@ -1,4 +1,4 @@
-"""Is busy in a `__getitem__` that is called from a place that has long been hot."""
+"""Uses CPU time in a `__getitem__` whose call site is hot, and so has been specialised."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Is busy under a coroutine, a greenlet or a gevent task, between switches to a sibling."""
+"""Uses CPU time in a coroutine, a greenlet or a gevent task, between switches to a sibling."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Two threads, busy at once, each under a chain of its own."""
+"""Runs two busy threads at once, each with different callers."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""For a process that has names on by another copy of the library: asks and switches them off."""
+"""Queries and deactivates perftramp after another copy of the library has activated it."""
 
 import json
 import sys

@@ -33,7 +33,7 @@ def thread_exit():
 
 
 def backtrace():
-    """How far from the program's entry point the backtrace ends."""
+    """Return the distance from the backtrace's last address to the program's entry point."""
     import ctypes
 
     import unwinders
@@ -44,7 +44,7 @@ def backtrace():
 
 
 def libunwind_backtrace(library):
-    """How far from the program's entry point the backtrace of that libunwind ends."""
+    """Like `backtrace`, but with the given libunwind."""
     import ctypes
 
     getauxval = ctypes.CDLL(None).getauxval

@@ -1,4 +1,4 @@
-"""What the benchmarks run. Each workload sets itself up and returns a step, of fixed work."""
+"""The benchmarks' workloads. Each sets itself up, and returns a function that does one step."""
 
 import atexit
 import importlib
@@ -14,7 +14,7 @@ CALLS_PER_THREAD = 100
 
 
 def make(description: str) -> Step:
-    """From a workload's name and arguments, such as "calls:10"."""
+    """Return the step for a workload's name and arguments, such as "calls:10"."""
     name, *arguments = description.split(":")
     return globals()[name](*arguments)
 
@@ -34,12 +34,12 @@ def _calling(callees: List[Step]) -> Step:
 
 
 def calls(distinct: str = "1") -> Step:
-    """Calls from one place, spread over so many empty functions."""
+    """Makes calls from one call site, spread over the given number of empty functions."""
     return _calling(_empty_functions(int(distinct)) * (CALLS // int(distinct)))
 
 
 def names(count: str) -> Step:
-    """One call each of so many functions."""
+    """Calls each of the given number of functions once."""
     return _calling(_empty_functions(int(count)))
 
 
@@ -56,7 +56,7 @@ def depth(levels: str) -> Step:
 
 
 def threads(count: str) -> Step:
-    """Starts so many threads, which make their calls once all are alive."""
+    """Starts the given number of threads, which make their calls once all are alive."""
     import _thread
 
     make_calls = _calling(_empty_functions(1) * CALLS_PER_THREAD)
@@ -167,7 +167,7 @@ PYPERFORMANCE: Dict[str, Callable[[Any], object]] = {
 
 
 def pyperformance(name: str) -> Step:
-    # All that these take from pyperf, unless they are run as programs, is `perf_counter`.
+    # When these modules are imported, the only thing that they use from pyperf is `perf_counter`.
     sys.modules["pyperf"] = time
     module = importlib.import_module(f"bm_{name}.run_benchmark")
     return lambda: PYPERFORMANCE[name](module)

@@ -1,4 +1,4 @@
-"""Switches, the `sys` functions and the package, as in CPython 3.12 and 3.13."""
+"""The variables, -X options, `sys` functions and package behave as in CPython 3.12 and 3.13."""
 
 import pytest
 from support.files import names_in_output, names_of_trampolines, qualnames
@@ -12,8 +12,8 @@ PERF, JIT = "PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"
 
 ON = ["1", "2", "-1", "+1", "01", " 1", "2147483647", "-2147483648"]
 OFF = ["", "0", "-0", "yes", "0x1", "1 ", "1_0", "+", "٣", "2147483648", "9" * 5000]
-#: Options, variables, and the back end that results.
-SWITCHES = [
+#: Each case is the interpreter's options, the environment, and the back end that they select.
+CASES = [
     ([], {}, None),
     ([], {JIT: "1"}, "perf_jit"),
     ([], {PERF: "1", JIT: "1"}, "perf_jit"),
@@ -33,8 +33,8 @@ SWITCHES = [
 
 # On 3.13 this checks the table against CPython itself.
 @pytest.mark.parametrize("version", [*VERSIONS, *BUILTIN_JITDUMP])
-def test_switches_choose_the_back_end(lab, python):
-    for options, variables, backend in SWITCHES:
+def test_variables_and_options_choose_the_back_end(lab, python):
+    for options, variables, backend in CASES:
         done = lab.run(python, *options, "-c", "pass", env={**variables, "PERFTRAMP_DIR": None})
         made = {
             "perf": map_path(done.pid),
@@ -44,19 +44,17 @@ def test_switches_choose_the_back_end(lab, python):
         assert (found, done.err) == ([backend] if backend else [], ""), (options, variables)
 
 
-@pytest.mark.parametrize("switch", [None, "0"])
-def test_with_nothing_on_start_up_loads_next_to_nothing(lab, python, version, switch):
-    bare = lab.run(python_without_wheel(version), PROGRAMS / "state.py").result
-    state = lab.run(python, PROGRAMS / "state.py", env={PERF: switch}).result
+@pytest.mark.parametrize("value", [None, "0"])
+def test_when_disabled_start_up_imports_only_our_small_modules(lab, python, version, value):
+    plain = lab.run(python_without_wheel(version), PROGRAMS / "state.py").result
+    state = lab.run(python, PROGRAMS / "state.py", env={PERF: value}).result
     assert (state["loaded"], state["active"]) == (False, False)
-    added = set(state["modules"]) - set(bare["modules"]) - {"_bootlocale", "_locale"}
-    assert (
-        added == {"_perftramp_boot"} if switch is None else all("perftramp" in it for it in added)
-    )
+    added = set(state["modules"]) - set(plain["modules"]) - {"_bootlocale", "_locale"}
+    assert added == {"_perftramp_boot"} if value is None else all("perftramp" in it for it in added)
 
 
 @pytest.mark.parametrize("version", BUILTIN_SUPPORT)
-def test_newer_interpreters_are_left_alone(lab, python):
+def test_nothing_is_loaded_into_an_interpreter_with_its_own_support(lab, python):
     state = lab.run(python, PROGRAMS / "state.py", env=MAP.env).result
     assert (state["loaded"], state["active"]) == (False, True)
     assert not any("perftramp" in name for name in state["modules"])
@@ -64,7 +62,7 @@ def test_newer_interpreters_are_left_alone(lab, python):
 
 @pytest.mark.parametrize("version", [*VERSIONS, *BUILTIN_SUPPORT])
 @pytest.mark.parametrize("check", ["sys_functions", "package", "overlapping_blocks"])
-def test_the_api_switches_names_on_and_off(lab, python, check):
+def test_the_api_enables_and_disables_function_names(lab, python, check):
     done = lab.run(python, API, check)
     names = qualnames(names_in_output(lab, MAP, done.pid))
     assert "while_on" in names and "while_off" not in names and done.err == ""
@@ -81,7 +79,7 @@ def test_a_with_block_restores_the_earlier_back_end(lab, python):
     assert done.result["backend"] == "perf"
 
 
-def test_status_tells_the_files_and_the_count(lab, python, setup):
+def test_status_lists_the_files_and_counts_the_names(lab, python, setup):
     done = lab.run(python, PROGRAMS / "status.py", env=setup.env)
     status, names = done.result, names_of_trampolines(lab, setup, done.pid)
     files = [*status["images"], *filter(None, [status["dump"]])]

@@ -1,4 +1,4 @@
-"""With only the switch set, the mode suits the `perf record` that started the program."""
+"""With only PYTHONPERFSUPPORT set, the mode suits the `perf record` that started the program."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def with_flags(flags, backend="perf", **settings):
 
 
 def share_with_the_right_name(perf):
-    """Of the workers' samples in an evaluator, those with the thread's name innermost."""
+    """Return the share of the workers' evaluator samples whose function has the thread's name."""
     text = perf.read("script", "--no-inline", "-F", "comm,ip,sym")
     names = Counter()
     for sample in text.split("\n\n" if "\n\t" in text else "\n"):
@@ -50,7 +50,7 @@ def builds_and_flags():
 
 
 @pytest.mark.parametrize("version, flags", list(builds_and_flags()))
-def test_the_switch_alone_names_the_evaluators_samples(
+def test_the_variable_alone_gives_samples_their_function_names(
     perf, python, version, flags, record_property
 ):
     done = perf.record(
@@ -64,7 +64,7 @@ def test_the_switch_alone_names_the_evaluators_samples(
 
 
 @pytest.mark.parametrize("between", ["shell", "launcher", "sudo"])
-def test_perf_is_found_behind_other_programs(lab, perf, between):
+def test_perf_is_found_with_other_programs_in_between(lab, perf, between):
     python = python_with_wheel("3.9")
     launch = "import subprocess, sys; subprocess.check_call(sys.argv[1:])"
     variables = [f"PERFTRAMP_DIR={lab.files}", "PYTHONPERFSUPPORT=1"]
@@ -114,7 +114,7 @@ def test_the_commands_own_options_are_not_read(lab, build):
 def test_perf_is_recognised_with_a_version_in_its_name_and_under_the_loader(lab, loader):
     renamed = lab.folder / "perf_5.10"
     renamed.symlink_to(Perf(lab, "conda").program)
-    # Under the loader, perf cannot find its libraries from the place of a link.
+    # Under the loader, perf cannot find its libraries if it is started by a link.
     start = [*loader, renamed.resolve()] if loader else [renamed]
     record = [*start, "record", "--no-bpf-event", "-N", "-o", "perf.data"]
     done = lab.run(*record, python_with_wheel("3.9"), PROGRAM, "mode", env=MAP.env)
@@ -122,7 +122,7 @@ def test_perf_is_recognised_with_a_version_in_its_name_and_under_the_loader(lab,
 
 
 @pytest.mark.parametrize("flags, mode", [("", "flat"), ("-g", "deep")])
-def test_perfs_configuration_decides_what_g_means(lab, perf, flags, mode):
+def test_perfs_configuration_decides_what_the_g_option_means(lab, perf, flags, mode):
     (lab.folder / ".perfconfig").write_text("[call-graph]\nrecord-mode = dwarf\ndump-size = 2048\n")
     done = perf.record(with_flags(flags), python_with_wheel("3.9"), PROGRAM, "mode")
     assert done.result[0] == mode
@@ -177,7 +177,7 @@ def test_the_advised_command_gives_callers(lab, perf, start, flags, check, cost)
         need(shutil.which("sudo") and os.geteuid() == 0, "root, to use sudo")
     perf.data = lab.folder / "it's data"
     record = f"{start} {perf.program} record --no-bpf-event -N {' '.join(CPU_CLOCK)} {flags}"
-    # With -E only a preload can switch names on.
+    # With -E the .pth file ignores the variable, so only the preloaded library can obey it.
     python = [python_with_wheel("3.9"), *(["-E"] if "$RUN" in start else [])]
     command = ["sh", "-c", f'{record} -o "$0" "$@"', perf.data, *python, PROGRAM, check]
     done = lab.run(*command, env={"RUN": perftramp()})
@@ -209,8 +209,8 @@ def test_a_command_that_does_not_fit_on_a_line_is_described(perf, python):
 
 
 @pytest.mark.parametrize("version", ["3.9"])
-def test_many_interpreters_advise_once_and_not_into_a_captured_stream(lab, perf, python):
-    # The parent has no names, so that it does not give the advice itself.
+def test_advice_is_printed_once_and_never_into_a_captured_stream(lab, perf, python):
+    # -E disables perftramp in the parent, so that it does not give the advice itself.
     for _ in range(2):
         done = perf.record(with_flags("-g"), python, "-E", PROGRAM, "children")
         assert len(done.warnings) == 1
@@ -220,7 +220,7 @@ def test_many_interpreters_advise_once_and_not_into_a_captured_stream(lab, perf,
 
 
 @pytest.mark.parametrize("version", ["3.9"])
-def test_a_failure_after_the_advice_still_gets_its_line(perf, python):
+def test_a_failure_after_the_advice_is_still_printed(perf, python):
     advice, failure = perf.record(with_flags("-g"), python, PROGRAM, "later_failure").warnings
     assert "no frame pointers" in advice and "it was deleted" in failure
 

@@ -1,4 +1,4 @@
-"""What the library needs from the system, and programs with a C library that cannot load it."""
+"""Tests the library's dependencies, and programs whose C library cannot load it."""
 
 import re
 import shlex
@@ -22,7 +22,7 @@ def test_the_library_needs_only_what_the_interpreter_does():
     assert "_Unwind_" not in run_tool(["nm", "--dynamic", library()])
 
 
-def test_the_small_preload_asks_nothing_of_the_loader():
+def test_the_preload_library_has_no_dependencies():
     preload = library().with_name("_preload.so")
     assert not re.findall("NEEDED|VERNEED|TLS", run_tool(["readelf", "-dl", preload]))
     symbols = run_tool(["nm", "--dynamic", preload]).splitlines()
@@ -61,7 +61,7 @@ def test_descendants_with_musl_or_an_old_glibc_run_unchanged(lab, subcommand):
     assert done.out.startswith("hello\n7\nhello\n7\n"), done.out
 
 
-def test_a_python_that_a_musl_program_starts_is_named(lab):
+def test_a_python_started_by_a_musl_program_gets_function_names(lab):
     launcher = lab.folder / "launcher"
     need(shutil.which("musl-gcc"), "musl-tools, which scripts/provision installs")
     run_tool(["musl-gcc", PROGRAMS / "launcher.c", "-o", launcher])
@@ -73,7 +73,7 @@ def test_a_python_that_a_musl_program_starts_is_named(lab):
     "build, cause", [(with_musl, "does not use glibc"), (with_old_glibc, "GLIBC_2.* not found")]
 )
 def test_an_interpreter_that_cannot_load_the_library_says_why(lab, build, cause):
-    # No provisioned interpreter has these C libraries. This symbol is how one is recognised.
+    # No provisioned interpreter has these C libraries. Exporting this symbol imitates one.
     program = build(lab, "-Wl,--export-dynamic,--defsym=Py_GetVersion=main")
     done = lab.run(perftramp(), "run", program, status=7)
     assert done.out == "hello\n"

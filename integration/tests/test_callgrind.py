@@ -15,7 +15,7 @@ ROW = re.compile(r" *([\d,]+) +([*>]) +(.*?)(?: \(([\d,]+)x\))?(?: \[[^][]*\])?"
 
 
 class Profile:
-    """Functions go by their qualified names if they are Python's."""
+    """The result of `perftramp callgrind`. Python functions are keyed by their qualified names."""
 
     def __init__(self, lab, *command, status=0, env=None):
         need(shutil.which("valgrind"), "valgrind")
@@ -107,14 +107,16 @@ def test_failures_are_explained_and_leave_an_earlier_profile(lab):
     earlier = lab.folder / "callgrind.out"
     earlier.write_text("earlier")
 
-    def said(*arguments, **options):
+    def stderr_of(*arguments, **options):
         return lab.run(perftramp(), "callgrind", *arguments, **options).err
 
-    assert "did not start" in said("no-such-program", status=127)
-    assert "install the package valgrind" in said("/bin/true", status=1, env={"PATH": "/nowhere"})
-    assert "folder does not exist" in said("-o", "missing/out", "touch", "ran", status=1)
+    assert "did not start" in stderr_of("no-such-program", status=127)
+    assert "install the package valgrind" in stderr_of(
+        "/bin/true", status=1, env={"PATH": "/nowhere"}
+    )
+    assert "folder does not exist" in stderr_of("-o", "missing/out", "touch", "ran", status=1)
     assert earlier.read_text() == "earlier" and not (lab.folder / "ran").exists()
-    assert "no Python function" in said("true")
+    assert "no Python function" in stderr_of("true")
     assert earlier.read_text().startswith("# callgrind format")
 
 

@@ -1,4 +1,4 @@
-"""`perftramp clean` removes what dead processes left, and nothing else; and shell completions."""
+"""`perftramp clean` removes only the files of exited processes. Also tests shell completions."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from support.lab import DEEP, JITDUMP, map_path, wait_until
 
 @pytest.fixture
 def user():
-    # As anybody else, it would remove the files of other tests and programs.
+    # Run as any existing user, `clean` would remove the files of other tests and programs.
     need(os.geteuid() == 0, "root, to become a user that has no other files")
     with ordinary_user() as pair:
         yield pair
@@ -21,7 +21,7 @@ def files_of(lab, pid):
     return {*lab.files.glob(f"*-{pid}[-.]*"), *filter(os.path.exists, [map_path(pid)])}
 
 
-def test_only_this_users_files_of_dead_processes_go(user):
+def test_only_this_users_files_of_exited_processes_are_removed(user):
     command, as_user = user
     lab, program = command.lab, command.profiled("in_program")
     dead = [lab.run(*program, env=setup.env, **as_user).pid for setup in (DEEP, JITDUMP)]
@@ -37,12 +37,12 @@ def test_only_this_users_files_of_dead_processes_go(user):
         )
 
     before = present()
-    doomed = {path for pid in dead for path in files_of(lab, pid) if not path.is_symlink()}
-    assert {path.suffix for path in doomed} == {".map", ".so", ".tree", ".dump"}
-    assert set(command.run("clean", "--dry-run", **as_user).out.split()) == set(map(str, doomed))
+    removable = {path for pid in dead for path in files_of(lab, pid) if not path.is_symlink()}
+    assert {path.suffix for path in removable} == {".map", ".so", ".tree", ".dump"}
+    assert set(command.run("clean", "--dry-run", **as_user).out.split()) == set(map(str, removable))
     assert present() == before
-    assert f"removed {len(doomed)} files" in command.run("clean", **as_user).err
-    assert present() == before - doomed
+    assert f"removed {len(removable)} files" in command.run("clean", **as_user).err
+    assert present() == before - removable
 
 
 @pytest.mark.parametrize("child", ["visible", "hidden"])

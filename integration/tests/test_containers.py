@@ -13,7 +13,7 @@ CHAIN = ["<module>", "serve", "inside", "leaf"]
 
 
 def record(lab, perf, python, setup, volume=False):
-    """Returns the container, still running, and its process's id as seen from outside."""
+    """Record a container. Return it, still running, and its process id as seen from outside."""
     need(os.geteuid() == 0, "root")
     # Its files are in a folder of its own, unless that is a volume shared with the outside.
     script = 'exec "$@"' if volume else 'mount -t tmpfs none "$PERFTRAMP_DIR" && exec "$@"'
@@ -30,19 +30,19 @@ def record(lab, perf, python, setup, volume=False):
     return container, pid
 
 
-def test_names_show_while_it_lives(lab, perf, python, setup):
+def test_names_show_while_the_container_runs(lab, perf, python, setup):
     record(lab, perf, python, setup)
     assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
 
 
 @pytest.mark.parametrize("setup", [MAP, DEEP])
-def test_images_on_a_volume_name_it_after_exit(lab, perf, python, setup):
+def test_images_on_a_volume_give_names_after_exit(lab, perf, python, setup):
     container, _ = record(lab, perf, python, setup, volume=True)
     container.finish()
     assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
 
 
-def test_a_map_that_is_copied_out_names_it_after_exit(lab, perf):
+def test_a_map_that_is_copied_out_gives_names_after_exit(lab, perf):
     container, pid = record(lab, perf, python_with_wheel("frame-pointers"), NO_IMAGE, volume=True)
     assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
     shutil.copy(Path(f"/proc/{pid}/root/tmp/perf-1.map"), map_path(pid))

@@ -1,4 +1,4 @@
-"""What names cost, in instructions. docs/performance.md has the figures."""
+"""Checks perftramp's overhead, in instructions. docs/performance.md has the figures."""
 
 import pytest
 from support.callgrind import MAX_ADDED, MAX_SHARE, baselines, per_call, start_up
@@ -7,7 +7,7 @@ from support.matrix import by_default
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.11"))
-def test_a_call_costs_little_with_names_on_and_nothing_afterwards(lab, version, record_property):
+def test_a_call_costs_little_when_enabled_and_nothing_afterwards(lab, version, record_property):
     cost = per_call(lab, version, [*baselines(version), *MAX_ADDED, "deactivated"])
     record_property("instructions", cost)
     for mode, most in MAX_ADDED.items():
@@ -24,7 +24,7 @@ def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
 @pytest.mark.parametrize("version", by_default("3.6", "3.11"))
 def test_start_up_costs_about_what_one_small_import_does(lab, python, version, record_property):
     """The target of 1% is missed: a .pth file that imports an empty module adds nearly 2%. This
-    keeps us near that."""
+    test checks that the overhead stays close to that."""
     added = start_up(lab, python, {}) / start_up(lab, python_without_wheel(version), {}) - 1
     record_property("added", added)
     assert 0 < added < 0.03

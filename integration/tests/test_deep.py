@@ -1,4 +1,4 @@
-"""Deep mode: every Python caller, at any depth, with lines."""
+"""Deep mode shows every Python caller at any depth, optionally with line numbers."""
 
 import json
 import re
@@ -16,9 +16,9 @@ UNKNOWN_CALLERS = "py::<unknown callers>:<perftramp>"
 MARKER = "py::<more callers>:<perftramp>"
 
 
-def places(sample):
-    """[bare name, file, line] from the outermost frame to the innermost Python one. Any other frame
-    among them, such as [unknown], is kept as it is."""
+def source_locations(sample):
+    """Return [unqualified name, file, line] for each frame, from the outermost to the innermost
+    Python one. Any other frame among them, such as [unknown], is kept as it is."""
     count = max((at + 1 for at, it in enumerate(sample.frames) if it.startswith("py::")), default=0)
     frames = sample.frames[:count]
     matches = [
@@ -36,7 +36,7 @@ def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, re
     expected = [*perf.record(LINES, python, DESCENT, depth, event=event).result, LEAF]
     assert depth <= len(expected) <= depth + 1
     samples = perf.busy_samples(*(["--max-stack", "1000"] if depth == 900 else []))
-    record_property("share", assert_nearly_all([places(it) for it in samples], expected))
+    record_property("share", assert_nearly_all([source_locations(it) for it in samples], expected))
     below = ["".join(it.frames[len(expected) :]) for it in samples]
     assert_nearly_all([it.startswith("_PyEval_EvalFrameDefault") for it in below], True)
 
@@ -45,7 +45,7 @@ def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, re
 def test_frames_from_before_activation_or_a_fork_are_callers_too(perf, python, how):
     env = {LINES.variable: None} if how == "late" else {}
     expected = [*perf.record(LINES, python, DESCENT, 60, how, env=env).result, LEAF]
-    assert_nearly_all([places(it) for it in perf.busy_samples()], expected)
+    assert_nearly_all([source_locations(it) for it in perf.busy_samples()], expected)
 
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
@@ -63,9 +63,9 @@ def test_random_call_graphs_give_exactly_the_interpreters_stacks(lab, build, ver
         program.read_line()
     expected = json.loads(program.finish().out)
     assert len({str(it) for it in expected}) > 100
-    found = [places(it) for it in perf.samples("--max-stack", "1000")]
+    found = [source_locations(it) for it in perf.samples("--max-stack", "1000")]
     for index, stack in enumerate(found):
-        # Switching names on again during a throw forgets the callers that these versions hide.
+        # These versions unlink callers during a throw, and reactivating then loses them.
         if version in ("3.9", "3.10") and stack[0] == UNKNOWN_CALLERS and stack[1][0] == "waiting":
             expected[index][: 1 - len(stack)] = [UNKNOWN_CALLERS]
     assert found == expected
@@ -73,9 +73,7 @@ def test_random_call_graphs_give_exactly_the_interpreters_stacks(lab, build, ver
 
 @pytest.mark.parametrize("version", INTERPRETERS)
 @pytest.mark.parametrize("setup", [DEEP, pytest.param(LINES, marks=pytest.mark.long)])
-def test_a_handler_of_a_thrown_exception_has_its_awaiters_and_their_callers(
-    lab, perf, python, setup
-):
+def test_a_handler_of_a_thrown_exception_shows_its_awaiters_and_callers(lab, perf, python, setup):
     program = lab.start(python, PROGRAMS / "thrown.py", env=setup.env)
     probe = ("-e", f"mem:{int(program.read_line()):#x}:x", "-c", "1")
     with perf.attached(setup, program.pid, event=probe):
@@ -105,7 +103,7 @@ def test_django_stacks_reach_the_module(lab, build, version, setup, record_prope
     assert size < 3e6 and max(len(it.python) for it in samples) > 48
 
 
-def test_past_the_limit_new_paths_end_in_one_marker_and_known_ones_stay_whole(perf, python):
+def test_past_the_node_limit_only_new_paths_end_in_a_marker(perf, python):
     done = perf.record(
         DEEP, python, PROGRAMS / "many_paths.py", env={"PERFTRAMP_MAX_NODES": "3000"}
     )
@@ -143,7 +141,7 @@ def test_frame_pointers_still_give_the_true_stack(perf):
         ({"PERFTRAMP_DIR": "/no/such/folder"}, "/no/such/folder"),
     ],
 )
-def test_where_it_cannot_work_one_line_says_so_and_mixed_is_used(lab, python, env, cause):
+def test_deep_mode_falls_back_to_mixed_with_one_warning(lab, python, env, cause):
     done = lab.run(python, PROGRAMS / "status.py", env={**LINES.env, **env})
     (warning,) = done.err.splitlines()
     assert cause in warning and "mixed" in warning

@@ -1,4 +1,4 @@
-"""`perftramp doctor` says what works, and the command that it prints does."""
+"""`perftramp doctor` reports what works, and the command that it suggests works too."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ def finding(done, verdict, topic):
     return "\n".join(found)
 
 
-def test_the_version_is_the_wheels(lab):
+def test_the_command_has_the_same_version_as_the_wheel(lab):
     assert lab.run(perftramp(), "--version").out == f"perftramp {wheel().name.split('-')[1]}\n"
 
 
@@ -34,7 +34,7 @@ def test_the_printed_command_gives_python_stacks(lab, python, flags):
     assert finding(done, "ok", "frame pointers").startswith("yes" if flags == "-g" else "no")
 
     shutil.copy(PROGRAMS / "chain.py", lab.folder / "app.py")
-    # perf would send its recording down a pipe, and wait for one from it.
+    # If its stdout or stdin were a pipe, perf would use that instead of perf.data.
     script = ["exec </dev/null >shown", *commands, f"{report} --stdio --no-inline -g none"]
     lab.run("bash", "-ec", "\n".join(script))
     shown = (lab.folder / "shown").read_text()
@@ -42,7 +42,7 @@ def test_the_printed_command_gives_python_stacks(lab, python, flags):
     assert "py::Cart.total:" in shown
 
 
-def test_it_checks_the_interpreter_beside_it_and_leaves_no_file(lab):
+def test_doctor_checks_its_own_environment_and_leaves_no_file(lab):
     script = f'"$@" && "$@" --python "$OTHER" && echo "left: $({LIST_TMP})."'
     env = {"HOME": "/tmp", "PERFTRAMP_DIR": None, "OTHER": provisioned("python/3.13")}
     done = lab.run(*with_own_tmp(script), perftramp("debian"), "doctor", env=env)
@@ -53,13 +53,13 @@ def test_it_checks_the_interpreter_beside_it_and_leaves_no_file(lab):
     assert ("__getitem__" in done.out) == (micro < 4)
 
 
-def test_3_12_without_frame_pointers_is_told_its_limit(lab):
+def test_doctor_explains_the_limit_of_3_12_without_frame_pointers(lab):
     done = lab.run(perftramp(), "doctor", "--python", provisioned("python/3.12"))
     assert "own support" in finding(done, "ok", "names")
     assert "only the innermost" in finding(done, "note", "stacks")
 
 
-def test_an_interpreter_without_the_package_is_told_to_use_run(lab):
+def test_doctor_suggests_run_for_an_interpreter_without_the_package(lab):
     doctor = [perftramp(), "doctor", "--python", provisioned("python/3.8")]
     done = lab.run(*doctor)
     assert re.search("not installed.*pip install", finding(done, "note", "names"))
@@ -72,20 +72,20 @@ def test_an_interpreter_without_the_package_is_told_to_use_run(lab):
     assert "no Python names" in finding(done, "FAIL", "stacks")
 
 
-def test_an_interpreter_that_cannot_give_names_fails(lab):
+def test_an_unsupported_interpreter_fails(lab):
     done = lab.run(perftramp(), "doctor", "--python", provisioned("python/2.7"), status=1)
     assert re.search("2.7.*use CPython 3", finding(done, "FAIL", "interpreter"))
     assert "perf record" not in done.out
 
 
 @pytest.mark.parametrize("path", ["/bin/true", "no\x1b[2Jwhere"])
-def test_what_is_not_python_fails(lab, path):
+def test_a_program_that_is_not_python_fails(lab, path):
     done = lab.run(perftramp(), "doctor", "--python", path, status=1)
     assert "--python" in finding(done, "FAIL", "interpreter")
     assert "\x1b" not in done.out
 
 
-def test_a_bad_setting_is_named(lab):
+def test_a_bad_setting_is_reported(lab):
     done = lab.run(perftramp(), "doctor", env={"PERFTRAMP_MODE": "depe"}, status=1)
     assert 'PERFTRAMP_MODE is "depe"; use one of' in finding(done, "FAIL", "names")
 
@@ -101,7 +101,7 @@ def test_forbidden_perf_events_fail(lab):
     assert "perf_event_paranoid" in finding(done, "FAIL", "permissions")
 
 
-def test_a_noexec_folder_costs_the_callers(lab):
+def test_doctor_says_that_a_noexec_folder_loses_the_callers(lab):
     script = 'mount -o remount,noexec /tmp && "$@"'
     env = {"HOME": "/tmp", "PERFTRAMP_DIR": None}
     done = lab.run(*with_own_tmp(script), perftramp(), "doctor", env=env)
@@ -110,7 +110,7 @@ def test_a_noexec_folder_costs_the_callers(lab):
 
 
 @pytest.mark.long
-def test_libdw_is_told_where_dumps_must_be(lab):
+def test_doctor_says_where_jitdumps_must_be_for_libdw(lab):
     python = python_with_wheel("3.11")
     done = lab.run(perftramp(), "doctor", "--python", python, env=path_with_perf(lab, "libdw"))
     assert "unwinds with libdw" in finding(done, "ok", "perf")

@@ -1,4 +1,4 @@
-"""Names in interpreters that have nothing installed: `perftramp run`, the preload and the C API."""
+"""Tests `perftramp run`, LD_PRELOAD and the C API, on interpreters without the package."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def names(lab, done):
     return set(qualnames(names_in_output(lab, MAP, done.pid)))
 
 
-def test_a_hosts_own_frames_stand_above_the_python_ones(lab, perf, version):
+def test_the_embedding_programs_frames_are_callers_of_the_python_ones(lab, perf, version):
     host = compiled(ROOT / "examples/embedding/host.c", version, embed=True)
     perf.data = lab.folder / "perf.data"
     record = [perf.program, "record", "--no-bpf-event", "-N", *CPU_CLOCK, *MAP.record]
@@ -48,36 +48,36 @@ def test_a_hosts_own_frames_stand_above_the_python_ones(lab, perf, version):
     assert_nearly_all([{"_start", "main", "run_plugin"} <= set(it) for it in above], True)
 
 
-def test_record_reaches_an_embedded_interpreter(lab):
+def test_record_profiles_an_embedded_interpreter(lab):
     host = compiled(PROGRAMS / "hosts.c", "3.7", embed=True)
     lab.run(perftramp(), "record", "-o", "out.folded", "--", host, "isolated", PLUGIN)
     assert weight_under(read_folded(lab.folder / "out.folded"), *CHAIN) > 80
 
 
-def test_an_isolated_host_without_site_or_environment_is_named(lab, version):
+def test_a_host_without_site_or_environment_gets_function_names(lab, version):
     host = compiled(PROGRAMS / "hosts.c", version, embed=True)
     done = run(lab, host, "isolated", PLUGIN, env={"PERFTRAMP_DIR": None})
     assert names(lab, done) >= set(CHAIN)
 
 
-def test_names_come_back_after_a_restart(lab, version):
+def test_names_work_after_the_interpreter_restarts(lab, version):
     host = compiled(PROGRAMS / "hosts.c", version, embed=True)
     assert names(lab, run(lab, host, "restarted", PLUGIN)) >= {"JSONDecoder", *CHAIN}
 
 
 @pytest.mark.parametrize("scope", ["global", "local", "deep"])
 @pytest.mark.parametrize("version", ["3.6", "3.11"])
-def test_a_libpython_that_is_loaded_late_is_named(lab, version, scope):
+def test_a_libpython_that_is_loaded_late_gets_function_names(lab, version, scope):
     host = compile_c_program(lab, PROGRAMS / "late_host.c", "-ldl")
     assert names(lab, run(lab, host, libpython(version), scope, PLUGIN)) >= set(CHAIN)
 
 
 @pytest.mark.parametrize("version", [*INTERPRETERS, *BUILTIN_SUPPORT])
-def test_isolated_interpreters_are_named(lab, version):
+def test_isolated_interpreters_get_function_names(lab, version):
     assert names(lab, run(lab, base_python(version), "-I", "-S", PLUGIN)) >= set(CHAIN)
 
 
-def test_the_plain_preload_takes_the_usual_settings_and_reaches_children(lab, perf, setup):
+def test_ld_preload_obeys_the_settings_and_applies_to_children(lab, perf, setup):
     shell = ["sh", "-c", '"$@" & wait', "sh", base_python("debian"), "-S", PLUGIN]
     perf.record(setup, "env", f"LD_PRELOAD={library()}", *shell)
     samples = perf.busy_samples()
@@ -85,7 +85,7 @@ def test_the_plain_preload_takes_the_usual_settings_and_reaches_children(lab, pe
     assert_nearly_all([it.chain for it in samples], CHAIN)
 
 
-def test_without_a_switch_the_preload_does_nothing(lab):
+def test_the_preloaded_library_does_nothing_unless_enabled(lab):
     done = lab.run(
         base_python("3.9"), PLUGIN, env={"LD_PRELOAD": library(), "PYTHONPERFSUPPORT": "0"}
     )
@@ -100,7 +100,7 @@ def test_a_forked_child_that_calls_nothing_and_has_no_image_gets_its_own_map(lab
 
 
 def test_a_program_without_python_runs_unchanged(lab):
-    # Its descriptors, threads and signal handlers, and then its input and status.
+    # The script shows its descriptors, threads, signal handlers, input and exit status.
     script = "ls /proc/$$/fd; grep -E '^(Threads|SigCgt|SigIgn)' /proc/$$/status; cat; exit 7"
     plain, done = lab.run("sh", "-c", script, status=7), run(lab, "sh", "-c", script, status=7)
     assert (done.out, done.err) == (plain.out, "")
@@ -112,7 +112,7 @@ def test_a_program_with_address_sanitizer_still_starts(lab):
     assert run(lab, compile_c_program(lab, lab.folder / "empty.c", "-fsanitize=address")).err == ""
 
 
-def test_an_old_interpreter_runs_on_with_one_line(lab):
+def test_an_old_interpreter_keeps_running_with_one_warning(lab):
     done = run(lab, base_python("2.7"), "-c", "print(6 * 7)")
     assert done.out == "42\n"
     assert re.fullmatch(
@@ -120,7 +120,7 @@ def test_an_old_interpreter_runs_on_with_one_line(lab):
     )
 
 
-def test_a_privileged_host_ignores_the_switch(lab):
+def test_a_setgid_host_ignores_the_variable(lab):
     need(os.geteuid() == 0, "root, to make a setgid program")
     host = shutil.copy(linked_host(ROOT / "examples/embedding/host.c", "3.9"), lab.folder)
     assert names(lab, lab.run(host, PLUGIN, env=MAP.env)) >= set(CHAIN)

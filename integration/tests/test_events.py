@@ -24,7 +24,7 @@ EXPECTED = {
 
 @pytest.fixture
 def tracing():
-    """The start of a command that sees tracefs, in a mount namespace of its own."""
+    """A command prefix that mounts tracefs in a private mount namespace."""
     mount = "mountpoint -q /sys/kernel/tracing || mount -t tracefs tracefs /sys/kernel/tracing"
     command = ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
     need(
@@ -35,7 +35,7 @@ def tracing():
 
 @pytest.fixture
 def event(request, lab, perf, tracing):
-    """The name for perf. A probe is on a private copy of libc, so no other process meets it."""
+    """The event's name and environment. A uprobe is on a copy of libc that nothing else uses."""
     if request.param != "uprobe":
         yield request.param, {}
         return

@@ -1,4 +1,4 @@
-"""The offsets that we read, and the files that we write, checked by others' tools."""
+"""Checks the offsets that we read, and the files that we write, with independent tools."""
 
 import re
 import stat
@@ -27,7 +27,7 @@ def test_the_offset_table_agrees_with_the_headers(lab, python):
     assert dict(zip(table, map(int, run_tool([program]).split()))) == table
 
 
-def test_linux_perf_data_reads_the_dump(lab, python):
+def test_the_linux_perf_data_crate_reads_the_jitdump(lab, python):
     done = lab.run(python, CHAIN, env=JITDUMP.env)
     dump = read_jitdump(lab.files / f"jit-{done.pid}.dump")
     functions = dump["functions"]
@@ -70,7 +70,7 @@ def test_files_are_private_and_no_page_is_both_writable_and_executable(lab, pyth
 
 
 @pytest.mark.parametrize("version", ["3.11"])
-def test_the_library_is_not_linked_to_libpython_and_suits_perf(python):
+def test_the_library_does_not_link_libpython_and_libdw_can_read_it(python):
     (library,) = (WORK / "envs/3.11").glob("lib/*/site-packages/perftramp/_native.so")
     assert "python" not in run_tool(["readelf", "--dynamic", library])
     assert not re.search(r" U _?Py", run_tool(["nm", "--dynamic", library]))

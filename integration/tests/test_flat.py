@@ -1,4 +1,4 @@
-"""Flat mode: Python names with no call graph. The failure cases run in it too; see `SETUPS`."""
+"""Flat mode shows Python names without a call graph. Tests that take `setup` run in it too."""
 
 import re
 import signal
@@ -15,12 +15,12 @@ from support.perf import BUSY_THREAD, Perf
 PROGRAM = PROGRAMS / "flat.py"
 PLAIN = Setup("plain", settings=FLAT.settings, record=())
 HIGH_RATE = ("-e", "cpu-clock", "-F", "9999")
-#: Shared and static, position-independent or not, stripped or not, with and without cold parts.
+#: These vary in being shared, position-independent and stripped, and in having split-off cold code.
 PYTHON_BUILDS = [*INTERPRETERS, "frame-pointers"]
 
 
-def evaluating(perf):
-    """The thread's name and the function's, for each sample that is in an evaluator."""
+def evaluator_samples(perf):
+    """Return (thread name, function name) for each sample in the evaluator or a copy of it."""
     lines = perf.read("script", "-F", "comm,ip,sym").splitlines()
     samples = [re.fullmatch(r"\s*(.*?) +[0-9a-f]{4,} (.*)", line).groups() for line in lines]
     return [
@@ -35,13 +35,15 @@ def assert_named(names, expected):
 
 
 @pytest.mark.parametrize("version", PYTHON_BUILDS)
-def test_three_functions_get_their_shares(perf, python, record_property):
-    """Over several processes: in the odd one, with copies or without, the processor runs one of
-    the three markedly slower throughout."""
+def test_samples_are_proportional_to_each_functions_work(perf, python, record_property):
+    """This averages several processes. In an occasional one, the processor runs one of the three
+    functions much more slowly throughout, with or without evaluator copies."""
     expected, samples = {"one": 0.1, "three": 0.3, "six": 0.6}, []
     for _ in range(4):
         assert perf.record(PLAIN, python, PROGRAM, "ratio", 0.5, event=HIGH_RATE).warnings == []
-        samples += [(thread, name) for thread, name in evaluating(perf) if thread in expected]
+        samples += [
+            (thread, name) for thread, name in evaluator_samples(perf) if thread in expected
+        ]
     right = Counter(name for thread, name in samples if thread == name)
     shares = {name: count / right.total() for name, count in right.items()}
     record_property("share", right.total() / len(samples))
@@ -53,7 +55,7 @@ def test_three_functions_get_their_shares(perf, python, record_property):
 @pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", ["3.8", "debian"])
 @pytest.mark.parametrize("image", ["1", "0"])
-def test_perf_report_starts_with_the_function(lab, build, python, image):
+def test_perf_report_lists_the_busy_function_first(lab, build, python, image):
     perf = Perf(lab, build)
     perf.record(PLAIN, python, PROGRAM, "once", env={"PERFTRAMP_IMAGE": image}, event=HIGH_RATE)
     report = perf.read("report", "--stdio", "-q", "--comms", BUSY_THREAD, "--sort", "symbol")
@@ -61,7 +63,7 @@ def test_perf_report_starts_with_the_function(lab, build, python, image):
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "debian", among=INTERPRETERS))
-def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
+def test_samples_of_a_warm_django_loop_have_function_names(lab, perf, version, record_property):
     python = python_with_wheel(version, "django", "numpy")
     program = lab.start(python, PROGRAMS / "django_loop.py", 1.5, env=FLAT.env)
     pid = program.read_line()
@@ -70,7 +72,7 @@ def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
     with perf.attached(PLAIN, pid, event=HIGH_RATE):
         program.write_line("again")
         program.read_line()
-    names = [name for _, name in evaluating(perf)]
+    names = [name for _, name in evaluator_samples(perf)]
     # The smaller images hold trampolines, which have names in any mode.
     small = [it.name for it in lab.files.glob("*.so") if it.stat().st_size < 900_000]
     in_trampolines = sum(map(perf.read("script", "-F", "ip,dso").count, small))
@@ -82,12 +84,12 @@ def test_a_warm_django_loop_is_named(lab, perf, version, record_property):
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "debian", among=INTERPRETERS))
-def test_imports_leave_room_for_one_long_call(perf, version, record_property):
+def test_imports_leave_enough_budget_for_one_long_call(perf, version, record_property):
     python = python_with_wheel(version, "django", "numpy")
     imports = ["django.test", "django.contrib.admin", "numpy"]
     done = perf.record(PLAIN, python, PROGRAM, "once", *imports, event=HIGH_RATE)
     assert_named(
-        [name for thread, name in evaluating(perf) if thread == BUSY_THREAD], "called_once"
+        [name for thread, name in evaluator_samples(perf) if thread == BUSY_THREAD], "called_once"
     )
     record_property("megabytes", done.result["flat_mb"])
     assert done.result["flat_mb"] <= 64 // 3 and done.warnings == []
@@ -113,7 +115,9 @@ def test_perf_top_shows_a_warm_process(lab, perf, python):
 @pytest.mark.parametrize("version", ["3.10", "debian"])
 def test_a_child_has_copies_of_its_own(lab, perf, python):
     done = perf.record(PLAIN, python, PROGRAM, "in_child", event=HIGH_RATE)
-    assert_named([name for thread, name in evaluating(perf) if thread == BUSY_THREAD], "of_child")
+    assert_named(
+        [name for thread, name in evaluator_samples(perf) if thread == BUSY_THREAD], "of_child"
+    )
     parent = next(it.name for it in lab.files.iterdir() if f"-{done.result}-" not in it.name)
     names = [qualnames(names_in_images(lab, pid)) for pid in (parent.split("-")[1], done.result)]
     assert [[it for it in each if it.startswith("of_")] for each in names] == [
@@ -130,7 +134,7 @@ def test_a_copy_is_the_original_instruction_for_instruction(lab, python, step, r
     program.write_line()
     program.read_line()
     code, copies = disassembly.Code(program.pid), evaluator_copies(program.pid)
-    assert len(copies) >= 30, "more than one image holds"
+    assert len(copies) >= 30, "there must be more copies than fit in one image"
     for start, size, _ in copies[::step]:
         compared, leaving = disassembly.compare(code, original, start, size)
         record_property("compared", [compared, size])
@@ -149,7 +153,7 @@ def test_past_the_budget_code_runs_unnamed_with_one_warning(lab, python):
 
 
 @pytest.mark.parametrize("version", ["3.9"])
-def test_loops_that_run_once_leave_room_for_hot_code(lab, python):
+def test_loops_that_run_once_leave_enough_budget_for_hot_code(lab, python):
     done = lab.run(python, PROGRAM, "many_loops", 200, env={**FLAT.env, "PERFTRAMP_FLAT_MB": "4"})
     names = qualnames(name for _, _, name in evaluator_copies(done.pid))
     assert {"loop_0", "hot_2"} <= set(names) and "loop_199" not in names
@@ -165,7 +169,7 @@ def test_activation_works_late_and_on_a_small_stack(lab, python, how):
 
 
 @pytest.mark.parametrize("version", ["3.10"])
-def test_a_larger_budget_reaches_code_that_was_refused(lab, python):
+def test_raising_the_budget_gives_copies_to_code_that_had_none(lab, python):
     done = lab.run(python, PROGRAM, "raised_budget")
     names = qualnames(name for _, _, name in evaluator_copies(done.pid))
     assert sum(name.startswith("hot_") for name in names) == 60
@@ -202,11 +206,11 @@ def test_an_evaluator_with_a_breakpoint_is_refused(lab, python):
 
 
 @pytest.mark.parametrize("version", ["3.9", "debian", "conda"])
-def test_without_addresses_near_the_interpreter_it_is_refused(lab, python):
+def test_flat_mode_is_refused_without_free_addresses_nearby(lab, python):
     assert_mixed_instead(lab.run(python, PROGRAM, "crowded"), "within 2 GB")
 
 
 @pytest.mark.parametrize("version", ["3.11"])
-def test_with_a_jitdump_it_is_refused(lab, python):
+def test_flat_mode_is_refused_with_a_jitdump(lab, python):
     done = lab.run(python, PROGRAMS / "status.py", env={**FLAT.env, **JITDUMP.env})
     assert_mixed_instead(done, "jitdump")

@@ -1,4 +1,4 @@
-"""A forked child gets its own files and fully named stacks, and leaves its parent's alone."""
+"""A forked child gets its own files and complete stacks, and does not change its parent's."""
 
 import pytest
 from support.files import names_in_images, names_in_output, qualnames
@@ -29,7 +29,7 @@ RECORDERS = [record_from_launch, record_running_child]
 
 @pytest.mark.parametrize("how", ["os", "libc"])
 @pytest.mark.parametrize("record", RECORDERS)
-def test_a_child_is_fully_named_in_files_of_its_own(lab, perf, python, setup, record, how):
+def test_a_child_has_complete_stacks_and_its_own_files(lab, perf, python, setup, record, how):
     pids = record(lab, perf, python, setup, how)
     assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
     parent, child = (
@@ -41,13 +41,13 @@ def test_a_child_is_fully_named_in_files_of_its_own(lab, perf, python, setup, re
 
 
 @pytest.mark.parametrize("record", RECORDERS)
-def test_the_map_alone_names_a_child(lab, perf, record):
+def test_the_perf_map_alone_gives_a_child_function_names(lab, perf, record):
     record(lab, perf, python_with_wheel("frame-pointers"), NO_IMAGE, "os")
     assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
 
 
 @pytest.mark.parametrize("version", by_default("3.11"))
-def test_300_generations(lab, python, setup):
+def test_names_survive_300_nested_forks(lab, python, setup):
     done = lab.run(python, HOSTILE, "generations", env=setup.env)
     names = qualnames(names_in_output(lab, setup, done.result["pid"]))
     assert {f"generation_{number}" for number in range(300)} <= set(names)
@@ -56,13 +56,13 @@ def test_300_generations(lab, python, setup):
 
 @pytest.mark.parametrize("version", ["3.9"])
 @pytest.mark.long
-def test_the_300th_generation_is_fully_named(perf, python, setup):
+def test_the_stack_is_complete_after_300_nested_forks(perf, python, setup):
     perf.record(setup, python, HOSTILE, "generations")
     chain = ["<module>", "run_named", "generations", "last", "leaf"]
     assert_nearly_all([it.chain for it in perf.busy_samples()], chain)
 
 
-@pytest.mark.parametrize("how", ["fork_while_registering", "bare_fork"])
+@pytest.mark.parametrize("how", ["fork_while_registering", "raw_fork_system_call"])
 def test_children_never_write_to_their_parents_files(lab, python, setup, how):
     done = lab.run(python, HOSTILE, how, env=setup.env)
     parent = names_in_output(lab, setup, done.pid) + names_in_images(lab, done.pid)

@@ -1,4 +1,4 @@
-"""Every format says the same true thing, and keeps names as text."""
+"""Every output format has the same correct figures, and escapes special characters in names."""
 
 import json
 import re
@@ -43,7 +43,7 @@ def test_shares_are_right_in_every_format(lab, record_property):
 
 # CPython's own support escapes nothing.
 @pytest.mark.parametrize("version", ["3.11", "3.13"])
-def test_odd_names_stay_text(lab, version):
+def test_special_characters_in_names_are_escaped(lab, version):
     command = Command(lab, version)
     names = json.dumps([NAME, FILE, THREAD])
     command.record_and_keep([command.python, PROGRAMS / "renamed.py", names, "--></title><script>"])
@@ -70,7 +70,7 @@ def test_odd_names_stay_text(lab, version):
     assert any("</text><script>" in (text.text or "") for text in page.iter(f"{SVG}text"))
 
 
-def test_plumbing_is_folded_and_extensions_stay(lab):
+def test_interpreter_frames_are_hidden_and_extension_frames_stay(lab):
     command, example = Command(lab), ROOT / "examples/callback"
     env = {"PYTHONPATH": compiled(example / "integrator.cpp", "3.9").parent}
     _, stacks = command.record_and_keep(

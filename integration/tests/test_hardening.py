@@ -22,7 +22,7 @@ def claimed_features(path):
 
 
 def segments(path):
-    """The kind and the flags of each."""
+    """Return the type and the flags of each ELF segment."""
     text = run_tool(["readelf", "--segments", "--wide", path])
     return re.findall(r"^ +(\w+) +(?:0x\w+ +){5}([RWE ]{3}) ", text, re.M)
 

@@ -1,4 +1,4 @@
-"""The program behaves as it does without us: its stack, its memory, its names and its settings."""
+"""Tests the effect on the host program's stack and memory, and unusual names and settings."""
 
 import resource
 import signal
@@ -29,7 +29,9 @@ def depth_reached(lab, python, env, *arguments):
 @pytest.mark.parametrize("version", [*VERSIONS, "debian"])
 @pytest.mark.parametrize("how", ["call", "subscript"])
 @pytest.mark.parametrize("limit, stack", [(10**6, 0), (900, 128 << 10)])
-def test_recursion_goes_as_deep(lab, python, version, setup, how, limit, stack, record_property):
+def test_recursion_goes_as_deep_as_without_perftramp(
+    lab, python, version, setup, how, limit, stack, record_property
+):
     without, _ = depth_reached(lab, python, {}, how, limit, stack)
     reached, done = depth_reached(lab, python, setup.env, how, limit, stack)
     record_property("ratio", reached / without)
@@ -52,7 +54,7 @@ def test_recursion_goes_nearly_as_deep_without_an_extra_stack(lab, version, setu
 
 
 def sized(usual):
-    """The usual size, and ten times that in the longer suite."""
+    """Run a test with `count` at its usual value, and at ten times that in the longer suite."""
     return pytest.mark.parametrize(
         "count", [usual, pytest.param(10 * usual, marks=pytest.mark.long)]
     )
@@ -78,7 +80,7 @@ def test_a_parent_does_not_grow_with_forks_and_a_childs_files_are_small(lab, pyt
 
 @pytest.mark.long
 @pytest.mark.parametrize("version", ["3.6", "3.11"])
-def test_a_million_evals_of_one_name(lab, python, setup):
+def test_nothing_grows_over_a_million_evals_of_one_name(lab, python, setup):
     assert_no_growth(lab.run(python, GROWTH, "one_name", 10**6, env=setup.env, timeout=900).result)
 
 
@@ -91,13 +93,13 @@ def test_a_name_costs_under_300_bytes_and_its_text(lab, python, setup, count, re
 
 
 @pytest.mark.parametrize(
-    "cap, count", [(1000, 3000), pytest.param(None, 10**6, marks=pytest.mark.long)]
+    "limit, count", [(1000, 3000), pytest.param(None, 10**6, marks=pytest.mark.long)]
 )
-def test_past_the_cap_new_code_shares_one_name(lab, python, setup, cap, count):
-    env = {**setup.env, "PERFTRAMP_MAX_NAMES": cap}
+def test_past_the_name_limit_new_code_shares_one_marker(lab, python, setup, limit, count):
+    env = {**setup.env, "PERFTRAMP_MAX_NAMES": limit}
     done = lab.run(python, GROWTH, "distinct", count, env=env, timeout=900)
     names = names_of_trampolines(lab, setup, done.pid)
-    assert len(names) == (cap or 100_000) + 1 and names[-1] == "py::<too many names>:<perftramp>"
+    assert len(names) == (limit or 100_000) + 1 and names[-1] == "py::<too many names>:<perftramp>"
     (warning,) = done.err.splitlines()
     assert "PERFTRAMP_MAX_NAMES" in warning and done.result["memory"] < 350 * len(names) + (1 << 20)
 
@@ -139,7 +141,7 @@ def test_a_hot_getitem_is_named(perf, python, setup, when, method):
         ({"MODE": "", "LINES": "off", "IMAGE": "No", "MAX_NAMES": " 50_000 "}, {"images": []}),
     ],
 )
-def test_settings_are_read_generously(lab, python, variables, expected):
+def test_settings_accept_any_case_spaces_and_synonyms(lab, python, variables, expected):
     env = {**MAP.env, **{f"PERFTRAMP_{name}": value for name, value in variables.items()}}
     done = lab.run(python, PROGRAMS / "status.py", env=env)
     assert done.result.items() >= {"active": True, **expected}.items() and done.err == ""
@@ -154,7 +156,7 @@ def test_settings_are_read_generously(lab, python, variables, expected):
         ("FLAT_MB", "4096", "from 1 to 1024"),
     ],
 )
-def test_a_bad_setting_gets_one_line_with_the_choices(lab, python, setup, name, value, choices):
+def test_a_bad_setting_gets_one_warning_with_the_choices(lab, python, setup, name, value, choices):
     done = lab.run(python, PROGRAMS / "status.py", env={**setup.env, f"PERFTRAMP_{name}": value})
     (warning,) = done.err.splitlines()
     assert f"PERFTRAMP_{name}" in warning and choices in warning
@@ -162,7 +164,8 @@ def test_a_bad_setting_gets_one_line_with_the_choices(lab, python, setup, name, 
 
 
 def with_unpacked_wheel(lab, name, code):
-    """For interpreters that have no pip of ours. The .pth is processed as at start-up."""
+    """Run `code` with the wheel unpacked instead of installed. The .pth file runs as at
+    start-up."""
     run_tool(["python3", "-m", "zipfile", "-e", wheel(), lab.folder / "site"])
     code = f"import site; site.addsitedir('site'); {code}"
     return lab.run(provisioned(f"python/{name}"), "-c", code, env=DEEP.env)
@@ -171,7 +174,7 @@ def with_unpacked_wheel(lab, name, code):
 @pytest.mark.parametrize(
     "version, cause", [("2.7", "Python 2.7"), ("pypy", "pypy"), ("trace-refs", "Py_TRACE_REFS")]
 )
-def test_an_unknown_interpreter_gets_one_clear_line(lab, version, cause):
+def test_an_unsupported_interpreter_gets_one_warning(lab, version, cause):
     done = with_unpacked_wheel(lab, version, "print('finished')")
     (warning,) = done.err.splitlines()
     assert cause in warning and SUPPORTED_RANGE in warning and done.out == "finished\n"

@@ -23,7 +23,7 @@ from support.perf import assert_nearly_all
 HOSTILE = PROGRAMS / "hostile.py"
 
 
-def new(count):
+def new_names(count):
     return {f"new_{number}" for number in range(count)}
 
 
@@ -47,34 +47,36 @@ def run_in_own_tmp(lab, python, setup, *arguments, options, kind="tmpfs"):
     return done, set(qualnames(names))
 
 
-def test_lines_from_before_an_exec_go(lab, python, setup):
+def test_entries_from_before_an_exec_are_removed(lab, python, setup):
     done = lab.run(python, HOSTILE, "exec_again", setup.variable, env=setup.env)
     names = qualnames(names_in_output(lab, setup, done.pid))
-    assert new(5) <= set(names) and "before_exec_0" not in names and done.err == ""
+    assert new_names(5) <= set(names) and "before_exec_0" not in names and done.err == ""
 
 
-def plant(lab, python, setup, kind):
+def put_file_in_the_way(lab, python, setup, kind):
     path = output_path(lab, setup, "PID")
-    done = lab.run(python, HOSTILE, "plant", kind, path, setup.variable, env=setup.settings)
+    done = lab.run(
+        python, HOSTILE, "put_file_in_the_way", kind, path, setup.variable, env=setup.settings
+    )
     return done, output_path(lab, setup, done.pid)
 
 
 def test_an_old_file_at_our_path_is_emptied(lab, python, setup):
-    done, path = plant(lab, python, setup, "stale")
+    done, path = put_file_in_the_way(lab, python, setup, "stale")
     assert b"stale" not in path.read_bytes() and done.err == ""
-    assert new(5) <= set(qualnames(names_in_output(lab, setup, done.pid)))
+    assert new_names(5) <= set(qualnames(names_in_output(lab, setup, done.pid)))
 
 
 @pytest.mark.parametrize("setup", [MAP, DEEP])
 @pytest.mark.parametrize("how", ["open", "closed"])
-def test_another_jits_lines_stay(lab, python, setup, how):
+def test_entries_of_another_jit_stay_in_the_map(lab, python, setup, how):
     done = lab.run(python, HOSTILE, "beside_another_jit", how, env=setup.settings)
     names = [name for _, _, name in read_map(map_path(done.pid))]
     assert [it for it in names if it.startswith("other")] == [f"other_{it}" for it in range(500)]
-    assert new(500) <= set(qualnames(names)) and "stale" not in qualnames(names)
+    assert new_names(500) <= set(qualnames(names)) and "stale" not in qualnames(names)
 
 
-def test_another_jits_dump_stays(lab, python):
+def test_the_jitdump_of_another_jit_is_not_overwritten(lab, python):
     done = lab.run(python, HOSTILE, "beside_another_dump")
     assert "PERFTRAMP_DIR" in done.result
     assert output_path(lab, JITDUMP, done.pid).read_text() == "theirs"
@@ -85,21 +87,21 @@ def test_nothing_at_our_path_is_followed_overwritten_or_waited_on(lab, python, s
     if kind == "foreign":
         need_root()
     (lab.folder / "victim").write_text("precious")
-    done, path = plant(lab, python, setup, kind)
+    done, path = put_file_in_the_way(lab, python, setup, kind)
     if kind == "directory":
         path.rmdir()
     else:
         assert stat.S_ISFIFO(path.stat().st_mode) or path.read_text() == "precious"
     (warning,) = done.err.splitlines()
     assert str(path) in warning and "remove it" in warning
-    # An image needs no map.
-    assert setup.uses_jitdump or new(5) <= set(qualnames(names_in_images(lab, done.pid)))
+    # The image still has the names, without the map.
+    assert setup.uses_jitdump or new_names(5) <= set(qualnames(names_in_images(lab, done.pid)))
 
 
 def test_a_closed_descriptor_is_opened_again_and_its_number_left_alone(lab, python, setup):
     done = lab.run(python, HOSTILE, "closed_descriptors", env=setup.env)
     assert (lab.folder / "mine").read_bytes() == b"" and done.err == ""
-    assert new(1500) <= set(qualnames(names_in_output(lab, setup, done.pid)))
+    assert new_names(1500) <= set(qualnames(names_in_output(lab, setup, done.pid)))
 
 
 @pytest.mark.parametrize("limit", ["near", "zero"])
@@ -111,7 +113,7 @@ def test_a_file_size_limit_raises_no_signal(lab, python, setup, limit):
     assert setup.uses_jitdump or "before_4" in qualnames(names_in_images(lab, done.pid))
 
 
-def test_a_file_size_limit_of_zero_from_the_start(lab, python, setup):
+def test_a_file_size_limit_of_zero_prevents_activation(lab, python, setup):
     done = lab.run(python, HOSTILE, "size_limit_at_start", setup.backend, env=setup.settings)
     assert not done.result["active"] and list(lab.files.iterdir()) == []
 
@@ -120,26 +122,29 @@ def test_a_warning_into_a_closed_pipe_raises_no_signal(lab, python, setup):
     assert lab.run(python, HOSTILE, "warning_into_closed_pipe", env=setup.env).result["problems"]
 
 
-def test_a_full_disk(lab, python, setup):
+def test_a_full_disk_gets_one_warning_and_keeps_earlier_names(lab, python, setup):
     done, names = run_in_own_tmp(lab, python, setup, "full_disk", options="size=2m")
     (warning,) = done.err.splitlines()
     assert "free some space" in warning and "before_4" in names
 
 
 @pytest.mark.parametrize("options", ["ro", "noexec"])
-def test_a_read_only_or_noexec_folder(lab, python, setup, options):
+def test_a_read_only_or_noexec_folder_gets_one_warning(lab, python, setup, options):
     done, names = run_in_own_tmp(lab, python, setup, "many", options=options)
     (warning,) = done.err.splitlines()
     assert "/tmp" in warning
     works = options == "noexec" and not setup.uses_jitdump
-    assert (done.result["active"], new(3000) <= names) == (works, works)
+    assert (done.result["active"], new_names(3000) <= names) == (works, works)
     assert not list(lab.files.glob("*.so"))
 
 
 @pytest.mark.parametrize("setup", [MAP, DEEP])
-def test_a_file_system_that_cannot_reserve_blocks_is_written_with_calls(lab, python, setup):
+def test_images_work_where_blocks_cannot_be_reserved(lab, python, setup):
     done, _ = run_in_own_tmp(lab, python, setup, "many", options="rw", kind="ramfs")
-    assert new(3000) <= set(qualnames(names_in_images(lab, done.result["pid"]))) and done.err == ""
+    assert (
+        new_names(3000) <= set(qualnames(names_in_images(lab, done.result["pid"])))
+        and done.err == ""
+    )
 
 
 def test_deleted_files_are_reported_and_written_again_on_request(perf, python, setup):
@@ -179,17 +184,17 @@ def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, py
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_with_no_route_to_executable_memory_the_program_runs_unprofiled(lab, python, setup, when):
+def test_without_executable_memory_the_program_runs_unprofiled(lab, python, setup, when):
     env = {**setup.env, "PERFTRAMP_IMAGE": "0"}
     done = lab.run(python, HOSTILE, "no_executable_memory", when, env=env, **denying(when))
     assert len(done.err.splitlines()) == 1 and "executable" in done.result["reason"]
 
 
 @pytest.mark.parametrize("how, status", [("kill", -signal.SIGKILL), ("exit", 0)])
-def test_sudden_death_loses_nothing(lab, python, setup, how, status):
+def test_no_name_is_lost_when_the_process_ends_abruptly(lab, python, setup, how, status):
     done = lab.run(python, HOSTILE, "die", how, env=setup.env, status=status)
     names = names_in_output(lab, setup, done.pid)
-    assert {*new(1500), "last", "die.<locals>.<lambda>"} <= set(qualnames(names))
+    assert {*new_names(1500), "last", "die.<locals>.<lambda>"} <= set(qualnames(names))
     assert setup.uses_jitdump or sorted(names_in_images(lab, done.pid)) == sorted(names)
 
 
@@ -197,10 +202,10 @@ def test_sudden_death_loses_nothing(lab, python, setup, how, status):
 def test_a_worker_that_drops_root_still_writes_names(lab, python, setup, when):
     need_root()
     done, names = run_in_own_tmp(lab, python, setup, "drop_root", when, options="rw")
-    assert new(3000) <= names and done.result["problems"] == []
+    assert new_names(3000) <= names and done.result["problems"] == []
 
 
-def test_a_privileged_host_ignores_the_environment(lab, python, setup):
+def test_a_setgid_interpreter_ignores_the_environment(lab, python, setup):
     need_root()
     # A venv's interpreter is known by its folder.
     privileged = python.with_name(f"setgid-{os.getpid()}")

@@ -1,4 +1,4 @@
-"""The one wheel installs outside the checkout, in each way, and uninstalls cleanly."""
+"""The package installs from a checkout, a git URL or a wheel, and uninstalls cleanly."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from support.lab import MAP
 from support.matrix import VERSIONS
 
 
-def test_the_wheel_suits_every_python_3_and_holds_all_four_parts():
+def test_the_wheel_is_for_every_python_3_and_has_all_its_files():
     assert wheel().name.endswith("-py3-none-linux_x86_64.whl")
     names = zipfile.ZipFile(wheel()).namelist()
     assert {"perftramp/_native.so", "perftramp/py.typed", "perftramp.pth"} <= set(names)
@@ -52,7 +52,7 @@ def built_wheel(_):
     "base, source",
     [("3.6", copy_of_checkout), ("3.11", git_url), ("3.6", built_wheel), ("debian", built_wheel)],
 )
-def test_it_installs_works_and_uninstalls(lab, base, source):
+def test_the_package_installs_works_and_uninstalls(lab, base, source):
     env = lab.folder / "an env"
     run_tool([provisioned(f"python/{base}"), "-m", "venv", env])
     python, program = env / "bin/python", env / "bin/perftramp"
@@ -61,7 +61,7 @@ def test_it_installs_works_and_uninstalls(lab, base, source):
         return {path for path in env.rglob("*") if "__pycache__" not in path.parts}
 
     before = files()
-    # The build is the same but for its optimisation, which takes minutes.
+    # This is the usual build without optimisation, which would take minutes.
     quick = {"CARGO_PROFILE_RELEASE_LTO": "off", "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0"}
     quick["CARGO_TARGET_DIR"] = str(WORK / "quick")
     with file_lock(f"install-{source is built_wheel}"):

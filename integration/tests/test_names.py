@@ -36,7 +36,7 @@ def test_names_are_qualified(lab, python, when):
     assert found == (CALLED | DEFINING if when == "early" else CALLED)
 
 
-def test_new_code_does_not_get_the_name_of_dead_code(lab, python):
+def test_new_code_does_not_get_the_name_of_freed_code(lab, python):
     done = lab.run(python, PROGRAMS / "api.py", "classes_made_while_off")
     found = [it for it in qualnames(names_in_output(lab, MAP, done.pid)) if it.endswith("run")]
     assert found == [f"Job{number}.run" for number in range(20)]

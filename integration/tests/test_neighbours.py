@@ -1,4 +1,4 @@
-"""Living with other hooks, debuggers, interpreters and ways of switching stacks."""
+"""perftramp works beside other hooks, debuggers, sub-interpreters and coroutine libraries."""
 
 import json
 import socket
@@ -37,25 +37,25 @@ def run_check(lab, python, version, setup, check):
         "later_hook_leaves_last",
         "later_hook_passes_only_some_frames_on",
         "mode_changes_behind_a_debugger",
-        "exception_during_the_trial_frame",
+        "exception_inside_is_active",
         "no_index_left",
         "sub_interpreter",
         "profilers",
-        "off_from_far_down",
+        "deactivated_deep_in_the_stack",
         "toggled_under_threads",
         "pending_exception",
         "errno_kept",
     ],
 )
-def test_both_work(lab, python, version, setup, check):
+def test_perftramp_and_the_other_tool_both_work(lab, python, version, setup, check):
     names = run_check(lab, python, version, setup, check)
     assert "named" in names and "unnamed" not in names
 
 
 @pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.long)])
-def test_hooks_modes_and_switches_work_in_any_order(lab, python, version, seeds):
+def test_hooks_modes_and_activation_can_change_in_any_order(lab, python, version, seeds):
     for seed in seeds:
-        program = [python, PROGRAMS / "neighbours.py", "random_switches", seed]
+        program = [python, PROGRAMS / "neighbours.py", "random_changes", seed]
         done = lab.run(*program, env=with_other_tools(version))
         assert done.result > 50 and done.err == ""
 
@@ -66,7 +66,7 @@ def test_co_extra_is_shared(lab, python, version, setup):
     assert found == ["Class.before", "Class.after", "Class.never"]
 
 
-def test_names_come_back_after_a_restart(lab, perf, python, version, setup):
+def test_names_work_after_the_interpreter_restarts(lab, perf, python, version, setup):
     host = compiled(PROGRAMS / "restarting.c", version, embed=True)
     runs = [f"import os, leaf\ndef {name}(): leaf.leaf()\n{name}()" for name in ["one", "two"]]
     done = perf.record(setup, host, python, *runs)
@@ -86,12 +86,12 @@ def test_switched_stacks_have_the_right_callers(perf, version, setup, library):
         expected = ["Handle._run", f"{inside}busy", f"{inside}inner", "leaf"]
         assert_nearly_all([chain[-4:] for chain in chains], expected)
     else:
-        # In mixed mode the machine stack goes on into whoever started the greenlet.
+        # In mixed mode the C stack continues into the code that started the greenlet.
         whole = setup.settings.get("PERFTRAMP_MODE") == "deep"
         assert_nearly_all([it if whole else it[-3:] for it in chains], ["busy", "inner", "leaf"])
 
 
-def test_coverage(lab, version, setup):
+def test_coverage_py_works_while_enabled(lab, version, setup):
     python = python_with_wheel(version, *PACKAGES)
     done = lab.run(python, "-m", "coverage", "run", DEBUGGED, env=setup.env)
     assert "named" in qualnames(names_in_output(lab, setup, done.pid))

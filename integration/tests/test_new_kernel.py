@@ -11,7 +11,7 @@ from support.preload import base_python, library
 
 
 def make_root(root):
-    """The files of a machine that has a shell, Debian's Python and the command."""
+    """Build the virtual machine's root file system, with a shell, Debian's Python and perftramp."""
 
     def copy(source, target=None):
         target = root / str(target or source).lstrip("/")

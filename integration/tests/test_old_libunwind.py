@@ -26,8 +26,8 @@ def test_a_backtrace_in_the_process_reaches_the_start(lab, python, setup):
     assert 0 < done.result < 64
 
 
-def test_no_rule_in_an_image_has_an_operation_that_it_misreads(lab, python, setup):
-    """It takes whatever its own stack holds for the operand, so stacks break only in some runs."""
+def test_images_avoid_the_dwarf_operations_that_libunwind_misreads(lab, python, setup):
+    """libunwind 1.3.2 uses an uninitialised operand for them, so stacks break only in some runs."""
     lab.run(python, PROGRAMS / "status.py", env=setup.env)
     rules = run_tool(["readelf", "--debug-dump=frames", *lab.files.glob("*.so")])
     assert "DW_OP_breg" in rules

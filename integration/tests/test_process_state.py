@@ -1,4 +1,4 @@
-"""The library leaves alone the process-wide state that belongs to the program."""
+"""The library does not change the process-wide state that belongs to the program."""
 
 import pytest
 from support.files import names_in_output, qualnames

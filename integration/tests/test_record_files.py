@@ -12,8 +12,8 @@ from support.install import PROGRAMS, need
 
 @pytest.fixture
 def in_container(command):
-    """The start of a command that runs like a container's: with its own /tmp, which PERFTRAMP_DIR
-    is outside of, and with process ids that start from 1 again."""
+    """A command prefix that runs `perftramp` as in a container. It has a private /tmp and process
+    ids that start from 1, but its PERFTRAMP_DIR is shared."""
     need(os.geteuid() == 0, "root, for a namespace of process ids")
     namespace = ["unshare", "--pid", "--mount-proc", "--kill-child"]
     need(subprocess.run([*namespace, "true"]).returncode == 0, "namespaces of process ids")

@@ -18,7 +18,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("file, version, setup", CASES)
-def test_nothing_fails_only_with_names_on(python, file, version, setup):
+def test_nothing_fails_only_when_enabled(python, file, version, setup):
     plain_python = python_without_wheel(version)
     regressed, _, _, output = regression.compare(python, plain_python, version, file, setup.env)
     assert regressed == set(), output[-5000:]
@@ -26,7 +26,7 @@ def test_nothing_fails_only_with_names_on(python, file, version, setup):
 
 
 @pytest.mark.parametrize("version", ["3.11"])
-def test_a_failure_that_needs_names_on_is_noticed(python, version):
+def test_a_failure_that_perftramp_causes_is_noticed(python, version):
     plain_python = python_without_wheel(version)
     _, expected, _, _ = regression.compare(python, plain_python, version, "test_dis", MAP.env)
     assert "test.test_dis.DisTests.test_loop_quicken" in expected

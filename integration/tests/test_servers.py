@@ -1,4 +1,4 @@
-"""Real servers on loopback: the handler is named, and no request fails."""
+"""With real web servers on loopback, profiles show the request handler and no request fails."""
 
 import os
 import signal
@@ -42,7 +42,7 @@ def command(server, version, listener, recycle):
 
 
 def get(listener):
-    """The id of the worker that answers."""
+    """Send a request, and return the process id of the worker that answers."""
     connection = HTTPConnection(*listener.getsockname(), timeout=TIMEOUT)
     connection.request("GET", "/")
     with connection.getresponse() as response:
@@ -50,7 +50,7 @@ def get(listener):
         return int(response.read())
 
 
-def test_recorded_from_launch(perf, listener, server, version, setup):
+def test_a_server_recorded_from_launch_shows_its_handler(perf, listener, server, version, setup):
     words = command(server, version, listener, recycle=4)
     with perf.launched(setup, *words, pass_fds=[listener.fileno()]) as pid:
         workers = {get(listener) for _ in range(20)}
@@ -59,7 +59,7 @@ def test_recorded_from_launch(perf, listener, server, version, setup):
     assert_nearly_all([it.chain[-3:] for it in perf.busy_samples()], CHAIN)
 
 
-def test_recorded_on_a_running_worker(lab, perf, listener, server, version, setup):
+def test_a_running_worker_shows_its_handler(lab, perf, listener, server, version, setup):
     words = command(server, version, listener, recycle=1000)
     lab.start(*words, env=setup.env, pass_fds=[listener.fileno()])
     worker, answered = get(listener), []

@@ -1,4 +1,4 @@
-"""Stock perf shows the Python chain."""
+"""Unmodified perf shows the stack of Python functions."""
 
 import os
 import re
@@ -23,7 +23,9 @@ EXPECTED = [
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", INTERPRETERS)
-def test_a_busy_leaf_carries_its_chain(lab, build, python, setup, record_property):
+def test_samples_of_a_busy_function_have_all_its_callers(
+    lab, build, python, setup, record_property
+):
     perf = Perf(lab, build)
     # The default folder is the only one where libdw finds jitted code.
     env = {"PERFTRAMP_DIR": None} if build == "libdw" or not setup.uses_jitdump else {}
@@ -35,13 +37,13 @@ def test_a_busy_leaf_carries_its_chain(lab, build, python, setup, record_propert
 
 
 @pytest.mark.parametrize("setup", [FRAME_POINTERS, NO_IMAGE])
-def test_frame_pointers_give_the_chain(lab, perf, setup, record_property):
+def test_frame_pointers_give_all_the_callers(lab, perf, setup, record_property):
     perf.record(setup, python_with_wheel("frame-pointers"), CHAIN)
     record_property("share", assert_nearly_all([it.python for it in perf.busy_samples()], EXPECTED))
     assert any(lab.files.iterdir()) == (setup != NO_IMAGE)
 
 
-def test_native_frames_stand_between_the_python_ones(perf, python):
+def test_native_frames_appear_between_the_python_ones(perf, python):
     perf.record(MAP, python, CHAIN)
     frames = [it.frames for it in perf.busy_samples() if it.python == EXPECTED][0]
     between = frames[frames.index(EXPECTED[1]) + 1 : frames.index(EXPECTED[2])]
@@ -67,7 +69,7 @@ def test_a_second_recording_of_a_running_process_names_newer_functions(lab, perf
             assert_nearly_all(chains, ["<module>", "serve", name, "leaf"])
 
 
-def test_each_thread_has_its_own_chain(perf, python, setup):
+def test_each_thread_has_its_own_stack(perf, python, setup):
     perf.record(setup, python, PROGRAMS / "threads.py")
     samples, found = perf.busy_samples(), set()
     for thread in {it.tid for it in samples}:
@@ -139,7 +141,7 @@ def instructions_at(pid, start):
     return [start + int(offset, 16) for offset in offsets]
 
 
-def test_with_the_switch_off_there_is_no_file_and_no_name(lab, perf, python):
+def test_when_disabled_there_are_no_files_and_no_python_names(lab, perf, python):
     perf.record(MAP, python, CHAIN, env={"PYTHONPERFSUPPORT": None})
     samples = perf.busy_samples()
     assert len(samples) > 50 and "py::" not in perf.read("script", "--no-inline")
@@ -156,9 +158,9 @@ def test_the_pure_python_example_shows_in_perf_report(perf):
 @pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", ["3.8"])
 @pytest.mark.parametrize("setup", [MAP, DEEP])
-def test_a_chain_that_runs_through_several_images(lab, build, python, setup):
+def test_a_stack_can_pass_through_several_images(lab, build, python, setup):
     perf = Perf(lab, build)
-    perf.record(setup, python, PROGRAMS / "hostile.py", "spread")
+    perf.record(setup, python, PROGRAMS / "hostile.py", "across_several_images")
     assert len(list(lab.files.glob("*.so"))) == 3
-    chain = ["<module>", "run_named", "spread", "middle", "last", "leaf"]
+    chain = ["<module>", "run_named", "across_several_images", "middle", "last", "leaf"]
     assert_nearly_all([it.chain for it in perf.busy_samples()], chain)

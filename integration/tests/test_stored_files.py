@@ -26,7 +26,7 @@ RECORDINGS = {
 
 def run_beside_stored_files(lab, script, *arguments, env=None):
     """The archive is unpacked in a private /tmp. No other process is visible, because perf would
-    look for the files in the /tmp of any that has a recorded process's id."""
+    look for the files in the /tmp of any process that has a recorded process's id."""
     unpacked = with_own_tmp('tar --no-same-owner -xJf "$1" -C /tmp && shift && exec "$@"')
     alone = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-ec", script, "sh"]
     return lab.run(*unpacked, ARCHIVE, *alone, *arguments, env=env)

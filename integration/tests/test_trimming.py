@@ -1,4 +1,4 @@
-"""`perftramp record` copies much of the stack, and stores only what perf will read of it."""
+"""`perftramp record` has perf copy a lot of stack, but stores only the part that is unwound."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def test_a_large_native_frame_keeps_its_python_callers(command, python, earlier_
     assert warnings(done) == ""
 
 
-def test_a_greenlet_that_was_left_costs_only_large_frames_and_the_remedy_works(command):
+def test_a_suspended_greenlet_cuts_only_large_frames_and_the_remedy_works(command):
     python = python_with_wheel("3.9", "greenlet")
     _, stacks = command.record(large_frames(python, 6000, "switched"))
     assert weight_under(stacks, *CALLERS) > 270
@@ -39,12 +39,12 @@ def test_a_greenlet_that_was_left_costs_only_large_frames_and_the_remedy_works(c
     assert weight_under(stacks, *CALLERS) > 54
 
 
-def test_the_threads_that_a_fork_left_behind_do_not_cut_the_stack(command):
+def test_stale_thread_stacks_after_a_fork_do_not_cut_the_stack(command):
     _, stacks = command.record(large_frames(command.python, 6000, "forked"))
     assert weight_under(stacks, "Thread.run", "native") > 270
 
 
-def test_nor_do_they_if_the_fork_came_before_the_recording(lab, command):
+def test_stale_thread_stacks_from_before_the_recording_do_not_cut_it(lab, command):
     target = lab.start(*large_frames(command.python, 6000, "forked"), "on request", env=DEEP.env)
     child = int(target.read_line())
     lab.pids.add(child)
@@ -80,9 +80,7 @@ def test_perf_reads_the_same_stacks_from_a_twentieth_of_the_data(lab, command, b
     "flags, copy",
     [(["--perf-arg=--mmap-pages=1M"], 32768), (["--rate=2000"], 16384), (["--perf-arg=-z"], 8192)],
 )
-def test_copies_are_smaller_at_a_high_rate_and_where_perf_writes_the_file(
-    lab, command, flags, copy
-):
+def test_less_stack_is_copied_at_high_rates_or_if_perf_writes_the_file(lab, command, flags, copy):
     _, stacks = command.record_and_keep([command.python, PROGRAMS / "chain.py"], *flags)
     assert weight_under(stacks, "<module>", "Cart.total") > 120
     assert f"sample_stack_user: {copy}" in lab.run("perf", "evlist", "-v", "-i", "perf.data").out

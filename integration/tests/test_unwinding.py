@@ -30,7 +30,7 @@ def test_unwinding_runs_destructors_and_reaches_the_start(unwind):
     assert 0 < unwind("backtrace").result < 64
 
 
-def test_libgcc_is_told_where_the_loader_cannot_be(unwind):
+def test_without_proc_the_unwind_rules_are_registered_with_libgcc(unwind):
     without_proc = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "sh"]
     done = unwind("exception", *without_proc)
     assert (done.result, done.err) == ([42, 1], "")
