@@ -1,4 +1,4 @@
-"""A small program to count: a calls b, b calls c, and each loops as often as it says."""
+"""A small program for callgrind: a calls b, b calls c, and each has a loop of known length."""
 
 
 def c() -> None:

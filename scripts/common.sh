@@ -35,7 +35,7 @@ need_packages() {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# What building the wheel and recording a profile take.
+# Installs what is needed to build the wheel and to record a profile.
 need_basics() {
     local perf=linux-perf
     if grep -qs '^ID=ubuntu' /etc/os-release; then perf=linux-tools-$(uname -r); fi

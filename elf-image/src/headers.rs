@@ -1,5 +1,5 @@
-//! The file, program and section headers that open each of our files. They stand first, so that
-//! nothing has to follow the tables that are filled in later.
+//! The file, program and section headers of each file that this crate encodes. They come first, so
+//! that nothing has to follow the tables that are filled in later.
 
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::pod::bytes_of;
@@ -32,7 +32,7 @@ impl Machine {
         }
     }
 
-    /// The largest page size in use: parts of a file that are mapped apart are aligned to it.
+    /// The largest page size in use: separately mapped parts of a file are aligned to it.
     pub const fn page_size(self) -> u64 {
         match self {
             Self::X86_64 => 4 << 10,
@@ -92,10 +92,11 @@ impl Section {
     }
 }
 
-/// Room enough for the names of all the sections of any of our files.
+/// Enough bytes for all the section names of any file that this crate encodes.
 const SECTION_NAMES_SIZE: usize = 64;
 
-/// The length of what [`encode`] returns for so many segments and sections; a multiple of 8.
+/// The length of what [`encode`] returns for these numbers of segments and sections. It is a
+/// multiple of 8.
 pub(crate) const fn size(segments: usize, sections: usize) -> u64 {
     (size_of::<FileHeader>()
         + segments * size_of::<ProgramHeader>()

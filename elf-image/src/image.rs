@@ -8,7 +8,7 @@ use crate::{Capacity, Error, Machine, Symbols, UnwindRules};
 
 const HEADERS_SIZE: u64 = headers::size(2, 5);
 
-/// A new image: the bytes that it starts with, and where its parts lie.
+/// A newly encoded image: the first bytes of the file, and the offsets of its parts.
 #[derive(Clone, Debug)]
 pub struct Image {
     head: Vec<u8>,
@@ -71,7 +71,7 @@ impl Image {
         &self.head
     }
 
-    /// The length of the file. Everything after the head starts as zero.
+    /// The length of the file. The bytes after the head are initially zero.
     pub fn file_size(&self) -> u64 {
         self.symbols.end()
     }

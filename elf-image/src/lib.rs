@@ -10,8 +10,8 @@
 //! ```
 //!
 //! Readers ignore all-zero symbols, so the file is valid at every moment. It has no build id, because
-//! perf would cache the file under it and serve a later recording stale names. An image has a fixed
-//! capacity, since its mapping cannot move: when it is full, start a larger one.
+//! perf would cache the file under that id and use stale names for a later recording. An image has
+//! a fixed capacity, since its mapping cannot move: when it is full, start a larger one.
 //!
 //! ```
 //! use std::io::Write;
@@ -36,8 +36,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Two smaller kinds of file serve tools that look only at what the process says it has loaded:
-//! [`SymbolFile`] for debuggers, and [`Placeholder`] for exceptions and `backtrace()`.
+//! Two smaller kinds of file are for tools that look only at the process's own list of loaded
+//! objects: [`SymbolFile`] for debuggers, and [`Placeholder`] for exceptions and `backtrace()`.
 //!
 //! All files are 64-bit, in the byte order of the machine that this crate is compiled for.
 
@@ -77,7 +77,7 @@ pub enum Error {
     /// The rules cannot be expressed in `.eh_frame`.
     #[error("the unwind rules cannot be encoded: {0}")]
     Unwind(gimli::write::Error),
-    /// The storage refused a write, or there is no memory.
+    /// A write to the storage failed, or memory ran out.
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

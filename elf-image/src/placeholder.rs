@@ -7,12 +7,12 @@ use object::{I64, NativeEndian, U64};
 use crate::headers::{self, ENDIAN, Section, Segment};
 use crate::{Error, Machine, UnwindRules};
 
-/// A library to `dlopen`, and then to map code over.
+/// A library that reserves a range of addresses, called its room. `dlopen` it, and map code there.
 ///
 /// Every unwinder in a process asks the dynamic loader which library an address belongs to, so code
 /// mapped into the placeholder's room is unwound like any library's. `__register_frame` would reach
 /// only one copy of libgcc, and before GCC 13 it makes every later exception take a global lock, which
-/// a fork can leave held for ever.
+/// a fork can leave held forever.
 #[derive(Clone, Debug)]
 pub struct Placeholder {
     bytes: Vec<u8>,
@@ -25,10 +25,12 @@ impl Placeholder {
         Self::of_cells(machine, 0, (room, 1), rules)
     }
 
-    /// Encodes a library whose room is `count` cells of `size` bytes, with `rules` for each cell.
+    /// Encodes a library whose room is divided into equal cells, with `rules` for each cell.
+    /// `cells` is the size of one in bytes, and their number.
     ///
-    /// It asks to be loaded at `base`, a page boundary, or anywhere if that is zero. The loader may put
-    /// it elsewhere. Its room then starts at the load bias + `base` + [`room_offset`](Self::room_offset).
+    /// Its preferred address is `base`, a page boundary, or any address if that is zero. The loader
+    /// may put it elsewhere. Its room then starts at the load bias + `base` +
+    /// [`room_offset`](Self::room_offset).
     pub fn of_cells(
         machine: Machine,
         base: u64,
@@ -64,7 +66,7 @@ impl Placeholder {
         let note_segments: &[_] =
             if note.is_empty() { &[] } else { &[elf::PT_NOTE, elf::PT_GNU_PROPERTY] };
         let (note_at, note_size) = (headers::size(5 + note_segments.len(), 2), note.len() as u64);
-        // The loader wants symbol, string and hash tables; zeros serve as all three.
+        // The loader requires symbol, string and hash tables. One run of zeros serves as all three.
         let empty_at = note_at + note_size;
         let symbol_size = size_of::<Sym64<NativeEndian>>() as u64;
         let entries = [

@@ -1,4 +1,4 @@
-//! A file of names alone, for code that lies elsewhere.
+//! An ELF file that has symbols for code, but does not contain the code.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use object::elf;
 use crate::headers::{self, Section};
 use crate::{Capacity, Error, Machine, Symbols, UnwindRules};
 
-/// A new file that names code at fixed addresses, as gdb's JIT interface wants it in memory.
+/// A new file that names code at fixed addresses, in the form that gdb's JIT interface reads.
 #[derive(Clone, Debug)]
 pub struct SymbolFile {
     head: Vec<u8>,
@@ -20,7 +20,7 @@ impl SymbolFile {
         Self::lay_out(machine, code, capacity, &[])
     }
 
-    /// The same with unwind rules, for code that keeps no frame pointer.
+    /// Like [`new`](Self::new), but with unwind rules, for code that keeps no frame pointer.
     pub fn with_rules(
         machine: Machine,
         code: Range<u64>,
@@ -40,7 +40,7 @@ impl SymbolFile {
             address: code.start,
             ..Section::text(tables_at, code.end.saturating_sub(code.start))
         };
-        // It is not loaded. Its address is only what the distances in it count from.
+        // This section is not loaded. Its address is only the base of its relative pointers.
         let frames = Section {
             flags: elf::SectionFlags::default(),
             address: code.start,
@@ -59,7 +59,7 @@ impl SymbolFile {
         &self.head
     }
 
-    /// The length of the file. Everything after the head starts as zero.
+    /// The length of the file. The bytes after the head are initially zero.
     pub fn file_size(&self) -> u64 {
         self.symbols.end()
     }

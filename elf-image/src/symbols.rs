@@ -1,5 +1,5 @@
-//! A symbol table and its strings, sized ahead and filled in. A name is written before the symbol
-//! that points to it, so a reader never meets a symbol without its name.
+//! A symbol table and a string table of fixed size, which are filled in over time. A name is
+//! written before the symbol that points to it, so a reader never sees a symbol without its name.
 
 use std::fs::File;
 use std::io;
@@ -15,7 +15,7 @@ use crate::headers::{ENDIAN, Section, TEXT_SECTION};
 
 const SYMBOL_SIZE: u64 = size_of::<Sym64<NativeEndian>>() as u64;
 
-/// How much a file can name.
+/// The size of a file's symbol table and string table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     /// The number of symbols.
@@ -24,7 +24,7 @@ pub struct Capacity {
     pub name_bytes: u32,
 }
 
-/// Where a file's bytes live.
+/// The file or memory that symbols are written to.
 pub trait Storage {
     /// Overwrites the bytes at `offset` from the start of the file.
     fn store(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()>;
@@ -49,15 +49,15 @@ impl Storage for [u8] {
 #[derive(Clone, Debug)]
 pub struct Symbols {
     code: Range<u64>,
-    /// File offsets.
+    /// This and `free_names` are ranges of file offsets.
     free_symbols: Range<u64>,
     free_names: Range<u64>,
 }
 
 impl Symbols {
-    /// Tables at `offset` in a file, for the code at the addresses `code`.
+    /// Describes empty tables at `offset` in a file, for the code at the addresses `code`.
     pub(crate) fn new(offset: u64, capacity: Capacity, code: Range<u64>) -> Self {
-        // Both tables open with an empty entry, and the names' offsets must fit 32 bits.
+        // Both tables start with an empty entry, and the names' offsets must fit 32 bits.
         let names = offset + (u64::from(capacity.symbols) + 1) * SYMBOL_SIZE;
         let end = names + u64::from(capacity.name_bytes.saturating_add(1));
         Self { code, free_symbols: offset + SYMBOL_SIZE..names, free_names: names + 1..end }
@@ -72,7 +72,7 @@ impl Symbols {
             offset,
             size: names - offset,
             link: index + 1,
-            // Locals must come before globals, and unused symbols are local: so all are.
+            // All symbols are local, because unused ones are, and locals must precede globals.
             info: u32::try_from((names - offset) / SYMBOL_SIZE).unwrap_or(u32::MAX),
             align: 8,
             entry_size: SYMBOL_SIZE,
@@ -99,8 +99,8 @@ impl Symbols {
             && (name.len() as u64) < self.free_names.end - self.free_names.start
     }
 
-    /// Names the function at `function`, in bytes from the start of the code. Returns the offset in
-    /// the file at which the name now stands.
+    /// Adds a symbol for `function`, a range of offsets from the start of the code. Returns the
+    /// file offset at which the name was written.
     pub fn add(
         &mut self,
         file: &mut (impl Storage + ?Sized),
@@ -115,7 +115,8 @@ impl Symbols {
             return Err(Error::Full);
         }
         let name_at = self.free_names.start;
-        // Spent even if a write fails: the NUL after each name is a zero that was never overwritten.
+        // The space counts as used even if a write fails, because each name relies on an untouched
+        // zero byte after it as its terminator.
         self.free_names.start += name.len() as u64 + 1;
         let symbol = Sym64 {
             // `new` keeps the string table under 4 GiB.

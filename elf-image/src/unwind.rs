@@ -13,22 +13,23 @@ use crate::Error;
 const RELATIVE: constants::DwEhPe =
     constants::DwEhPe(constants::DW_EH_PE_pcrel.0 | constants::DW_EH_PE_sdata4.0);
 
-/// How to step from any instruction in a range of code to its caller.
+/// The rules for unwinding from any instruction in a range of code to its caller.
 ///
-/// Many functions of one shape can share one set of rules, if those are expressions on the low bits
-/// of the instruction's address.
+/// Many functions with the same layout can share one set of rules, if those are expressions on the
+/// low bits of the instruction's address.
 #[derive(Clone, Debug)]
 pub struct UnwindRules {
     /// The register that stands for the return address.
     pub return_address: Register,
-    /// Each rule with the offset in the code from which it holds, in rising order.
+    /// Each rule with the offset in the code from which it applies, in ascending order.
     pub rows: Vec<(u32, CallFrameInstruction)>,
 }
 
 /// Encoded rules. Each table's length is a multiple of 4.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnwindTables {
-    /// One common entry, one entry for each range of code, and a terminator.
+    /// One common information entry (CIE), a frame description entry (FDE) for each range of code,
+    /// and a terminator.
     pub eh_frame: Vec<u8>,
     /// The search table, which must lie straight after `eh_frame`.
     pub eh_frame_hdr: Vec<u8>,
@@ -65,7 +66,7 @@ impl UnwindRules {
         for index in 0..u64::from(count) {
             let start = first.start + index * u64::from(length);
             let at = address + eh_frame.len() as u64;
-            // An entry opens with its length, the way back to the common entry, and its code's start.
+            // An FDE starts with its length, the offset back to the CIE, and its code's address.
             eh_frame.extend(entry.iter().take(4));
             eh_frame.extend(distance(address, at + 4)?);
             eh_frame.extend(distance(at + 8, start)?);
@@ -77,7 +78,7 @@ impl UnwindRules {
         Ok(UnwindTables { eh_frame, eh_frame_hdr })
     }
 
-    /// The common entry, and one entry for `length` bytes of code at no address in particular.
+    /// Encodes the CIE, and one FDE for `length` bytes of code whose address is filled in later.
     fn entries(&self, length: u32) -> Result<Vec<u8>, Error> {
         let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
         let mut common = CommonInformationEntry::new(encoding, 1, -8, self.return_address);

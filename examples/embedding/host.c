@@ -1,4 +1,4 @@
-/* A program that embeds Python and knows nothing of perftramp: host SCRIPT */
+/* A program that embeds Python and does not use perftramp's API. Usage: host SCRIPT */
 #include <Python.h>
 
 /* Not inlined, so that a profile shows it. */
@@ -13,12 +13,12 @@ __attribute__((noinline)) int run_plugin(const char *path) {
     return failed != 0;
 }
 
-int main(int count, char **words) {
-    if (count != 2) {
-        fprintf(stderr, "usage: %s SCRIPT\n", words[0]);
+int main(int argc, char **argv) {
+    if (argc != 2) {
+        fprintf(stderr, "usage: %s SCRIPT\n", argv[0]);
         return 2;
     }
     Py_Initialize();
-    int status = run_plugin(words[1]);
+    int status = run_plugin(argv[1]);
     return Py_FinalizeEx() < 0 ? 1 : status;
 }

@@ -1,5 +1,5 @@
-/* A program that embeds Python and switches names on itself: linked SCRIPT
- * It also generates a little machine code of its own, and names that. */
+/* A program that embeds Python and activates perftramp through its C API. Usage: linked SCRIPT
+ * It also generates a little machine code of its own, and adds that to the perf map. */
 #include <Python.h>
 #include <perftramp.h>
 #include <sys/mman.h>
@@ -19,16 +19,16 @@ static int run_generated_code(void) {
     return 0;
 }
 
-int main(int count, char **words) {
-    FILE *file = count == 2 ? fopen(words[1], "r") : NULL;
+int main(int argc, char **argv) {
+    FILE *file = argc == 2 ? fopen(argv[1], "r") : NULL;
     if (file == NULL) {
-        fprintf(stderr, "usage: %s SCRIPT\n", words[0]);
+        fprintf(stderr, "usage: %s SCRIPT\n", argv[0]);
         return 2;
     }
     Py_Initialize();
     if (perftramp_activate("perf") < 0)
         fprintf(stderr, "no Python names: %s\n", perftramp_message());
-    int failed = PyRun_SimpleFileEx(file, words[1], 1);
+    int failed = PyRun_SimpleFileEx(file, argv[1], 1);
     perftramp_deactivate();
     return Py_FinalizeEx() < 0 || failed || run_generated_code();
 }

@@ -6,7 +6,7 @@ from typing import Any, Dict
 
 Fields = Dict[str, Any]
 
-# So that perf ends quietly when `head` or `less` has seen enough.
+# Let perf exit quietly when `head` or `less` closes the pipe.
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 
@@ -21,7 +21,7 @@ def describe(frame: Fields) -> str:
 def process_event(event: Fields) -> None:
     """perf calls this for each event that is not a tracepoint."""
     frames = [f"    {describe(frame)}" for frame in event["callchain"]]
-    # perftramp's own events: it writes each function's name at the first call.
+    # Skip the events that perftramp causes by writing each function's name at its first call.
     if not any("perftramp::" in frame for frame in frames):
         print(f"{event['ev_name']} in thread {event['sample']['tid']}", *frames, "", sep="\n")
 

@@ -137,8 +137,7 @@ def exception_inside_is_active(backend):
 
 
 def random_changes(seed):
-    """Two other tools and perftramp install and remove their hooks in any order and at any
-    depth."""
+    """perftramp and two other tools install and remove their hooks in any order, at any depth."""
     import hooks
 
     rng, installed = random.Random(int(seed)), []

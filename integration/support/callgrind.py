@@ -1,5 +1,4 @@
-"""Counts instructions and system calls with callgrind. Unlike times, these counts are
-repeatable."""
+"""Counts instructions and system calls with callgrind. Unlike times, counts are repeatable."""
 
 import re
 import shutil

@@ -62,35 +62,33 @@ def compare(code: Code, original: int, start: int, size: int) -> tuple[int, int]
     inside = range(start, start + size)
     pairs, pending, leaving = {}, [(original, start)], 0
 
-    def follow_jump(old_address: int, new_address: int) -> None:
+    def follow_jump(old_at: int, new_at: int) -> None:
         nonlocal leaving
-        if new_address in inside:
-            pending.append((old_address, new_address))
+        if new_at in inside:
+            pending.append((old_at, new_at))
         else:
-            assert new_address == old_address
+            assert new_at == old_at
             leaving += 1
 
-    def follow_table(old_address: int, new_address: int, bound: int) -> None:
-        if struct.unpack("2Q", code.read(new_address, 16))[1] in inside:
-            tables = [
-                struct.unpack("256Q", code.read(at, 2048)) for at in (old_address, new_address)
-            ]
+    def follow_table(old_at: int, new_at: int, bound: int) -> None:
+        if struct.unpack("2Q", code.read(new_at, 16))[1] in inside:
+            tables = [struct.unpack("256Q", code.read(at, 2048)) for at in (old_at, new_at)]
         else:
             tables = [
                 [at + it for it in struct.unpack(f"{bound}i", code.read(at, 4 * bound))]
-                for at in (old_address, new_address)
+                for at in (old_at, new_at)
             ]
         for pair in zip(*tables):
             follow_jump(*pair)
 
     while pending:
-        old_address, new_address = pending.pop()
+        old_at, new_at = pending.pop()
         # The number of cases, from the comparison that guards a switch.
         bound = 2
         # The copy has an int3 after a final instruction that does not return.
-        while new_address not in pairs and copied[new_address].text != "int3":
-            pairs[new_address] = old_address
-            old, new = code[old_address], copied[new_address]
+        while new_at not in pairs and copied[new_at].text != "int3":
+            pairs[new_at] = old_at
+            old, new = code[old_at], copied[new_at]
             assert old.length == new.length, (old, new)
             if match := re.fullmatch(r"cmp\w* +\$(0x[0-9a-f]{1,2}),.*", old.text):
                 bound = int(match[1], 16) + 1
@@ -101,18 +99,15 @@ def compare(code: Code, original: int, start: int, size: int) -> tuple[int, int]
                     follow_jump(first, second)
                 elif first != second:
                     assert second in inside and "call" not in old.text, (old, new)
-                    is_label = (
-                        0 < abs(first - old_address) < size
-                        and first - old_address == second - new_address
-                    )
+                    is_label = 0 < abs(first - old_at) < size and first - old_at == second - new_at
                     follow_jump(first, second) if is_label else follow_table(first, second, bound)
             if NO_FALL_THROUGH.match(old.text):
                 break
-            old_address, new_address = old_address + old.length, new_address + new.length
-        assert pairs.get(new_address, old_address) == old_address, (
+            old_at, new_at = old_at + old.length, new_at + new.length
+        assert pairs.get(new_at, old_at) == old_at, (
             "two original instructions map to one in the copy"
         )
-    return sum(copied[new_address].length for new_address in pairs), leaving
+    return sum(copied[new_at].length for new_at in pairs), leaving
 
 
 def split(text: str) -> tuple[str, list[int]]:

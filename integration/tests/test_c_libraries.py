@@ -77,4 +77,6 @@ def test_an_interpreter_that_cannot_load_the_library_says_why(lab, build, cause)
     program = build(lab, "-Wl,--export-dynamic,--defsym=Py_GetVersion=main")
     done = lab.run(perftramp(), "run", program, status=7)
     assert done.out == "hello\n"
-    assert re.fullmatch(f"perftramp: .*{cause}.*Running on without Python names.\n", done.err)
+    assert re.fullmatch(
+        f"perftramp: .*{cause}.*Continuing without Python function names.\n", done.err
+    )

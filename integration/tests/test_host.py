@@ -164,8 +164,7 @@ def test_a_bad_setting_gets_one_warning_with_the_choices(lab, python, setup, nam
 
 
 def with_unpacked_wheel(lab, name, code):
-    """Run `code` with the wheel unpacked instead of installed. The .pth file runs as at
-    start-up."""
+    """Run `code` with the wheel unpacked, not installed. The .pth file runs as at start-up."""
     run_tool(["python3", "-m", "zipfile", "-e", wheel(), lab.folder / "site"])
     code = f"import site; site.addsitedir('site'); {code}"
     return lab.run(provisioned(f"python/{name}"), "-c", code, env=DEEP.env)

@@ -1,5 +1,5 @@
 //! The dump file. Every write holds whole functions, and nothing stays buffered between calls, so that
-//! neither a fork nor a sudden death can damage the file.
+//! neither a fork nor a crash can damage the file.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use memmap2::{Mmap, MmapOptions};
 
 use crate::{Function, Stamp, encode_header};
 
-/// A long run of functions goes out in writes of about this size.
+/// When many functions are appended at once, each write has about this many bytes.
 const BATCH_BYTES: usize = 32 << 10;
 
 /// The name that the dump of process `pid` must have, in any folder. perf ignores other names.
@@ -36,7 +36,7 @@ impl<W: Write> JitDump<W> {
         Ok(Self { out, pid, functions: 0, records })
     }
 
-    /// Writes `functions`, as loaded now. Call it before they first run.
+    /// Writes load records for `functions`, with the current time. Call it before they first run.
     pub fn append<'a>(
         &mut self,
         functions: impl IntoIterator<Item = Function<'a>>,
@@ -65,7 +65,7 @@ impl<W: Write> JitDump<W> {
     }
 }
 
-/// The executable mapping of a dump, by which perf learns of the file. Make it after the header is
+/// The executable mapping of a dump, which is how perf finds the file. Make it after the header is
 /// written and before any code is mapped, and keep it, so that `perf record -p` finds it too.
 #[derive(Debug)]
 pub struct Marker {

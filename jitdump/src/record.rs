@@ -1,5 +1,5 @@
-//! Records as bytes: native-endian, packed, and never padded, since perf takes a function's code from
-//! the last bytes of its record.
+//! Encodes jitdump records. They are native-endian, packed, and never padded, because perf takes a
+//! function's code from the last bytes of its record.
 
 const MAGIC: u32 = 0x4A69_5444;
 /// perf refuses 2, although the specification calls itself version 2.
@@ -19,8 +19,8 @@ pub struct Function<'a> {
     pub address: u64,
     /// The code itself.
     pub code: &'a [u8],
-    /// Source positions in rising order of offset. Each holds up to the next, and the last one to the
-    /// end of the code.
+    /// Source positions in ascending order of offset. Each applies up to the next, and the last one
+    /// to the end of the code.
     pub lines: &'a [SourceLine<'a>],
     /// Without this, `--call-graph dwarf` stops at the function.
     pub unwinding: Option<Unwinding<'a>>,
@@ -45,8 +45,9 @@ pub struct Unwinding<'a> {
     pub eh_frame: &'a [u8],
     /// The `.eh_frame_hdr` section.
     pub eh_frame_hdr: &'a [u8],
-    /// Whether perf should take the tables to lie in memory behind the code, which libunwind needs in
-    /// order to read them. They need not really be there, but no other function may be.
+    /// Whether perf should treat the tables as mapped in memory after the code, which libunwind
+    /// needs in order to read them. They need not really be there, but no other function may use
+    /// that range.
     pub mapped: bool,
 }
 
@@ -54,8 +55,9 @@ impl Unwinding<'_> {
     /// An `.eh_frame_hdr` with no entries, to follow an `.eh_frame` of `size` bytes.
     ///
     /// For code that keeps a frame pointer, this with `mapped: false` works with every perf. libdw
-    /// reads `.eh_frame` without the table, and libunwind steps by the frame pointer, which spares it
-    /// the real tables that some versions (6.3 among them) look for in the wrong place.
+    /// reads `.eh_frame` without the table, and libunwind falls back on the frame pointer. That
+    /// avoids a bug in some versions of perf, including 6.3, which look for real tables in the
+    /// wrong place.
     pub fn empty_search_table(size: u32) -> [u8; 20] {
         // Version 1 and the three usual encodings, then the distance back to `.eh_frame`.
         let mut header = [0; 20];
@@ -70,7 +72,7 @@ impl Unwinding<'_> {
     }
 }
 
-/// Who loaded a function, and when.
+/// The process and thread that loaded a function, and the time at which they did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
     /// The process.

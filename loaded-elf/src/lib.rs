@@ -1,8 +1,8 @@
-//! The exported symbols of a 64-bit ELF object that the dynamic loader has loaded.
+//! Looks up the exported symbols of a 64-bit ELF object that the dynamic loader has loaded.
 //!
 //! Unlike `dlsym`, this only reads memory. So it sees objects loaded with `RTLD_LOCAL`, works while
-//! the loader is at work, leaves `dlerror` alone, and works on another process, even one whose files
-//! have been replaced or lie in a container. Symbol versions are ignored.
+//! the loader is running, does not change `dlerror`, and works on another process, even one whose
+//! files have been replaced or lie in a container. Symbol versions are ignored.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
 
@@ -13,20 +13,20 @@ use object::{NativeEndian, Pod};
 
 const ENDIAN: NativeEndian = NativeEndian;
 /// The longest name that can be looked up, with its NUL.
-const LONGEST_NAME: usize = 64;
-/// Ends a walk through tables that are damaged.
-const MOST_STEPS: usize = 1 << 16;
+const MAX_NAME_BYTES: usize = 64;
+/// The most entries that are read from a table, so that a damaged one cannot cause an endless loop.
+const MAX_ENTRIES: usize = 1 << 16;
 
 /// An address space.
 pub trait Memory {
-    /// Fills `bytes` from `address`; `None` if that cannot be done.
+    /// Fills `bytes` from `address`. Returns `None` if that memory cannot be read.
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()>;
 }
 
 /// One loaded object.
 pub struct Object<'a, M> {
     memory: &'a M,
-    /// What the loader has added to the addresses in the file.
+    /// The load bias, which the loader has added to the addresses in the file.
     bias: u64,
     headers: u64,
     header_count: u16,
@@ -34,7 +34,7 @@ pub struct Object<'a, M> {
 
 /// A loaded segment.
 pub struct Segment {
-    /// Not rounded to pages.
+    /// Its addresses in memory, which are not rounded to pages.
     pub addresses: Range<u64>,
     /// Whether it holds code.
     pub executable: bool,
@@ -61,7 +61,7 @@ impl<'a, M: Memory> Object<'a, M> {
         Some(object)
     }
 
-    /// What the loader has added to the addresses in the file.
+    /// The load bias, which the loader has added to the addresses in the file.
     pub fn bias(&self) -> u64 {
         self.bias
     }
@@ -110,7 +110,7 @@ impl<'a, M: Memory> Object<'a, M> {
         let buckets = table.wrapping_add(16 + 8 * u64::from(header.bloom_count.get(ENDIAN)));
         let hashes = buckets.wrapping_add(4 * u64::from(count));
         let first = self.item::<u32>(buckets, hash.checked_rem(count)?).filter(|&it| it != 0)?;
-        for index in (first..u32::MAX).take(MOST_STEPS) {
+        for index in (first..u32::MAX).take(MAX_ENTRIES) {
             let own: u32 = self.item(hashes, index.checked_sub(header.symbol_base.get(ENDIAN))?)?;
             let found = (own | 1 == hash | 1).then(|| test(index)).flatten();
             // The lowest bit marks the end of a bucket.
@@ -132,7 +132,7 @@ impl<'a, M: Memory> Object<'a, M> {
         let links = buckets.wrapping_add(4 * u64::from(count));
         let first = self.item(buckets, elf::hash(name.as_bytes()).checked_rem(count)?);
         let chain = std::iter::successors(first, |&index| self.item(links, index));
-        chain.take_while(|&index| index != 0).take(MOST_STEPS).find_map(test)
+        chain.take_while(|&index| index != 0).take(MAX_ENTRIES).find_map(test)
     }
 
     /// The addresses that the dynamic section gives for `tags`.
@@ -144,7 +144,7 @@ impl<'a, M: Memory> Object<'a, M> {
         };
         let start = self.bias.wrapping_add(dynamic.p_vaddr.get(ENDIAN));
         let entries = (0..).map_while(|index| self.item::<Dyn64<NativeEndian>>(start, index));
-        for entry in entries.take_while(|it| it.d_tag.get(ENDIAN) != elf::DT_NULL).take(MOST_STEPS)
+        for entry in entries.take_while(|it| it.d_tag.get(ENDIAN) != elf::DT_NULL).take(MAX_ENTRIES)
         {
             let tag = entry.d_tag.get(ENDIAN);
             if let Some((_, place)) = tags.iter().zip(&mut found).find(|(it, _)| **it == tag) {
@@ -159,7 +159,7 @@ impl<'a, M: Memory> Object<'a, M> {
     }
 
     fn text_is(&self, address: u64, name: &str) -> bool {
-        let mut buffer = [0; LONGEST_NAME];
+        let mut buffer = [0; MAX_NAME_BYTES];
         buffer.get_mut(..=name.len()).is_some_and(|text| {
             self.memory.read(address, text).is_some()
                 && text.split_last() == Some((&0, name.as_bytes()))
@@ -170,7 +170,7 @@ impl<'a, M: Memory> Object<'a, M> {
         (0..self.header_count).map_while(|index| self.item(self.headers, index.into()))
     }
 
-    /// An element of the array at `start`.
+    /// Reads element `index` of the array at `start`.
     fn item<T: Pod>(&self, start: u64, index: u32) -> Option<T> {
         let mut aligned = [0_u64; 8];
         let bytes = object::bytes_of_slice_mut(&mut aligned).get_mut(..size_of::<T>())?;

@@ -20,9 +20,9 @@ pub enum InvalidName {
 }
 
 impl<'a> Entry<'a> {
-    /// Makes an entry, if perf can take `name`.
+    /// Makes an entry, if perf can read `name`.
     pub fn new(start: u64, size: u64, name: &'a [u8]) -> Result<Self, InvalidName> {
-        // With no early exit and no branch, this is vectorised.
+        // This has no early exit and no branch, so that the compiler can vectorise it.
         let has_terminator = |any, &byte| any | (byte == b'\n') | (byte == 0);
         if !(3..usize::from(u16::MAX)).contains(&name.len()) {
             Err(InvalidName::Length(name.len()))

@@ -1,5 +1,5 @@
 //! The map file. Every write holds whole lines, and nothing stays buffered between calls, so that
-//! other writers in the process, a fork or a sudden death cannot tear an entry.
+//! other writers in the process, a fork or a crash cannot leave a partial entry.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use crate::Entry;
 
-/// A long run of entries goes out in writes of about this size.
+/// When many entries are appended at once, each write has about this many bytes.
 const BATCH_BYTES: usize = 32 << 10;
 
 /// Where perf looks for the map of process `pid`. It ignores `TMPDIR`.
@@ -24,7 +24,7 @@ pub struct PerfMap<W = File> {
 }
 
 impl PerfMap {
-    /// Opens this process's map for appending, and creates it for its owner alone if it is missing.
+    /// Opens this process's map for appending, and creates it with mode 0600 if it is missing.
     /// Links, special files and other users' files are refused. Lines already there are kept.
     pub fn open() -> io::Result<Self> {
         let file = OpenOptions::new()

@@ -1,7 +1,7 @@
-/* The small library that `perftramp run` puts in LD_PRELOAD. It loads the real one, where that works.
+/* The small library that `perftramp run` puts in LD_PRELOAD. It loads _native.so if it can.
  *
- * Every descendant of the command inherits LD_PRELOAD. musl's loader, and a glibc that is older than a
- * preloaded library needs, refuse to start the program at all. A failed dlopen is harmless, however.
+ * Every descendant of the command inherits LD_PRELOAD. If the real library were preloaded, musl's
+ * loader or too old a glibc would refuse to start the program at all. A failed dlopen is harmless.
  *
  * So any loader must accept this file: it has no needed libraries, no symbol versions and no
  * thread-local storage, and each of its undefined symbols is weak. It is written in C because stable
@@ -41,8 +41,9 @@ const char *Py_GetVersion(void);
 /* The real library, which lies in the same folder as this one. */
 static const char REAL_LIBRARY[] = "_native.so";
 
-/* The real library applies CPython's exact rules. This only spares loading it for nothing. */
-static int may_be_on(const char *variable) {
+/* Whether the variable is neither empty nor "0". This only avoids loading the real library for nothing;
+ * that library then applies CPython's exact rules. */
+static int is_set(const char *variable) {
     const char *value = getenv(variable);
     return value && value[0] && (value[0] != '0' || value[1]);
 }
@@ -61,7 +62,7 @@ static const char *load_real_library(void) {
     int folder_length = last_slash - this_library.dli_fname;
     snprintf(path, sizeof path, "%.*s/%s", folder_length, this_library.dli_fname, REAL_LIBRARY);
 
-    /* In the global scope its __gmon_start__ hears of a libpython that is loaded later. */
+    /* With RTLD_GLOBAL, a libpython that is loaded later calls the library's __gmon_start__. */
     return dlopen(path, RTLD_NOW | RTLD_GLOBAL) ? NULL : dlerror();
 }
 
@@ -74,8 +75,8 @@ static void warn(const char *cause) {
     sigprocmask(SIG_BLOCK, &blocked, &earlier);
     int written = dprintf(STDERR_FILENO,
                           "perftramp: cannot load the library: %s; use an interpreter that runs on the "
-                          "glibc that perftramp was built for, or a later one. Running on without "
-                          "Python names.\n",
+                          "glibc that perftramp was built for, or a later one. Continuing without "
+                          "Python function names.\n",
                           cause);
     if (written < 0 && (errno == EPIPE || errno == EFBIG))
         sigtimedwait(&blocked, NULL, &(struct timespec){0});
@@ -83,10 +84,10 @@ static void warn(const char *cause) {
 }
 
 __attribute__((constructor)) static void when_loaded(void) {
-    if (!getenv || !(may_be_on("PYTHONPERFSUPPORT") || may_be_on("PYTHON_PERF_JIT_SUPPORT"))) return;
+    if (!getenv || !(is_set("PYTHONPERFSUPPORT") || is_set("PYTHON_PERF_JIT_SUPPORT"))) return;
     int earlier_errno = errno;
     const char *failure = load_real_library();
-    /* A program without Python loses nothing, so its output stays as it is. */
+    /* Warn only in programs that contain Python. Others lose nothing, so their output stays the same. */
     if (failure && Py_GetVersion) warn(failure);
     errno = earlier_errno;
 }

@@ -10,6 +10,6 @@ if any(os.environ.get(it, "0") != "0" for it in ["PYTHONPERFSUPPORT", "PYTHON_PE
     from _perftramp_versions import SUPPORTED
 
     sys.stderr.write(
-        "perftramp: this is Python %d.%d; use %s. Running on without Python names.\n"
+        "perftramp: this is Python %d.%d; use %s. Continuing without Python function names.\n"
         % (sys.version_info[0], sys.version_info[1], SUPPORTED)
     )

@@ -1,6 +1,6 @@
 """Show Python functions in Linux perf, as `py::QUALNAME:FILENAME`.
 
-Most programs need no import: set PYTHONPERFSUPPORT=1. To name only part of a run:
+Most programs need no import: set PYTHONPERFSUPPORT=1. To cover only part of a run:
 
     with perftramp.active():
         work()
@@ -8,7 +8,7 @@ Most programs need no import: set PYTHONPERFSUPPORT=1. To name only part of a ru
 On Python 3.12 and later these functions forward to the interpreter's own support.
 """
 
-# This is imported at start-up when a switch is on, so it must not import `typing`.
+# This is imported at start-up when perftramp is enabled, so it avoids the slow import of `typing`.
 import _thread
 import os
 import sys
@@ -32,14 +32,14 @@ __all__ = ["activate", "active", "deactivate", "is_active", "precompile", "statu
 def activate(
     backend: str = "perf", *, mode: "Optional[str]" = None, lines: "Optional[bool]" = None
 ) -> None:
-    """Name every Python call that starts from now on, in all threads.
+    """Enable Python function names for every call that starts from now on, in all threads.
 
     `backend` is "perf" (an image and the perf map) or "perf_jit" (a jitdump). `mode` and `lines`
     default to PERFTRAMP_MODE and PERFTRAMP_LINES. `mode` is "mixed", "deep", "flat", or "auto" for
     the one that suits the `perf record` that started this process, which is also what an unset
     PERFTRAMP_MODE means. It may be called again, with other settings.
 
-    Raises ValueError for a bad setting, OSError if a file or memory cannot be had, and
+    Raises ValueError for a bad setting, OSError if a file or memory cannot be obtained, and
     RuntimeError for an interpreter that is not supported. Nothing has changed in those cases.
     """
     if not isinstance(backend, str):
@@ -50,26 +50,26 @@ def activate(
 
 
 def deactivate() -> None:
-    """Stop naming calls, and give the interpreter its full speed back. The files stay."""
+    """Disable Python function names, which restores the interpreter's speed. The files are kept."""
     _provider.deactivate()
 
 
 def is_active() -> bool:
-    """Return whether new calls are named."""
+    """Return whether Python function names are enabled."""
     return _provider.is_active()
 
 
 def status() -> "Status":
-    """Return a dict of the settings, files and counts, and the reason for whatever is off."""
+    """Return a dict of the settings, files and counts, and the cause of any problem."""
     return _provider.status()
 
 
 def precompile(code_or_module: object) -> int:
-    """Name code ahead of its first call, so that forked workers inherit the name.
+    """Create trampolines before the first call, so that forked workers inherit them.
 
     Takes a code object, a function, a class or a module, with all that is defined inside it,
-    or inside a package's imported submodules. Returns the number of code objects named, which is
-    0 while names are off.
+    or inside a package's imported submodules. Returns the number of code objects, or 0 while Python
+    function names are disabled.
     """
     from ._collect import code_in
 
@@ -77,15 +77,15 @@ def precompile(code_or_module: object) -> int:
 
 
 class active:
-    """Name the calls made inside a `with` block, then go back to how things were.
+    """Enable Python function names inside a `with` block, and then restore the earlier state.
 
-    The arguments are those of `activate()`. Names are on or off for the whole process, so where the
-    blocks of several threads or tasks overlap, they stay on until the last one ends.
+    The arguments are those of `activate()`. The state applies to the whole process, so if the
+    blocks of several threads or tasks overlap, the names stay enabled until the last block ends.
     """
 
     #: The open blocks, oldest first.
     _open: "List[active]" = []
-    #: How things were before the first of them.
+    #: The status before the first of them was entered.
     _before: "Status"
 
     def __init__(

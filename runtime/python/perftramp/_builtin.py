@@ -6,7 +6,7 @@ import sys
 from _perftramp_versions import FIRST_WITH_BUILTIN_JITDUMP
 
 from ._startup import requested_backend
-from ._status import bare_status
+from ._status import empty_status
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def is_active() -> bool:
 
 
 def status() -> "Status":
-    result = bare_status(None if is_active() else "not activated")
+    result = empty_status(None if is_active() else "not activated")
     if result["active"]:
         result["backend"], result["mode"] = _backend, "mixed"
         result["mode_reason"] = "the interpreter's own support for perf has only this mode"

@@ -1,4 +1,4 @@
-"""Finding the code that a module, a class or a function defines, without running any of it."""
+"""Finds the code objects that a module, class or function defines, without running them."""
 
 import gc
 import sys
@@ -25,38 +25,41 @@ def code_in(root: object) -> List[CodeType]:
             f"expected a code object, a function, a class or a module, not {type(root).__name__}"
         )
     found: Dict[int, CodeType] = {}
-    waiting = list(outermost)
-    while waiting:
-        code = waiting.pop()
+    pending = list(outermost)
+    while pending:
+        code = pending.pop()
         if id(code) not in found:
             found[id(code)] = code
-            waiting.extend(item for item in code.co_consts if isinstance(item, CodeType))
+            pending.extend(item for item in code.co_consts if isinstance(item, CodeType))
     return list(found.values())
 
 
 def _wraps_functions(item: object) -> bool:
-    """Return whether `item` is callable or a descriptor, as what decorators return is."""
+    """Return whether `item` could be the result of a decorator: a callable or a descriptor."""
     return callable(item) or hasattr(type(item), "__get__")
 
 
 def _functions_under(items: Iterable[object], module: object) -> Iterator[CodeType]:
-    """Follow the classes of `module`, and decorators. `type()` is used, which no proxy can fake."""
+    """Yield the code of `module`'s functions in `items`, looking inside classes and decorators.
+
+    This uses `type()` and not `isinstance()`, because a proxy object can fake the latter.
+    """
     seen: Dict[int, object] = {}
-    waiting = list(items)
-    while waiting:
-        item = waiting.pop()
+    pending = list(items)
+    while pending:
+        item = pending.pop()
         if id(item) in seen:
             continue
         seen[id(item)] = item
         if issubclass(type(item), type):
             if vars(item).get("__module__") == module:
-                waiting.extend(vars(item).values())
+                pending.extend(vars(item).values())
         elif type(item) is FunctionType:
             if module is None or item.__module__ == module:
                 yield item.__code__
-            waiting.extend(gc.get_referents(*(item.__closure__ or ())))
+            pending.extend(gc.get_referents(*(item.__closure__ or ())))
         elif type(item) is MethodType:
-            waiting.append(item.__func__)
+            pending.append(item.__func__)
         elif _wraps_functions(item):
             for part in gc.get_referents(item):
-                waiting.extend(part.values() if type(part) is dict else [part])
+                pending.extend(part.values() if type(part) is dict else [part])

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ._status import bare_status
+from ._status import empty_status
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,13 +34,13 @@ def load() -> None:
     _loaded = True
     vars(sys)["_perftramp"] = None
     if hasattr(os, "register_at_fork"):
-        # A child notices the fork at its first Python call. This gives it one, even if it only goes
-        # on with the frames that it has inherited.
+        # The library detects a fork at the child's first Python call. This handler makes sure that
+        # there is one, even if the child only continues the frames that it has inherited.
         os.register_at_fork(after_in_child=lambda: None)
 
 
 def _is_in_use() -> bool:
-    """Return whether the library is loaded: by us, or by a preload, the host or an attach."""
+    """Return whether the library is loaded, whether by import, LD_PRELOAD, linking or attach."""
     if hasattr(sys, "_perftramp"):
         load()
     return _loaded
@@ -52,7 +52,7 @@ def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> No
 
 
 def restore(backend: str, earlier: "Status") -> None:
-    """Go back to the settings of an earlier status, with its reason for the mode."""
+    """Restore the settings of an earlier status, including its reason for the mode."""
     reason = earlier["mode_reason"]
     _native.activate(backend, earlier["mode"], earlier["lines"], *([reason] if reason else []))
 
@@ -70,7 +70,7 @@ def status() -> "Status":
     try:
         load()
     except RuntimeError as error:
-        return bare_status(reason=str(error))
+        return empty_status(reason=str(error))
     result = _native.status()
     # An older copy of the library may have been preloaded or attached, and then does all the work.
     result.setdefault("mode_reason", None)

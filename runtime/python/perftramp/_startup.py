@@ -1,4 +1,4 @@
-"""The switches that CPython 3.13 reads at start-up, read as it does."""
+"""Reads the -X options and variables that enable perf support, by the rules of CPython 3.13."""
 
 import os
 import sys
@@ -7,11 +7,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Optional
 
-# The first that is on wins.
-_SWITCHES = [("perf_jit", b"PYTHON_PERF_JIT_SUPPORT"), ("perf", b"PYTHONPERFSUPPORT")]
+# Each back end, which is also the name of its -X option, with its variable. The first one set wins.
+_BACKEND_VARIABLES = [("perf_jit", b"PYTHON_PERF_JIT_SUPPORT"), ("perf", b"PYTHONPERFSUPPORT")]
 
 
-def _is_on(value: bytes) -> bool:
+def _is_nonzero(value: bytes) -> bool:
     """Return whether the whole of `value` is a decimal C int other than zero."""
     number = value.lstrip()
     negative = number.startswith(b"-")
@@ -21,14 +21,15 @@ def _is_on(value: bytes) -> bool:
 
 def requested_backend(use_environment: bool) -> "Optional[str]":
     use_environment = use_environment and not sys.flags.ignore_environment
-    for backend, variable in _SWITCHES:
-        if backend in sys._xoptions or (use_environment and _is_on(os.environb.get(variable, b""))):
+    for backend, variable in _BACKEND_VARIABLES:
+        value = os.environb.get(variable, b"") if use_environment else b""
+        if backend in sys._xoptions or _is_nonzero(value):
             return backend
     return None
 
 
 def start() -> None:
-    """Switch names on if a switch asks for it. A failure is one line on stderr."""
+    """Activate if an option or variable asks for it. On failure, print one line on stderr."""
     if requested_backend(use_environment=True) is None:
         return
     from . import _library
@@ -37,7 +38,7 @@ def start() -> None:
         _library.load()
     except RuntimeError as error:
         if sys.stderr is not None:
-            sys.stderr.write(f"perftramp: {error}. Running on without Python names.\n")
+            sys.stderr.write(f"perftramp: {error}. Continuing without Python function names.\n")
         return
     from . import _native
 

@@ -1,4 +1,4 @@
-"""The result of `status()` where the native library does not give one."""
+"""Builds the result of `status()` when the native library is not in use."""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from ._types import Status
 
 
-def bare_status(reason: "Optional[str]") -> "Status":
+def empty_status(reason: "Optional[str]") -> "Status":
     return {
         "active": reason is None,
         "reason": reason,
