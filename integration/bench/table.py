@@ -13,7 +13,7 @@ def row(*cells: Optional[str]) -> None:
     print("|", " | ".join(cell or "" for cell in cells), "|", flush=True)
 
 
-def judged(text: str, is_met: bool) -> str:
+def mark_if_missed(text: str, is_met: bool) -> str:
     """Return the figure `text`, in bold and labelled if it misses its target."""
     return text if is_met else f"**{text}** (missed)"
 
@@ -23,4 +23,4 @@ def increase(cost: int, off: int, hook: Optional[int] = None, most: Optional[flo
     `most` is the target for the last of these."""
     own = cost / (hook or off) - 1
     text = f"{cost / off - 1:+.1%}" + (f" ({own:+.1%})" if hook else "")
-    return judged(text, most is None or own <= most)
+    return mark_if_missed(text, most is None or own <= most)
