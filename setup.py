@@ -39,12 +39,16 @@ SUPPORTED_TEXT = "CPython {}.{}-{}.{}".format(*OLDEST, *NEWEST)
 def generated_files() -> Dict[str, str]:
     """Return the text of each file that tells the Python code which versions are supported."""
     oldest, newest = (major << 24 | minor << 16 for major, minor in (OLDEST, NEWEST))
-    template = (ROOT / "runtime/python/perftramp.pth.in").read_text()
     (first_with_jitdump,) = versions_after("FIRST_WITH_BUILTIN_JITDUMP: Version =")
+
+    def filled_in(name: str, **values: object) -> str:
+        return (ROOT / "runtime/python" / name).read_text().format(**values)
+
     return {
         # Every start of Python runs this line, so it holds the bounds itself, as `sys.hexversion`s.
-        "perftramp.pth": template.format(oldest=oldest, after_newest=newest + (1 << 16)),
-        "_perftramp_versions.py": (
+        "perftramp.pth": filled_in("perftramp.pth.in", oldest=oldest, too_new=newest + (1 << 16)),
+        "_perftramp_old.py": filled_in("_perftramp_old.py", supported=SUPPORTED_TEXT),
+        "perftramp/_versions.py": (
             f"SUPPORTED = {SUPPORTED_TEXT!r}\nFIRST_WITH_BUILTIN_JITDUMP = {first_with_jitdump}\n"
         ),
     }
@@ -153,7 +157,7 @@ setup(
     python_requires=">={}.{}".format(*OLDEST),
     package_dir={"": "runtime/python"},
     packages=["perftramp"],
-    py_modules=["_perftramp_boot", "_perftramp_old"],
+    py_modules=["_perftramp_boot"],
     package_data={"perftramp": ["py.typed", "*.pyi"]},
     scripts=["perftramp"],
     zip_safe=False,

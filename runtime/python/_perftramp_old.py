@@ -7,9 +7,8 @@ import os
 import sys
 
 if any(os.environ.get(it, "0") != "0" for it in ["PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"]):
-    from _perftramp_versions import SUPPORTED
-
+    # setup.py fills in the supported versions.
     sys.stderr.write(
-        "perftramp: this is Python %d.%d; use %s. Continuing without Python function names.\n"
-        % (sys.version_info[0], sys.version_info[1], SUPPORTED)
+        "perftramp: this is Python %d.%d; use {supported}. "
+        "Continuing without Python function names.\n" % sys.version_info[:2]
     )

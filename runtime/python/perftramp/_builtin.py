@@ -3,10 +3,9 @@
 import os
 import sys
 
-from _perftramp_versions import FIRST_WITH_BUILTIN_JITDUMP
-
 from ._startup import requested_backend
 from ._status import empty_status
+from ._versions import FIRST_WITH_BUILTIN_JITDUMP
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

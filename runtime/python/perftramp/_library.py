@@ -22,7 +22,7 @@ def load() -> None:
     if _loaded:
         return
     if sys.implementation.name != "cpython":
-        from _perftramp_versions import SUPPORTED
+        from ._versions import SUPPORTED
 
         raise RuntimeError(f"this is {sys.implementation.name}; use {SUPPORTED}")
     try:
