@@ -1,4 +1,4 @@
-//! Our exit status, as a shell would report that of the user's command.
+//! This command's exit status. It follows a shell's conventions for the status of the profiled program.
 
 use std::ffi::OsStr;
 use std::io;
@@ -14,16 +14,16 @@ pub fn by_signal(signal: i32) -> ExitCode {
     ExitCode::from(128 + signal as u8)
 }
 
-/// The command's own status, unless that succeeded and we did not.
-pub fn after(command: ExitStatus, we_succeeded: bool) -> ExitCode {
+/// The profiled command's own status, or failure if it succeeded but its profile was not written.
+pub fn after_command(command: ExitStatus, is_profile_written: bool) -> ExitCode {
     match (command.code(), command.signal()) {
-        (Some(0), _) if !we_succeeded => ExitCode::FAILURE,
+        (Some(0), _) if !is_profile_written => ExitCode::FAILURE,
         (_, Some(signal)) => by_signal(signal),
         (code, None) => ExitCode::from(code.unwrap_or(1) as u8),
     }
 }
 
-/// `None` while `program` runs. Its status is not collected, so its id stays reserved.
+/// Returns `None` while `program` is running. It is not reaped, so its id cannot be reused.
 pub fn has_succeeded(program: &Child) -> Option<bool> {
     let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     match waitid(Id::Pid(Pid::from_raw(program.id() as i32)), flags) {
@@ -32,7 +32,7 @@ pub fn has_succeeded(program: &Child) -> Option<bool> {
     }
 }
 
-/// Tells the user that `program` did not start.
+/// Tells the user that `program` did not start, and returns the status that a shell would.
 pub fn cannot_run(program: &OsStr, error: &io::Error) -> ExitCode {
     let program = quoted(program);
     tell(format_args!(

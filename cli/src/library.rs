@@ -7,27 +7,23 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use protocol::files::{LIBRARY, PRELOAD_LIBRARY};
+use protocol::settings;
 
-/// The variables that switch names on, for the library as for CPython.
-pub const MAP_SWITCH: &str = "PYTHONPERFSUPPORT";
-pub const JIT_SWITCH: &str = "PYTHON_PERF_JIT_SUPPORT";
-
-const IN_PACKAGES: &str = "perftramp/_native.so";
-/// A small library beside the real one. Every loader accepts it, and it loads the real one where that
-/// can work, so a program that uses musl or an old glibc still starts.
-const PRELOAD_NAME: &str = "_preload.so";
-
+/// The path of the runtime library.
 pub fn find() -> Result<PathBuf> {
-    let program = env::current_exe().context("cannot tell where this program is; mount /proc")?;
+    let program =
+        env::current_exe().context("cannot find the path of this program; mount /proc")?;
     installed_with(&program).with_context(|| {
         format!(
-            "{IN_PACKAGES} was not installed with {program:?}; install the wheel with pip, and link \
-             to the program rather than copy it"
+            "cannot find perftramp/{LIBRARY} in the installation of {program:?}; install the wheel with \
+             pip, and make a symbolic link to the program rather than a copy"
         )
     })
 }
 
-/// Several interpreters may share a prefix. The program is then from the latest installation.
+/// Finds the library that pip installed with `program`. If several interpreters share the prefix, each
+/// installation has overwritten the program, so the newest library is the one that matches it.
 fn installed_with(program: &Path) -> Option<PathBuf> {
     let prefix = program.parent()?.parent()?;
     let versions = ["lib", "lib64"].into_iter().flat_map(|it| fs::read_dir(prefix.join(it)));
@@ -35,28 +31,31 @@ fn installed_with(program: &Path) -> Option<PathBuf> {
     let packages =
         versions.flat_map(|it| ["site-packages", "dist-packages"].map(|end| it.join(end)));
     // The prefix itself is for `pip install --target`, and the last for `cargo build`.
-    let places = packages.chain([prefix.to_owned()]).map(|folder| folder.join(IN_PACKAGES));
+    let places =
+        packages.chain([prefix.to_owned()]).map(|folder| folder.join("perftramp").join(LIBRARY));
     let places = places.chain([program.with_file_name("libperftramp.so")]);
     let dated = places.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path)));
     dated.max()?.1.canonicalize().ok()
 }
 
-/// What to add to this program's environment so that a command and its children load the library. It
-/// acts there if one of the two switches is on as well.
-pub fn preloading() -> Result<Vec<(&'static str, OsString)>> {
-    let real_library = find()?;
-    // A plain `cargo build` makes only the real library.
-    let small_library = Some(real_library.with_file_name(PRELOAD_NAME)).filter(|it| it.exists());
-    let library = small_library.unwrap_or(real_library);
-    let holds = |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|it| bytes.contains(it));
-    if holds(b":;") {
-        bail!("the loader cannot preload {library:?}; install perftramp in a path without : or ;");
+/// The environment variables that make a command and its children load the library. It does nothing there
+/// unless `PYTHONPERFSUPPORT` or `PYTHON_PERF_JIT_SUPPORT` is set too.
+pub fn preload_variables() -> Result<Vec<(&'static str, OsString)>> {
+    let runtime = find()?;
+    // Every dynamic loader accepts the small preload library, and it loads the runtime only where that can
+    // work, so a program that uses musl or an old glibc still starts. A plain `cargo build` does not make it.
+    let preload = Some(runtime.with_file_name(PRELOAD_LIBRARY)).filter(|it| it.exists());
+    let library = preload.unwrap_or(runtime);
+    let path_contains =
+        |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|it| bytes.contains(it));
+    if path_contains(b":;") {
+        bail!("LD_PRELOAD cannot name {library:?}; install perftramp in a path without `:` or `;`");
     }
-    // A program built with AddressSanitizer refuses to start after any preload, in case that interposes
-    // its functions. Ours does not.
+    // A program built with AddressSanitizer refuses to start after any preloaded library, in case that
+    // overrides its functions. Ours does not.
     let mut variables = vec![appended("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref())];
-    match library.parent().zip(library.file_name()).filter(|_| holds(b" ")) {
-        // A space ends an entry of LD_PRELOAD, but not one of the search path.
+    match library.parent().zip(library.file_name()).filter(|_| path_contains(b" ")) {
+        // A space separates the entries of LD_PRELOAD, but not those of LD_LIBRARY_PATH.
         Some((folder, name)) => variables
             .extend([appended("LD_LIBRARY_PATH", folder.as_ref()), appended("LD_PRELOAD", name)]),
         None => variables.push(appended("LD_PRELOAD", library.as_ref())),
@@ -64,6 +63,13 @@ pub fn preloading() -> Result<Vec<(&'static str, OsString)>> {
     Ok(variables)
 }
 
+/// Whether our environment leaves the choice of the mode to the runtime.
+pub fn is_mode_automatic() -> bool {
+    let word = env::var(settings::MODE).unwrap_or_default();
+    ["", settings::AUTOMATIC_MODE].iter().any(|it| it.eq_ignore_ascii_case(word.trim()))
+}
+
+/// The colon-separated list in `variable`, with `item` added unless it is there already.
 fn appended(variable: &'static str, item: &OsStr) -> (&'static str, OsString) {
     let mut list = env::var_os(variable).unwrap_or_default();
     if !list.as_bytes().split(|&byte| byte == b':').any(|it| it == item.as_bytes()) {
@@ -85,7 +91,7 @@ mod tests {
             let prefix = tempfile::tempdir().unwrap();
             let program = prefix.path().join("bin/perftramp");
             assert_eq!(installed_with(&program), None);
-            let library = prefix.path().join(packages).join(IN_PACKAGES);
+            let library = prefix.path().join(packages).join("perftramp").join(LIBRARY);
             fs::create_dir_all(library.parent().unwrap().components().collect::<PathBuf>())
                 .unwrap();
             fs::write(&library, "").unwrap();

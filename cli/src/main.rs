@@ -1,5 +1,21 @@
-//! The `perftramp` command. It never links the runtime.
+//! The `perftramp` command. It runs outside the profiled process, and never links the runtime, which is
+//! the library that is loaded into Python. What the two agree on is in the `protocol` crate.
+//!
+//! The modules form layers, listed here from the lowest. A module imports only from lower layers.
+//!
+//! 1. `arch`, `library`, `progress`, `scratch`, `sys`, `text`: small helpers that stand alone.
+//! 2. `exit`, `kernel`, `output`, `signals`: exit status, perf permissions, output files and signals.
+//! 3. `process`: inspecting another process, and attaching to it.
+//! 4. `leftovers`, `perf`: the files that profiled processes leave behind, and running perf.
+//! 5. `profile`: the model of a profile, which is built from perf's samples.
+//! 6. `formats`: writing a profile as a table, a flame graph or another format.
+//! 7. `report`: turning a recording into a profile, with warnings.
+//! 8. `callgrind`, `doctor`, `record`: the work of the larger subcommands.
+//! 9. `commands`: the arguments of each subcommand.
 
+#![deny(unsafe_code)]
+
+mod arch;
 mod callgrind;
 mod commands;
 mod doctor;
@@ -10,6 +26,7 @@ mod leftovers;
 mod library;
 mod output;
 mod perf;
+#[allow(unsafe_code)]
 mod process;
 mod profile;
 mod progress;
@@ -17,6 +34,8 @@ mod record;
 mod report;
 mod scratch;
 mod signals;
+#[allow(unsafe_code)]
+mod sys;
 mod text;
 
 use std::io;
@@ -24,7 +43,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     commands::run().unwrap_or_else(|error| {
-        // Whoever reads our output, `head` for one, has seen enough.
+        // A broken pipe only means that the reader of our output, such as `head`, has read enough.
         if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
             text::tell(format_args!("error: {error:#}"));
         }

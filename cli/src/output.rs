@@ -1,4 +1,4 @@
-//! Where a result goes. A file is replaced only by a whole result, in one step.
+//! Where a profile is written. An existing file is replaced atomically, and only by a complete profile.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
@@ -14,7 +14,7 @@ pub enum Output {
     Stdout,
     /// A device, a pipe or an open descriptor, which cannot be replaced.
     Stream(PathBuf),
-    /// `target` is the absolute path, after any symbolic links.
+    /// `given` is the path as the user typed it. `target` is absolute, with symbolic links resolved.
     File {
         given: PathBuf,
         target: PathBuf,
@@ -22,7 +22,7 @@ pub enum Output {
 }
 
 impl Output {
-    /// Fails now, before the work, if the file could not be written.
+    /// Checks that the file can be written, so that a bad path is reported before any time is spent.
     pub fn prepare(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path.filter(|path| path.as_os_str() != "-") else {
             return Ok(Self::Stdout);
@@ -33,7 +33,7 @@ impl Output {
         if is_descriptor || fs::metadata(path).is_ok_and(|it| !it.is_file() && !it.is_dir()) {
             return Ok(Self::Stream(path.into()));
         }
-        let target = replaceable(path).map_err(|error| cannot_write(path, error))?;
+        let target = resolve_for_replacing(path).map_err(|error| cannot_write(path, error))?;
         Ok(Self::File { given: path.into(), target })
     }
 
@@ -41,8 +41,8 @@ impl Output {
         matches!(self, Self::File { target, .. } if resolve(path).is_ok_and(|it| it == *target))
     }
 
-    /// The file as the user named it, if writing would replace an earlier result.
-    pub fn earlier_result(&self) -> Option<&Path> {
+    /// The file as the user named it, if writing would replace an existing profile.
+    pub fn existing_file(&self) -> Option<&Path> {
         match self {
             Self::File { given, target } if has_content(target) => Some(given),
             _ => None,
@@ -59,7 +59,7 @@ impl Output {
             Self::Stream(path) => (File::options().append(true).open(path))
                 .and_then(|mut file| write_to(&mut file))
                 .map_err(|error| cannot_write(path, error)),
-            Self::File { given, target } => beside(target)
+            Self::File { given, target } => temporary_file_beside(target)
                 .and_then(|mut file| {
                     write_to(file.as_file_mut())?;
                     if let Ok(old) = fs::metadata(target) {
@@ -76,17 +76,17 @@ pub fn has_content(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.len() > 0)
 }
 
-/// Tells the user that the profile of a command that failed at once is not written over `earlier`.
-pub fn explain_not_replaced(earlier: &Path) {
+/// Tells the user that `existing` is kept, because the profiled command failed immediately.
+pub fn explain_not_replaced(existing: &Path) {
     tell(format_args!(
-        "the command failed at once, so {} was not replaced; to profile such a run, remove that \
-         file or name another",
-        quoted(earlier)
+        "the command failed immediately, so {} was not replaced; to profile such a run, remove that \
+         file or choose another name",
+        quoted(existing)
     ));
 }
 
-/// The file that `path` stands for, if a new one can take its place.
-pub fn replaceable(path: &Path) -> io::Result<PathBuf> {
+/// Resolves `path`, and checks that a new file can be renamed to it.
+pub fn resolve_for_replacing(path: &Path) -> io::Result<PathBuf> {
     let target = resolve(path)?;
     if target.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
         return Err(io::ErrorKind::IsADirectory.into());
@@ -98,7 +98,7 @@ pub fn replaceable(path: &Path) -> io::Result<PathBuf> {
         File::options().append(true).open(&target)?;
     }
     // tempfile's own error would name a file that the user has never heard of.
-    beside(&target).map_err(|error| io::Error::from(error.kind()))?;
+    temporary_file_beside(&target).map_err(|error| io::Error::from(error.kind()))?;
     Ok(target)
 }
 
@@ -113,12 +113,15 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     })
 }
 
-fn beside(target: &Path) -> io::Result<NamedTempFile> {
+fn temporary_file_beside(target: &Path) -> io::Result<NamedTempFile> {
     let mut builder = tempfile::Builder::new();
     builder.prefix(".perftramp-").permissions(Permissions::from_mode(0o666));
     builder.tempfile_in(target.parent().unwrap_or(target))
 }
 
 pub fn cannot_write(path: &Path, error: io::Error) -> anyhow::Error {
-    anyhow!("cannot write {}: {error}; name a file in a writable folder with room", quoted(path))
+    anyhow!(
+        "cannot write {}: {error}; choose a file in a writable folder that has free space",
+        quoted(path)
+    )
 }

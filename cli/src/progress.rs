@@ -1,10 +1,10 @@
-//! A progress bar on stderr, if that is a terminal. It is gone when the work is.
+//! A progress bar on stderr, if that is a terminal. It is erased when the work ends.
 
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// A bar that counts up to `total`, or a spinner where that is not known.
+/// A bar that counts up to `total`, or a spinner if the total is not known.
 pub fn bar(message: &'static str, total: Option<u64>) -> ProgressBar {
     let (bar, template) = match total {
         Some(total) => (ProgressBar::new(total), "{msg} {wide_bar} {percent}% ({eta} left)"),

@@ -1,4 +1,4 @@
-//! Temporary folders and files. Recordings hold copies of the program's stack memory, and so its data,
+//! Temporary folders and files. Recordings hold copies of the program's stack, which may be confidential,
 //! so nothing here can be read by another user, whatever the umask is.
 
 use std::fs::{File, Permissions};
@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use tempfile::TempDir;
 
-/// A folder in `TMPDIR` whose name shows its `purpose`.
+/// Creates a folder in `TMPDIR`, with `purpose` in its name.
 pub fn folder(purpose: &str) -> Result<TempDir> {
     folder_in(&std::env::temp_dir(), &format!("perftramp-{purpose}-")).map_err(cannot_create)
 }
@@ -19,11 +19,11 @@ pub fn folder_in(parent: &Path, prefix: &str) -> io::Result<TempDir> {
     tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)
 }
 
-/// Creates a file for writing, or empties it.
+/// Creates a file that only this user can read, or truncates an existing one.
 pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
 pub fn cannot_create(error: io::Error) -> anyhow::Error {
-    anyhow!("cannot make a temporary file: {error}; set TMPDIR to a writable folder")
+    anyhow!("cannot create a temporary file: {error}; set TMPDIR to a writable folder")
 }

@@ -1,14 +1,13 @@
-//! Showing text that others wrote: on a terminal it must not act, and in a command it must stay
-//! one word.
+//! Printing messages, and making untrusted text safe to show. File, function and thread names must not
+//! control the terminal, and must stay one word in a shell command.
 
 use std::ffi::OsStr;
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write as _};
 use std::os::unix::ffi::OsStrExt;
 
-/// Whether `character` moves the cursor, breaks the line, reorders its neighbours or is barred from
-/// XML.
-fn acts(character: char) -> bool {
+/// Whether `character` moves the cursor, breaks the line, reorders text or is not allowed in XML.
+fn needs_escape(character: char) -> bool {
     character.is_control()
         || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         || matches!(character, '\u{fffe}' | '\u{ffff}')
@@ -21,44 +20,44 @@ pub fn escaped(character: char) -> String {
     }
 }
 
-/// `bytes`, with escapes in Python's style for whatever acts or is not UTF-8.
+/// `bytes` as text, with Python-style escapes for control characters and invalid UTF-8.
 pub fn printable(bytes: impl AsRef<[u8]>) -> String {
     let mut text = String::new();
     for chunk in bytes.as_ref().utf8_chunks() {
         for character in chunk.valid().chars() {
-            if acts(character) { text += &escaped(character) } else { text.push(character) }
+            if needs_escape(character) { text += &escaped(character) } else { text.push(character) }
         }
         chunk.invalid().iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
     }
     text
 }
 
-/// `word` as a shell reads it back.
+/// Quotes `word` so that a shell reads it back unchanged.
 pub fn quoted(word: impl AsRef<OsStr>) -> String {
     let bytes = word.as_ref().as_bytes();
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"%+,-./:=@_".contains(byte);
     match str::from_utf8(bytes) {
         Ok(text) if !text.is_empty() && bytes.iter().all(is_plain) => text.to_owned(),
-        Ok(text) if !text.contains(acts) => format!("'{}'", text.replace('\'', r"'\''")),
+        Ok(text) if !text.contains(needs_escape) => format!("'{}'", text.replace('\'', r"'\''")),
         _ => format!("$'{}'", bytes.escape_ascii()),
     }
 }
 
-/// One line for the user, on stderr.
+/// Prints one line for the user on stderr.
 pub fn tell(message: impl Display) {
     let line = format!("perftramp: {}\n", printable(message.to_string()));
     _ = io::stderr().write_all(line.as_bytes());
 }
 
-/// The last words of a program that failed, on one line.
-pub fn last_words(stderr: &[u8]) -> String {
+/// The last few lines that a failed program printed, joined into one.
+pub fn last_lines(stderr: &[u8]) -> String {
     let text = String::from_utf8_lossy(stderr);
     let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
     on_one_line(&lines[lines.len().saturating_sub(3)..])
 }
 
-/// The first words of a program that follows an error with its usage.
-pub fn first_words(stderr: &[u8]) -> String {
+/// The first lines that a failed program printed, without the usage text that follows them.
+pub fn first_lines(stderr: &[u8]) -> String {
     let text = String::from_utf8_lossy(stderr);
     let lines = text.lines().take_while(|line| !line.trim_start().starts_with("Usage:"));
     on_one_line(&lines.take(12).collect::<Vec<_>>())
@@ -67,7 +66,7 @@ pub fn first_words(stderr: &[u8]) -> String {
 fn on_one_line(lines: &[&str]) -> String {
     let words: Vec<_> = lines.iter().flat_map(|line| line.split_whitespace()).collect();
     match words.join(" ").trim_end_matches('.') {
-        "" => "it gave no reason".to_owned(),
+        "" => "it printed no error message".to_owned(),
         words => words.to_owned(),
     }
 }

@@ -14,5 +14,5 @@ mod version;
 
 pub use layout::Layout;
 pub use table::{BUILTIN_SUPPORT_SYMBOL, LAYOUTS};
-pub use usage::{INTERPRETER_SYMBOL, Unsupported, Usage};
+pub use usage::{INTERPRETER_SYMBOL, Unsupported, Usage, is_interpreter_name};
 pub use version::{Support, Version, supported_versions};

@@ -13,6 +13,13 @@ pub const INTERPRETER_SYMBOL: &str = "Py_GetVersion";
 const BUILT_IN_TYPES: [&str; 3] =
     ["PyWrapperDescr_Type", "PyGetSetDescr_Type", "PyMemberDescr_Type"];
 
+/// Whether a program or library is named like an interpreter, such as `python` or `libpython3.9.so.1.0`.
+pub fn is_interpreter_name(name: &str) -> bool {
+    let version =
+        name.trim_start_matches("lib").trim_start_matches("platform-").strip_prefix("python");
+    version.is_some_and(|it| it.chars().next().is_none_or(|first| first.is_ascii_digit()))
+}
+
 /// Why an interpreter has no [`Layout`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unsupported {

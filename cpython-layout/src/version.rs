@@ -67,6 +67,13 @@ impl Version {
     }
 }
 
+/// From the first three numbers of `sys.version_info`.
+impl From<[u8; 3]> for Version {
+    fn from([major, minor, micro]: [u8; 3]) -> Self {
+        Self { major, minor, micro }
+    }
+}
+
 impl fmt::Display for Version {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}.{}", self.major, self.minor)?;

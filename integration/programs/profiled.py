@@ -101,6 +101,20 @@ def deep():
     descend(300)
 
 
+def read_links(depth):
+    """Keeps busy, far down, in a built-in whose frame holds a buffer of 4 KB."""
+    if depth:
+        return read_links(depth - 1)
+    end = os.times().user + os.times().system + 0.3
+    while os.times().user + os.times().system < end:
+        for _ in range(1000):
+            os.readlink("/proc/self/cwd")
+
+
+def deep_with_large_frame():
+    read_links(300)
+
+
 def in_kernel():
     with open("/dev/zero", "rb", buffering=0) as zeros:
         buffer = bytearray(1 << 24)

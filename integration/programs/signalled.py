@@ -2,6 +2,7 @@
 
 With the argument "own-group" it first starts a process group, as `timeout` and shells do. With
 "log FILE" it writes to that file, and runs on after its input has ended, until it gets SIGTERM.
+With "also NUMBER..." it handles those signals as well as the usual ones.
 """
 
 import os
@@ -10,6 +11,9 @@ import signal
 import sys
 
 from leaf import leaf
+
+# Older versions of Python have no name for SIGSTKFLT.
+NAMES = {16: "SIGSTKFLT", **{int(it): it.name for it in signal.Signals}}
 
 arguments = sys.argv[1:]
 if arguments == ["own-group"]:
@@ -22,6 +26,9 @@ deliveries, wakeup = os.pipe2(os.O_NONBLOCK)
 signal.set_wakeup_fd(wakeup)
 for name in ["SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"]:
     signal.signal(getattr(signal, name), lambda *_: None)
+if arguments[:1] == ["also"]:
+    for word in arguments[1:]:
+        signal.signal(int(word), lambda *_: None)
 if has_log:
     signal.signal(signal.SIGCONT, lambda *_: None)
 leaf(0.05)
@@ -31,7 +38,7 @@ while True:
     readable = select.select([deliveries] if has_log else [deliveries, 0], [], [])[0]
     if deliveries in readable:
         number = os.read(deliveries, 1)[0]
-        print(signal.Signals(number).name, file=output, flush=True)
+        print(NAMES[number], file=output, flush=True)
         if has_log and number == signal.SIGTERM:
             break
     else:

@@ -47,7 +47,7 @@ def test_doctor_checks_its_own_environment_and_leaves_no_file(lab):
     env = {"HOME": "/tmp", "PERFTRAMP_DIR": None, "OTHER": provisioned("python/3.13")}
     done = lab.run(*with_own_tmp(script), perftramp("debian"), "doctor", env=env)
     assert str(perftramp("debian").parent) in finding(done, "ok", "interpreter")
-    assert "own support" in finding(done, "ok", "names")
+    assert "own perf support" in finding(done, "ok", "names")
     assert done.out.endswith("left: .\n")
     micro = int(re.search(r"CPython 3\.11\.(\d+)", done.out)[1])
     assert ("__getitem__" in done.out) == (micro < 4)
@@ -55,7 +55,7 @@ def test_doctor_checks_its_own_environment_and_leaves_no_file(lab):
 
 def test_doctor_explains_the_limit_of_3_12_without_frame_pointers(lab):
     done = lab.run(perftramp(), "doctor", "--python", provisioned("python/3.12"))
-    assert "own support" in finding(done, "ok", "names")
+    assert "own perf support" in finding(done, "ok", "names")
     assert "only the innermost" in finding(done, "note", "stacks")
 
 

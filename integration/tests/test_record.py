@@ -184,7 +184,7 @@ def test_newer_interpreters_use_their_own_support(lab, command, version, offer, 
     )
     script.chmod(0o755)
     done, stacks = command.record([script], "--python-only")
-    assert re.search(f"Python {version} has its own support: .*{offer}", done.err)
+    assert re.search(f"Python {version} has its own perf support: .*{offer}", done.err)
     assert functions(max(stacks, key=stacks.get)) == chain
     assert ("-fno-omit-frame-pointer" in warnings(done)) == (version == "3.12")
 
@@ -243,7 +243,7 @@ def test_flat_mode_says_when_it_names_little(command):
         (["--lines", "--mode=mixed", "--", "touch", "ran"], 1, "only deep mode has line numbers"),
         (["--lines", "--mode=flat", "--", "touch", "ran"], 1, "only deep mode has line numbers"),
         (["--duration=nan", "--", "touch", "ran"], 2, "number of seconds"),
-        (["--rate", 1, "--", "true"], 1, "no samples.*next to no CPU time"),
+        (["--rate", 1, "--", "true"], 1, "no samples.*almost no CPU time"),
         (["--rate", 1, "--", "sh", "-c", "exit 3"], 3, "no samples"),
     ],
 )

@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from support.command import Command, path_with_perf, warnings
+from support.command import Command, ordinary_user, path_with_perf, warnings
 from support.formats import functions, weight_under
 from support.install import PROGRAMS, need, provisioned
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
@@ -94,6 +94,62 @@ def test_cut_stacks_are_reported_and_the_remedy_works(command):
     assert weight_under(stacks, "<module>", "deep") > 120 and warnings(done) == ""
 
 
+def follow_advice(command, advice, program):
+    """Record with perf alone, with the variables and flags in the first remedy of `advice`."""
+    remedy = re.search(r"record with (.*?)(, or |$)", advice, re.M)[1]
+    variables = dict(re.findall(r"\b([A-Z_]+)=(\w+)", remedy))
+    flags = re.findall(r"--call-graph[= ][\w,]*\w", remedy)
+    stock(command, Setup("advised", record=" ".join(flags).split()), program=program, env=variables)
+    return command.report("--python-only")
+
+
+def test_the_advice_for_a_larger_stack_copy_keeps_deep_mode(command):
+    """Automatic mode picks deep mode for a small copy, but mixed mode for a larger one."""
+    program = command.profiled("deep_with_large_frame")
+    stock(command, Setup("automatic", record=("--call-graph", "dwarf,2048")), program=program)
+    advice = warnings(command.report()[0])
+    assert "cut short" in advice
+    done, stacks = follow_advice(command, advice, program)
+    assert weight_under(stacks, "<module>", "deep_with_large_frame") > 200
+    assert warnings(done) == ""
+
+
+def test_the_advice_for_deep_mode_turns_a_jitdump_off(command):
+    program = command.profiled("deep")
+    stock(command, JITDUMP, program=program)
+    advice = warnings(command.report()[0])
+    assert re.search("cut short.*PYTHON_PERF_JIT_SUPPORT=0", advice)
+    done, stacks = follow_advice(command, advice, program)
+    assert weight_under(stacks, "<module>", "deep") > 200 and warnings(done) == ""
+
+
+def test_an_interpreter_with_its_own_support_is_not_advised_a_mode(command):
+    program = [provisioned("python/3.13"), PROGRAMS / "profiled.py", "deep"]
+    done, _ = command.record(program, "--perf-arg=--call-graph=dwarf,512")
+    assert "--mode" not in warnings(done)
+    assert re.search(r"cut short.*--perf-arg=--call-graph=dwarf,65528", warnings(done))
+
+
+def test_the_advice_for_an_ordinary_users_call_graph_works():
+    with ordinary_user() as (command, as_user):
+        record = ["perf", "record", "--no-bpf-event", "-o", "perf.data", *CPU_CLOCK]
+        program, env = [command.python, "programs/chain.py"], MIXED_WITHOUT_STACKS.env
+        command.lab.run(*record, *program, env=env, **as_user)
+        command.remove_maps_after_test()
+        advice = warnings(command.report(**as_user)[0])
+        flags = re.search(r"no stacks.*?(--call-graph.*?), or", advice)[1].split()
+        command.lab.run(*record, *flags, *program, env=env, **as_user)
+        command.remove_maps_after_test()
+        assert weight_under(command.report("--python-only", **as_user)[1], *CHAIN) > 80
+
+
+def test_without_stacks_python_only_says_what_the_other_time_is(command):
+    flags = ["--mode=flat", "--python-only", "-f", "table"]
+    table = command.run("record", *flags, "--", *command.profiled("in_kernel")).out
+    assert "(thread)" not in table and "%  leaf (" in table and "%  [native code]\n" in table
+    assert os.geteuid() or "%  [kernel code]\n" in table
+
+
 @pytest.mark.long
 def test_time_is_whole_when_the_timer_cannot_keep_up(lab):
     """At this rate a busy machine misses ticks, which a recent kernel adds to the next sample."""
@@ -128,7 +184,9 @@ def test_missing_python_frames_are_explained(command, setup, env, words):
     assert sum(stacks.values()) > 120
 
 
-@pytest.mark.parametrize("setup, words", [(DEEP, "before `perftramp clean`"), (JITDUMP, "is gone")])
+@pytest.mark.parametrize(
+    "setup, words", [(DEEP, "before `perftramp clean`"), (JITDUMP, "is missing")]
+)
 def test_files_that_are_gone_are_explained(lab, command, setup, words):
     stock(command, setup)
     for path in lab.files.iterdir():
@@ -142,12 +200,15 @@ def test_a_damaged_recording_is_an_error_and_the_old_result_stays(lab, command):
     middle = len(whole) // 2
     command.folded.write_text("old")
     for content, words in [
-        (b"", "it is no recording"),
-        (b"print('hello')\n" * 20, "it is no recording"),
+        (b"", "it is not a perf recording"),
+        (b"print('hello')\n" * 20, "it is not a perf recording"),
         (whole[:50], "damaged: its end is cut off"),
         (whole[:middle], "damaged: its end is cut off"),
         (whole[:48] + bytes(8) + whole[56:], "damaged: perf record .* was killed"),
-        (whole[:middle] + bytes(20000) + whole[middle + 20000 :], "damaged: there is no record"),
+        (
+            whole[:middle] + bytes(20000) + whole[middle + 20000 :],
+            "damaged: there is no valid record",
+        ),
         (whole[:16] + b"\xff" * 24 + whole[40:], "damaged: perf cannot read it"),
     ]:
         (lab.folder / "bad.data").write_bytes(content)

@@ -4,13 +4,14 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 from support.command import on_terminal, read_terminal, restore_default_sigint
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, need
-from support.lab import wait_until
+from support.lab import TIMEOUT, wait_until
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1]
 
@@ -44,6 +45,42 @@ def test_a_signal_to_the_group_or_to_us_alone_reaches_the_program_once(lab, comm
             assert_no_more_signals(process)
     assert process.finish().out == ""
     assert "leaf" in command.folded.read_text()
+
+
+def test_every_signal_that_would_end_us_reaches_the_program_once(lab, command):
+    harmless = ["CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH"]
+    # Nothing can handle SIGKILL, and SIGUSR2 serves to look for duplicates.
+    others = [it for it in signal.Signals if it.name[3:] not in [*harmless, "KILL", "USR2"]]
+    process = start_signalled(lab, wrapped(command, "record", "also", *map(int, others)))
+    for number in others:
+        for send in [os.killpg, os.kill]:
+            send(process.pid, number)
+            assert process.read_line() == number.name
+            assert_no_more_signals(process)
+    assert process.finish().out == ""
+    assert "leaf" in command.folded.read_text()
+
+
+@pytest.mark.parametrize("subcommand", ["record", "callgrind"])
+def test_the_profile_survives_a_signal_to_the_group_that_ends_the_program(lab, command, subcommand):
+    command.folded.write_text("earlier 1\n")
+    process = start_signalled(lab, wrapped(command, subcommand))
+    os.killpg(process.pid, signal.SIGALRM)
+    assert process.wait(TIMEOUT) == 128 + signal.SIGALRM
+    assert "leaf" in command.folded.read_text()
+
+
+def test_any_signal_that_would_end_us_ends_the_recording_of_a_process_in_good_order(lab, command):
+    target = lab.start(*command.profiled("on_request"))
+    target.read_line()
+    words = [command.program, "record", "-o", command.folded, "-p", target.pid]
+    record = lab.start(*words, stderr=subprocess.STDOUT)
+    assert "recording process" in record.read_line()
+    target.write_line()
+    target.read_line()
+    record.send_signal(signal.SIGALRM)
+    assert record.wait(TIMEOUT) == 0
+    assert weight_under(read_folded(command.folded), "leaf") > 100
 
 
 def test_a_program_that_starts_its_own_group_still_gets_the_jobs_signals(lab, command):

@@ -1,24 +1,25 @@
-//! Turning one process's raw graph into one of Python and C functions.
+//! Rewriting callgrind's graph of one process into a graph of Python and C functions.
 //!
-//! Every Python call goes through the same few C functions, which join all callers and callees into one
-//! cycle. callgrind skips those that we know by name. It also keeps functions apart by their nearest
-//! callers, as `function'caller'caller...`, which tells us on whose behalf each of the rest ran.
+//! Every Python call goes through the same few C functions, the call helpers, which would join all callers
+//! and callees into one cycle. We have callgrind skip those that we know by name. We also have it keep each
+//! function apart by its nearest callers, as `function'caller'caller...`. That tells us which Python
+//! function a C function was working for, which is called its owner here.
 //!
-//! A *bridge* is a C function on the way from one Python function, its *owner*, to another. One that is
-//! mere plumbing becomes part of its owner. Any other stays, once for each owner: `builtin_sum'total`.
-//! One whose owner is out of sight is still kept apart from the calls of it that lead to no Python
-//! function: `object_vacall'...`. All other functions lose their callers' names again. No cost is lost or counted twice.
+//! A C function that leads from one Python function to another is merged into its owner if it is a call
+//! helper. Otherwise it stays, once for each owner, as in `builtin_sum'total`. If its owner is too far away
+//! to be known, it is still kept apart from its calls that lead to no Python function, as in
+//! `object_vacall'...`. All other functions get their plain names back. No cost is lost or counted twice.
 
 use std::collections::{HashMap, HashSet};
 
-use super::graph::{Function, Graph, Place, Use};
+use super::graph::{Function, Graph, SourceLine, SpentOn};
 use super::trampolines::{PythonFunction, Trampolines};
 
-/// How many callers callgrind tells functions apart by. Its time and memory grow with this.
-pub const CALLERS: usize = 5;
+/// The number of callers by which callgrind keeps functions apart. Its time and memory grow with this.
+pub const CALLER_DEPTH: usize = 5;
 
-/// How the names start of the evaluator, our hook, and the functions that only pass a call on.
-pub const PLUMBING: &[&str] = &[
+/// The name prefixes of the evaluator, the runtime's hook, and the functions that only pass a call on.
+pub const CALL_HELPERS: &[&str] = &[
     "PyCFunction_Call",
     "PyEval_CallObjectWithKeywords",
     "PyEval_EvalCode",
@@ -53,15 +54,20 @@ pub const PLUMBING: &[&str] = &[
     "perftramp::arch::",
 ];
 
-/// Where KCachegrind groups Python functions by object.
+/// The ELF object under which KCachegrind lists all Python functions.
 const PYTHON_OBJECT: &[u8] = b"Python";
 
+/// What becomes of a function in callgrind's graph.
 enum Role<'a> {
+    /// It is this Python function's trampoline.
     Python(&'a PythonFunction),
+    /// It is a call helper, and is merged into this owner.
     PartOf(&'a PythonFunction),
-    BridgeOf(&'a PythonFunction),
-    /// It leads to Python, and none of the callers that we know is a Python function.
-    Bridge,
+    /// It calls back into Python on behalf of this owner.
+    CallsPythonFor(&'a PythonFunction),
+    /// It calls back into Python, and none of its known callers is a Python function.
+    CallsPython,
+    /// It never leads to a Python function.
     Native,
 }
 
@@ -74,34 +80,36 @@ pub fn fold(raw: &Graph, trampolines: &Trampolines, result: &mut Graph) -> usize
     let mut renamed = HashMap::new();
     for (&function, role) in &roles {
         let own = own_name(function);
-        let [object, file] = [function.object, function.file].map(|text| raw.texts.get(text));
+        let [object, file] = [function.object, function.file].map(|text| raw.names.get(text));
         let (object, file, name, line) = match role {
             Role::Python(it) | Role::PartOf(it) => {
                 (PYTHON_OBJECT, &*it.file, it.name.clone(), Some(it.line))
             }
-            Role::BridgeOf(owner) => (object, file, [own, owner.qualname()].join(&b'\''), None),
-            Role::Bridge if natives.contains(&(function.object, own)) => {
+            Role::CallsPythonFor(owner) => {
+                (object, file, [own, owner.qualname()].join(&b'\''), None)
+            }
+            Role::CallsPython if natives.contains(&(function.object, own)) => {
                 (object, file, [own, b"'..."].concat(), None)
             }
-            Role::Bridge | Role::Native => (object, file, own.to_vec(), None),
+            Role::CallsPython | Role::Native => (object, file, own.to_vec(), None),
         };
-        let [object, file, name] = [object, file, &name].map(|text| result.texts.add(text));
+        let [object, file, name] = [object, file, &name].map(|text| result.names.add(text));
         renamed.insert(function, (Function { object, file, name }, line));
     }
     for (&(place, spent), cost) in &raw.costs {
         let place = match renamed[&place.function] {
-            (function, Some(line)) => Place { function, file: function.file, line },
+            (function, Some(line)) => SourceLine { function, file: function.file, line },
             (function, None) => {
-                Place { function, file: result.texts.add(raw.texts.get(place.file)), ..place }
+                SourceLine { function, file: result.names.add(raw.names.get(place.file)), ..place }
             }
         };
         let spent = match spent {
-            Use::Calls(callee, _) if matches!(roles[&callee], Role::PartOf(_)) => continue,
-            Use::Calls(callee, entry) => {
+            SpentOn::Calls(callee, _) if matches!(roles[&callee], Role::PartOf(_)) => continue,
+            SpentOn::Calls(callee, entry) => {
                 let (callee, line) = renamed[&callee];
-                Use::Calls(callee, line.unwrap_or(entry))
+                SpentOn::Calls(callee, line.unwrap_or(entry))
             }
-            Use::Own => Use::Own,
+            SpentOn::OwnCode => SpentOn::OwnCode,
         };
         result.add(place, spent, cost.calls, &cost.events);
     }
@@ -113,7 +121,7 @@ fn roles<'a>(raw: &Graph, trampolines: &'a Trampolines) -> HashMap<Function, Rol
     let mut callers = HashMap::<Function, HashSet<Function>>::new();
     for &(place, spent) in raw.costs.keys() {
         callers.entry(place.function).or_default();
-        if let Use::Calls(callee, _) = spent {
+        if let SpentOn::Calls(callee, _) = spent {
             callers.entry(callee).or_default().insert(place.function);
         }
     }
@@ -131,21 +139,21 @@ fn roles<'a>(raw: &Graph, trampolines: &'a Trampolines) -> HashMap<Function, Rol
     }
 
     let interpreters: HashSet<_> = (callers.keys())
-        .filter(|function| raw.texts.get(function.name).starts_with(b"PyObject_"))
+        .filter(|function| raw.names.get(function.name).starts_with(b"PyObject_"))
         .map(|function| function.object)
         .collect();
-    let is_plumbing = |function: Function| {
+    let is_call_helper = |function: Function| {
         let name = frames(raw, function).next().unwrap_or_default();
         // A stripped interpreter has names only for the functions that it exports.
-        PLUMBING.iter().any(|start| name.starts_with(start.as_bytes()))
+        CALL_HELPERS.iter().any(|start| name.starts_with(start.as_bytes()))
             || (address(name).is_some() && interpreters.contains(&function.object))
     };
 
     let mut roles: HashMap<_, _> = callers.keys().map(|&it| (it, Role::Native)).collect();
-    roles.extend(leading_to_python.iter().map(|&it| (it, Role::Bridge)));
+    roles.extend(leading_to_python.iter().map(|&it| (it, Role::CallsPython)));
     let mut owned: Vec<_> =
         leading_to_python.into_iter().filter_map(|it| Some((owner(it)?, it))).collect();
-    // Callers first, since only what its owner calls directly can be made a part of it.
+    // Callers come first, since a function can be merged only into an owner that calls it directly.
     owned.sort_by_key(|&((steps, _), _)| steps);
     for ((steps, owner), function) in owned {
         let is_owner = |caller: &Function| {
@@ -153,10 +161,10 @@ fn roles<'a>(raw: &Graph, trampolines: &'a Trampolines) -> HashMap<Function, Rol
         };
         let role = match steps {
             0 => Role::Python(owner),
-            _ if is_plumbing(function) && callers[&function].iter().all(is_owner) => {
+            _ if is_call_helper(function) && callers[&function].iter().all(is_owner) => {
                 Role::PartOf(owner)
             }
-            _ => Role::BridgeOf(owner),
+            _ => Role::CallsPythonFor(owner),
         };
         roles.insert(function, role);
     }
@@ -165,10 +173,10 @@ fn roles<'a>(raw: &Graph, trampolines: &'a Trampolines) -> HashMap<Function, Rol
 
 /// The function's own name, and then its callers'.
 fn frames(raw: &Graph, function: Function) -> impl Iterator<Item = &[u8]> {
-    raw.texts.get(function.name).split(|&byte| byte == b'\'')
+    raw.names.get(function.name).split(|&byte| byte == b'\'')
 }
 
-/// callgrind calls a function that has no name by its address.
+/// callgrind names a function that has no symbol after its address.
 fn address(name: &[u8]) -> Option<u64> {
     u64::from_str_radix(str::from_utf8(name.strip_prefix(b"0x")?).ok()?, 16).ok()
 }

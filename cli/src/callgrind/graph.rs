@@ -1,57 +1,59 @@
 //! A call graph with costs by source line, and writing it in callgrind's format.
 //!
-//! Adding only ever sums, so parts, threads and processes can be poured into one graph. In what is
-//! written every name stands behind a number, so no name can be taken for anything else.
+//! Costs are only ever added, so the files of many threads and processes can be read into one graph. The
+//! output gives every name a number first, so that no name can be mistaken for the format's own syntax.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Write};
 use std::rc::Rc;
 
-/// A name in [`Texts`]. It holds no line feed.
+/// The id of a name in a [`NameTable`]. No name contains a line feed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Text(u32);
+pub struct NameId(u32);
 
+/// The interned names of objects, files and functions.
 #[derive(Default)]
-pub struct Texts {
+pub struct NameTable {
     all: Vec<Rc<[u8]>>,
-    numbers: HashMap<Rc<[u8]>, Text>,
+    numbers: HashMap<Rc<[u8]>, NameId>,
 }
 
-impl Texts {
-    pub fn add(&mut self, bytes: &[u8]) -> Text {
+impl NameTable {
+    pub fn add(&mut self, bytes: &[u8]) -> NameId {
         if let Some(&text) = self.numbers.get(bytes) {
             return text;
         }
-        let (text, bytes) = (Text(self.all.len() as u32), Rc::<[u8]>::from(bytes));
+        let (text, bytes) = (NameId(self.all.len() as u32), Rc::<[u8]>::from(bytes));
         self.all.push(bytes.clone());
         self.numbers.insert(bytes, text);
         text
     }
 
-    pub fn get(&self, text: Text) -> &[u8] {
+    pub fn get(&self, text: NameId) -> &[u8] {
         &self.all[text.0 as usize]
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Function {
-    pub object: Text,
-    pub file: Text,
-    pub name: Text,
+    pub object: NameId,
+    pub file: NameId,
+    pub name: NameId,
 }
 
-/// A line of a function. Its file is another than the function's in code that was inlined.
+/// A line of a function. In inlined code, its file differs from the function's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct SourceLine {
     pub function: Function,
-    pub file: Text,
+    pub file: NameId,
     pub line: u32,
 }
 
-/// What a place's cost was spent on.
+/// What a line's cost was spent on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Use {
-    Own,
+pub enum SpentOn {
+    /// The line's own instructions.
+    OwnCode,
     /// Calls of a function, which enter it at this line.
     Calls(Function, u32),
 }
@@ -70,48 +72,48 @@ impl Cost {
         self.events.iter_mut().zip(events).for_each(|(sum, count)| *sum += count);
     }
 
-    fn words(&self) -> String {
+    fn format_counts(&self) -> String {
         self.events.iter().map(|count| format!(" {count}")).collect()
     }
 }
 
 #[derive(Default)]
 pub struct Graph {
-    pub texts: Texts,
+    pub names: NameTable,
     /// The events' names, as in the `events:` line. The first counts instructions.
     pub events: String,
-    pub costs: BTreeMap<(Place, Use), Cost>,
+    pub costs: BTreeMap<(SourceLine, SpentOn), Cost>,
 }
 
 impl Graph {
-    pub fn add(&mut self, place: Place, spent: Use, calls: u64, events: &[u64]) {
+    pub fn add(&mut self, place: SourceLine, spent: SpentOn, calls: u64, events: &[u64]) {
         self.costs.entry((place, spent)).or_default().add(calls, events);
     }
 
     pub fn total(&self) -> Cost {
         let mut total = Cost::default();
-        let own = self.costs.iter().filter(|((_, spent), _)| *spent == Use::Own);
+        let own = self.costs.iter().filter(|((_, spent), _)| *spent == SpentOn::OwnCode);
         own.for_each(|(_, cost)| total.add(0, &cost.events));
         total
     }
 
-    /// `command` is one line.
+    /// `command` must not contain a line feed.
     pub fn write(&self, command: &str, out: &mut dyn Write) -> io::Result<()> {
-        let (version, total) = (env!("CARGO_PKG_VERSION"), self.total().words());
+        let (version, total) = (env!("CARGO_PKG_VERSION"), self.total().format_counts());
         writeln!(out, "# callgrind format\nversion: 1\ncreator: perftramp-{version}")?;
         writeln!(out, "cmd: {command}\npositions: line\nevents: {}\nsummary:{total}", self.events)?;
 
-        // Objects, files and functions are numbered apart.
+        // Objects, files and functions are numbered separately.
         let mut defined = HashSet::new();
-        let mut name = |out: &mut dyn Write, key: &str, kind: u8, text: Text| {
+        let mut name = |out: &mut dyn Write, key: &str, kind: u8, text: NameId| {
             write!(out, "{key}=({})", text.0 + 1)?;
             if defined.insert((kind, text)) {
-                out.write_all(&[b" ", self.texts.get(text)].concat())?;
+                out.write_all(&[b" ", self.names.get(text)].concat())?;
             }
             writeln!(out)
         };
         let mut current = None;
-        for (&(Place { function, file, line }, spent), cost) in &self.costs {
+        for (&(SourceLine { function, file, line }, spent), cost) in &self.costs {
             if current.is_none_or(|(earlier, _)| earlier != function) {
                 writeln!(out)?;
                 name(out, "ob", b'o', function.object)?;
@@ -122,7 +124,7 @@ impl Graph {
             if current.replace((function, file)) != Some((function, file)) {
                 name(out, if file == function.file { "fe" } else { "fi" }, b'f', file)?;
             }
-            if let Use::Calls(callee, entry) = spent {
+            if let SpentOn::Calls(callee, entry) = spent {
                 name(out, "cob", b'o', callee.object)?;
                 // callgrind_annotate shortens only the current file's path, and must match the two.
                 if callee.file != file {
@@ -131,7 +133,7 @@ impl Graph {
                 name(out, "cfn", b'n', callee.name)?;
                 writeln!(out, "calls={} {entry}", cost.calls)?;
             }
-            writeln!(out, "{line}{}", cost.words())?;
+            writeln!(out, "{line}{}", cost.format_counts())?;
         }
         writeln!(out, "\ntotals:{total}")
     }

@@ -1,5 +1,5 @@
-//! `perftramp callgrind`: runs a command under stock callgrind with names on, and rewrites what that
-//! leaves for each process into one profile with Python functions in it.
+//! Running a command under valgrind's callgrind with Python function names enabled, and merging the files
+//! that callgrind writes for each process into one profile that shows Python functions.
 
 mod fold;
 mod graph;
@@ -15,23 +15,25 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, bail};
+use cpython_layout::supported_versions;
+use protocol::files::FileKind;
+use protocol::settings::{self, Mode};
 
 use self::graph::Graph;
 use self::trampolines::Trampolines;
-use crate::library::{self, JIT_SWITCH};
 use crate::output::{self, Output};
-use crate::signals::Relay;
+use crate::signals::Forwarder;
 use crate::text::{command_line, quoted, tell};
-use crate::{exit, leftovers, scratch, signals};
+use crate::{exit, library, scratch, signals};
 
-/// callgrind adds `.PID`, and `.PART` to all but a process's last file.
+/// The name of callgrind's own files. It appends `.PID`, and also `.PART` to all but a process's last file.
 const RAW_NAME: &str = "counts";
 const OPTIONS: &[&str] = &[
     "--tool=callgrind",
     "--quiet",
     "--trace-children=yes",
     "--separate-recs=1",
-    // The form that we read, whatever VALGRIND_OPTS or a .valgrindrc may say.
+    // These fix the format that we read, whatever VALGRIND_OPTS or a .valgrindrc may say.
     "--dump-line=yes",
     "--dump-instr=no",
     "--collect-jumps=no",
@@ -39,13 +41,13 @@ const OPTIONS: &[&str] = &[
     "--separate-threads=no",
 ];
 
-/// The functions of the C library that make a process. Under valgrind the child always starts with a
+/// The functions of the C library that create a process. Under valgrind the child always starts with a
 /// copy of its parent's counts, and writes them out unless it reaches a successful exec. So the parent
 /// writes and empties its counts first. `posix_spawn`, `system` and `popen` all call `clone`.
-const PROCESS_MAKERS: &[&str] = &["fork", "_Fork", "vfork", "clone"];
+const FORKING_FUNCTIONS: &[&str] = &["fork", "_Fork", "vfork", "clone"];
 /// A command that fails within this many instructions, which would take it about a tenth of a second
 /// without valgrind, has most likely been mistyped.
-const AT_ONCE: u64 = 500_000_000;
+const IMMEDIATE_FAILURE: u64 = 500_000_000;
 
 /// Runs `command` and writes its profile to `path`. The exit status is the command's, unless the command
 /// succeeded and the profile could not be written.
@@ -53,19 +55,22 @@ pub fn profile(command: &[OsString], path: &Path) -> Result<ExitCode> {
     let output = Output::prepare(Some(path))?;
     signals::catch();
     let folder = scratch::folder("callgrind")?;
-    let status = count(command, folder.path())?;
+    let status = run_valgrind(command, folder.path())?;
 
-    let written = gather(folder.path()).and_then(|(graph, has_python)| {
+    let written = merge_processes(folder.path()).and_then(|(graph, has_python)| {
         let Some(&instructions) = graph.total().events.first() else { return Ok(false) };
-        let has_failed_at_once =
-            !status.success() && instructions < AT_ONCE && signals::received().is_none();
-        if let Some(earlier) = output.earlier_result().filter(|_| has_failed_at_once) {
-            output::explain_not_replaced(earlier);
+        let has_failed_immediately =
+            !status.success() && instructions < IMMEDIATE_FAILURE && signals::count() == 0;
+        if let Some(existing) = output.existing_file().filter(|_| has_failed_immediately) {
+            output::explain_not_replaced(existing);
             return Ok(true);
         }
         output.write(|out| graph.write(&command_line(command), out))?;
         if !has_python {
-            tell("warning: no Python function was named; the command must run CPython 3.6-3.11");
+            let supported = supported_versions();
+            tell(format_args!(
+                "warning: the profile has no Python functions; the command must run {supported}"
+            ));
         }
         let path = quoted(path);
         tell(format_args!(
@@ -79,14 +84,14 @@ pub fn profile(command: &[OsString], path: &Path) -> Result<ExitCode> {
             tell("error: callgrind counted nothing; the command did not start, or was killed")
         }
         Err(error) => tell(format_args!(
-            "error: {error:#}. callgrind's own files stay in {}",
+            "error: {error:#}. callgrind's own files have been kept in {}",
             quoted(folder.keep())
         )),
     }
-    Ok(exit::after(status, matches!(written, Ok(true))))
+    Ok(exit::after_command(status, matches!(written, Ok(true))))
 }
 
-fn count(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
+fn run_valgrind(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
     let folder = std::path::absolute(folder)?;
     // valgrind expands what follows a percent sign.
     let escaped = folder.as_os_str().as_bytes().split(|&byte| byte == b'%').collect::<Vec<_>>();
@@ -95,52 +100,58 @@ fn count(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
     let mut valgrind = Command::new("valgrind");
     valgrind
         .args(OPTIONS)
-        .args(PROCESS_MAKERS.iter().map(|function| format!("--dump-before={function}")))
-        .arg(format!("--separate-callers={}", fold::CALLERS))
-        .args(fold::PLUMBING.iter().map(|start| format!("--fn-skip={start}*")))
+        .args(FORKING_FUNCTIONS.iter().map(|function| format!("--dump-before={function}")))
+        .arg(format!("--separate-callers={}", fold::CALLER_DEPTH))
+        .args(fold::CALL_HELPERS.iter().map(|start| format!("--fn-skip={start}*")))
         .arg(OsString::from_vec(file.concat()))
         .arg("--")
         .args(command)
-        .envs(library::preloading()?)
-        .envs([(JIT_SWITCH, "1"), ("PERFTRAMP_MODE", "mixed"), ("PERFTRAMP_LINES", "0")])
-        .env("PERFTRAMP_DIR", folder);
+        .envs(library::preload_variables()?)
+        .envs([(settings::PERF_JIT_SUPPORT, "1"), (settings::LINES, "0")])
+        .env(settings::MODE, Mode::Mixed.word())
+        .env(settings::FOLDER, folder);
     let child = match valgrind.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             bail!("valgrind was not found; install the package valgrind, and put it on PATH")
         }
-        spawned => spawned.context("valgrind does not run; install it again")?,
+        spawned => spawned.context("cannot run valgrind, which may need to be reinstalled")?,
     };
-    Ok(Relay::start(child.id()).wait_for(child)?)
+    Ok(Forwarder::start(child.id()).wait_for(child)?)
 }
 
-/// The sum of all processes, and whether any Python function is in it.
-fn gather(folder: &Path) -> Result<(Graph, bool)> {
+/// Returns the sum of all processes' graphs, and whether it contains any Python function.
+fn merge_processes(folder: &Path) -> Result<(Graph, bool)> {
     let (mut parts, mut dumps) = (BTreeMap::<u32, Vec<PathBuf>>::new(), BTreeMap::new());
     for entry in fs::read_dir(folder)? {
         let (path, name) =
             entry.map(|it| (it.path(), it.file_name().to_string_lossy().into_owned()))?;
         if let [RAW_NAME, pid, ..] = name.split('.').collect::<Vec<_>>()[..] {
             parts.entry(pid.parse()?).or_default().push(path);
-        } else if let Some((leftovers::Kind::Dump, pid)) = leftovers::parse(&name) {
+        } else if let Some((FileKind::JitDump, pid)) = FileKind::parse(&name) {
             dumps.insert(pid, trampolines::from_dump(&fs::read(path)?));
         }
     }
-    let agreed = std::cell::LazyCell::<Trampolines, _>::new(|| trampolines::agreed(dumps.values()));
+    let inherited = std::cell::LazyCell::<Trampolines, _>::new(|| {
+        trampolines::without_conflicts(dumps.values())
+    });
     let (mut result, mut functions) = (Graph::default(), 0);
     for (pid, paths) in parts {
         let mut raw = Graph::default();
         for path in paths {
             read::read(BufReader::new(File::open(&path)?), &mut raw).with_context(|| {
-                format!("cannot read {}; if its disk is full, set TMPDIR", quoted(&path))
+                format!(
+                    "cannot read {}; if the disk is full, set TMPDIR to another folder",
+                    quoted(&path)
+                )
             })?;
         }
         if raw.costs.is_empty() {
             tell(format_args!(
-                "warning: process {pid} is left out: it was killed, or is still running"
+                "warning: process {pid} is left out of the profile, because it was killed or is still running"
             ));
             continue;
         }
-        functions += fold::fold(&raw, dumps.get(&pid).unwrap_or_else(|| &agreed), &mut result);
+        functions += fold::fold(&raw, dumps.get(&pid).unwrap_or_else(|| &inherited), &mut result);
     }
     Ok((result, functions > 0))
 }

@@ -1,44 +1,46 @@
-//! Reading a file that callgrind has written: "Callgrind Format Specification" in valgrind's manual.
-//! Positions are lines alone, and there are no jumps, as our options ask.
+//! Reading a file that callgrind has written. See "Callgrind Format Specification" in valgrind's manual.
+//! Because of the options that we pass, every position is a line number, and there are no jump records.
 
 use std::collections::HashMap;
 use std::io::BufRead;
 
 use anyhow::{Context, Result, ensure};
 
-use super::graph::{Function, Graph, Place, Text, Use};
+use super::graph::{Function, Graph, NameId, SourceLine, SpentOn};
 
 /// Adds the costs in `input` to `graph`. An empty file has none.
 pub fn read(input: impl BufRead, graph: &mut Graph) -> Result<()> {
-    let unknown = graph.texts.add(b"???");
+    let unknown = graph.names.add(b"???");
     let function = Function { object: unknown, file: unknown, name: unknown };
     let mut reader = Reader {
         graph,
         numbered: HashMap::new(),
         object: unknown,
-        place: Place { function, file: unknown, line: 0 },
+        place: SourceLine { function, file: unknown, line: 0 },
         callee: (None, None, unknown),
         call: None,
-        is_whole: true,
+        is_complete: true,
     };
     for (index, line) in input.split(b'\n').enumerate() {
-        reader.line(&line?).with_context(|| format!("line {} is not understood", index + 1))?;
+        reader
+            .line(&line?)
+            .with_context(|| format!("line {} is not in callgrind's format", index + 1))?;
     }
-    ensure!(reader.is_whole, "it is cut off");
+    ensure!(reader.is_complete, "the file is truncated");
     Ok(())
 }
 
 struct Reader<'a> {
     graph: &'a mut Graph,
     /// The names that `(NUMBER)` stands for, by kind.
-    numbered: HashMap<(u8, u32), Text>,
-    object: Text,
-    place: Place,
+    numbered: HashMap<(u8, u32), NameId>,
+    object: NameId,
+    place: SourceLine,
     /// The object, file and name for the next call. The first two default to the current ones.
-    callee: (Option<Text>, Option<Text>, Text),
-    /// From a `calls=` line, whose cost is on the next.
-    call: Option<(Use, u64)>,
-    is_whole: bool,
+    callee: (Option<NameId>, Option<NameId>, NameId),
+    /// The target and the count from a `calls=` line. Their cost follows on the next line.
+    call: Option<(SpentOn, u64)>,
+    is_complete: bool,
 }
 
 impl Reader<'_> {
@@ -50,7 +52,7 @@ impl Reader<'_> {
             }
             Some(_) => {}
         }
-        // A line feed in the command line gives lines of any form, before the `events:` line.
+        // A line feed in the profiled command's arguments can give arbitrary lines before the `events:` line.
         let Some(end) = line.iter().position(|byte| b"=:".contains(byte)) else { return Some(()) };
         let value = &line[end + 1..];
         match &line[..=end] {
@@ -71,13 +73,13 @@ impl Reader<'_> {
                     file: self.callee.1.take().unwrap_or(self.place.file),
                     name: self.callee.2,
                 };
-                self.call = Some((Use::Calls(callee, entry), count));
+                self.call = Some((SpentOn::Calls(callee, entry), count));
             }
             b"events:" => {
                 self.graph.events = str::from_utf8(value).ok()?.trim().to_owned();
-                self.is_whole = false;
+                self.is_complete = false;
             }
-            b"totals:" => self.is_whole = true,
+            b"totals:" => self.is_complete = true,
             _ => {}
         }
         Some(())
@@ -85,12 +87,12 @@ impl Reader<'_> {
 
     fn costs(&mut self, line: &str) -> Option<()> {
         let mut words = line.split_whitespace();
-        let place = Place { line: self.position(words.next()?)?, ..self.place };
+        let place = SourceLine { line: self.position(words.next()?)?, ..self.place };
         let events: Vec<u64> = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
-        let (spent, calls) = self.call.take().unwrap_or((Use::Own, 0));
+        let (spent, calls) = self.call.take().unwrap_or((SpentOn::OwnCode, 0));
         self.graph.add(place, spent, calls, &events);
         // callgrind counts relative positions from the last line that has a cost of its own.
-        if spent == Use::Own {
+        if spent == SpentOn::OwnCode {
             self.place = place;
         }
         Some(())
@@ -105,17 +107,17 @@ impl Reader<'_> {
     }
 
     /// `value` is `NAME`, `(NUMBER) NAME` or `(NUMBER)`.
-    fn name(&mut self, kind: u8, value: &[u8]) -> Option<Text> {
+    fn name(&mut self, kind: u8, value: &[u8]) -> Option<NameId> {
         let numbered = || {
             let end = value.iter().position(|&byte| byte == b')')?;
             let number = str::from_utf8(value[..end].strip_prefix(b"(")?).ok()?.parse().ok()?;
             Some((number, &value[end + 1..]))
         };
         match numbered() {
-            None => Some(self.graph.texts.add(value)),
+            None => Some(self.graph.names.add(value)),
             Some((number, b"")) => self.numbered.get(&(kind, number)).copied(),
             Some((number, name)) => {
-                let text = self.graph.texts.add(name.strip_prefix(b" ")?);
+                let text = self.graph.names.add(name.strip_prefix(b" ")?);
                 self.numbered.insert((kind, number), text);
                 Some(text)
             }

@@ -1,10 +1,12 @@
 //! Which Python function each trampoline of a process stands for, from the jitdump that it wrote.
-//! Unlike the map, that has each function's file and first line.
+//! Unlike the perf map, a jitdump has each function's file and first line.
 
 use std::collections::HashMap;
 
-const LOAD: u32 = 0;
-const DEBUG_INFO: u32 = 2;
+use protocol::names;
+
+const JIT_CODE_LOAD: u32 = 0;
+const JIT_CODE_DEBUG_INFO: u32 = 2;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct PythonFunction {
@@ -16,29 +18,31 @@ pub struct PythonFunction {
 
 impl PythonFunction {
     pub fn qualname(&self) -> &[u8] {
-        let name = self.name.strip_prefix(b"py::").unwrap_or(&self.name);
+        let name = self.name.strip_prefix(names::PREFIX.as_bytes()).unwrap_or(&self.name);
         name.strip_suffix(&*self.file).and_then(|it| it.strip_suffix(b":")).unwrap_or(name)
     }
 }
 
-/// By address.
+/// The function that the trampoline at each address stands for.
 pub type Trampolines = HashMap<u64, PythonFunction>;
 
-/// The offsets are those of perf's `jitdump-specification.txt`. A cut-off last record is ignored.
+/// The offsets are those of perf's `jitdump-specification.txt`. A truncated last record is ignored.
 pub fn from_dump(dump: &[u8]) -> Trampolines {
     let mut found = Trampolines::new();
-    let mut rest = word(dump, 8).and_then(|header| dump.get(header as usize..)).unwrap_or_default();
+    let mut rest =
+        u32_at(dump, 8).and_then(|header| dump.get(header as usize..)).unwrap_or_default();
     let mut source = None;
-    while let Some((record, later)) = word(rest, 4)
+    while let Some((record, later)) = u32_at(rest, 4)
         .filter(|&size| size >= 16)
         .and_then(|size| rest.split_at_checked(size as usize))
     {
-        match word(record, 0) {
-            Some(DEBUG_INFO) => source = text(record, 48).zip(word(record, 40)),
-            Some(LOAD) => {
-                let address = field(record, 32).map(u64::from_ne_bytes);
+        match u32_at(record, 0) {
+            Some(JIT_CODE_DEBUG_INFO) => source = string_at(record, 48).zip(u32_at(record, 40)),
+            Some(JIT_CODE_LOAD) => {
+                let address = bytes_at(record, 32).map(u64::from_ne_bytes);
                 let (file, line) = source.take().unwrap_or((b"???".into(), 0));
-                let function = text(record, 56).map(|name| PythonFunction { name, file, line });
+                let function =
+                    string_at(record, 56).map(|name| PythonFunction { name, file, line });
                 found.extend(address.zip(function));
             }
             _ => {}
@@ -48,9 +52,11 @@ pub fn from_dump(dump: &[u8]) -> Trampolines {
     found
 }
 
-/// What all of `processes` agree on. A forked child that calls no function writes no dump, but runs in
-/// its parent's trampolines, and callgrind does not say which process that is.
-pub fn agreed<'a>(processes: impl Iterator<Item = &'a Trampolines> + Clone) -> Trampolines {
+/// The trampolines of all `processes`, except at addresses where they disagree. A forked child that calls no
+/// function writes no jitdump, but runs in its parent's trampolines, and callgrind does not name the parent.
+pub fn without_conflicts<'a>(
+    processes: impl Iterator<Item = &'a Trampolines> + Clone,
+) -> Trampolines {
     let all = processes.clone().flatten();
     all.filter(|&(address, function)| {
         processes.clone().all(|other| other.get(address).is_none_or(|it| it == function))
@@ -59,14 +65,14 @@ pub fn agreed<'a>(processes: impl Iterator<Item = &'a Trampolines> + Clone) -> T
     .collect()
 }
 
-fn field<const N: usize>(record: &[u8], offset: usize) -> Option<[u8; N]> {
+fn bytes_at<const N: usize>(record: &[u8], offset: usize) -> Option<[u8; N]> {
     record.get(offset..)?.first_chunk().copied()
 }
 
-fn word(record: &[u8], offset: usize) -> Option<u32> {
-    field(record, offset).map(u32::from_ne_bytes)
+fn u32_at(record: &[u8], offset: usize) -> Option<u32> {
+    bytes_at(record, offset).map(u32::from_ne_bytes)
 }
 
-fn text(record: &[u8], offset: usize) -> Option<Vec<u8>> {
+fn string_at(record: &[u8], offset: usize) -> Option<Vec<u8>> {
     Some(record.get(offset..)?.split(|&byte| byte == 0 || byte == b'\n').next()?.into())
 }

@@ -1,4 +1,4 @@
-//! `perftramp clean`: removes the files that dead processes left.
+//! `perftramp clean`: removes the files that profiled processes have left behind.
 
 use std::fs;
 use std::io::{self, Write};
@@ -18,7 +18,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (mut count, mut status) = (0, ExitCode::SUCCESS);
-    for path in leftovers::abandoned(|_| true) {
+    for path in leftovers::unused_files(|_| true) {
         if arguments.dry_run {
             writeln!(io::stdout(), "{}", quoted(&path))?;
             count += 1;

@@ -1,5 +1,5 @@
-//! `perftramp run`: becomes the command, with the library preloaded and the switch on. So the command
-//! keeps our process id, signals, terminal and exit status.
+//! `perftramp run`: executes a command with the runtime preloaded and Python function names enabled. It
+//! replaces this process, so the command keeps our process id, signals, terminal and exit status.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -8,16 +8,16 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
+use protocol::settings::PERF_SUPPORT;
 
-use crate::exit;
-use crate::library::{self, MAP_SWITCH};
+use crate::{exit, library};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Print the path of the library, for LD_PRELOAD or for linking; perftramp.h lies beside it
+    /// Print the path of the library, for LD_PRELOAD or for linking; perftramp.h is in the same folder
     #[arg(long, conflicts_with = "command")]
     print_library: bool,
-    /// The command and its arguments
+    /// The command to run, with its arguments
     #[arg(value_name = "CMD", required_unless_present = "print_library", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
@@ -28,6 +28,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let mut command = Command::new(program);
-    let error = command.args(rest).envs(library::preloading()?).env(MAP_SWITCH, "1").exec();
+    let error =
+        command.args(rest).envs(library::preload_variables()?).env(PERF_SUPPORT, "1").exec();
     Ok(exit::cannot_run(program, &error))
 }

@@ -1,4 +1,4 @@
-//! The doctor's list of findings, printed as they are made.
+//! The results of the checks. Each is printed as one line as soon as it is known.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -15,17 +15,18 @@ impl Findings {
         print("ok", topic, text);
     }
 
-    /// Profiling works, with a limit.
+    /// Reports a limitation that does not prevent profiling.
     pub fn note(&mut self, topic: &str, text: impl Display) {
         print("note", topic, text);
     }
 
-    /// Profiling cannot work. `text` names the cause and the remedy.
+    /// Reports something that prevents profiling. `text` names the cause and the remedy.
     pub fn fail(&mut self, topic: &str, text: impl Display) {
         self.failed = true;
         print("FAIL", topic, text);
     }
 
+    /// Reports `result` as a failure if it is an error.
     pub fn require<T>(&mut self, topic: &str, result: anyhow::Result<T>) -> Option<T> {
         result.map_err(|error| self.fail(topic, format_args!("{error:#}"))).ok()
     }

@@ -1,48 +1,53 @@
-//! The checks of the interpreter: what it is, and whether names can be switched on in it.
+//! The checks of the interpreter: what it is, and whether Python function names can be enabled in it.
 
 use std::path::Path;
+
+use cpython_layout::{Support, Version};
+use protocol::settings::Mode;
 
 use super::findings::Findings;
 use super::probe::{Facts, Probe};
 use crate::text::quoted;
 
 pub fn check(findings: &mut Findings, python: &Path, probe: &mut Probe, facts: &Facts) {
-    let (python, [major, minor, micro]) = (quoted(python), facts.version);
-    let what = format!("{python} is {} {major}.{minor}.{micro}", facts.implementation);
-    if facts.implementation != "CPython" || facts.version < [3, 6, 0] {
-        return findings.fail("interpreter", format!("{what}; use CPython 3.6 or later"));
+    let (python, version) = (quoted(python), facts.version());
+    let description = format!("{python} is {} {version}", facts.implementation);
+    if matches!(facts.support(), Support::None) {
+        let oldest = Version::oldest_supported();
+        return findings
+            .fail("interpreter", format!("{description}; use CPython {oldest:#} or later"));
     }
-    findings.ok("interpreter", what);
-    if facts.version >= [3, 12, 0] {
-        return check_own_support(findings, facts);
+    findings.ok("interpreter", description);
+    match facts.support() {
+        Support::Builtin { has_jitdump } => check_builtin_support(findings, facts, has_jitdump),
+        _ if facts.needs_preload() => check_preload(findings, &python, probe),
+        _ => check_package(findings, &python, facts),
     }
-    if facts.needs_preload() {
-        check_preload(findings, &python, probe);
-    } else {
-        check_package(findings, &python, facts);
-    }
-    if ([3, 11, 0]..[3, 11, 4]).contains(&facts.version) {
+    if let Some(fixed) = version.subscript_bypass_fixed_in() {
         findings.note(
             "interpreter",
-            "3.11.0-3.11.3 can call a __getitem__ unnamed if it was attached to its class after \
-             the class body ran, and its time then counts as its caller's; 3.11.4 names them all",
+            format!(
+                "in {version}, a __getitem__ that was added to its class after the class body ran can be \
+                 missing from stacks, and its time then counts as its caller's; upgrade to {fixed} or later"
+            ),
         );
     }
 }
 
-fn check_own_support(findings: &mut Findings, facts: &Facts) {
-    let offer = if facts.version >= [3, 13, 0] {
+fn check_builtin_support(findings: &mut Findings, facts: &Facts, has_jitdump: bool) {
+    let offer = if has_jitdump {
         "a perf map for builds with frame pointers, and a jitdump for those without"
     } else {
         "a perf map, which gives whole stacks only with frame pointers"
     };
     if facts.active {
-        findings.ok("names", format!("the interpreter's own support is used: {offer}"));
+        findings
+            .ok("names", format!("the interpreter's own perf support is used: it writes {offer}"));
     } else {
         findings.fail(
             "names",
-            "3.12 and later use their own support, and this build has none; use a build for which \
-             `python -m sysconfig` shows PY_HAVE_PERF_TRAMPOLINE = 1",
+            "this version needs the interpreter's own perf support, which this build lacks; use a build \
+             for which `python -m sysconfig` shows PY_HAVE_PERF_TRAMPOLINE = 1",
         );
     }
 }
@@ -52,16 +57,16 @@ fn how_to_install(python: &str) -> String {
 }
 
 fn check_preload(findings: &mut Findings, python: &str, probe: &mut Probe) {
-    let Some(complaints) = findings.require("names", probe.preload()) else { return };
+    let Some(problems) = findings.require("names", probe.preload()) else { return };
     findings.note(
         "names",
         format!(
-            "perftramp is not installed in this interpreter, so names need `perftramp record`, `run` \
-             or `attach`; for the switches and the API, {}",
+            "perftramp is not installed in this interpreter, so Python function names need \
+             `perftramp record`, `run` or `attach`; to use PYTHONPERFSUPPORT or the Python API, {}",
             how_to_install(python)
         ),
     );
-    complaints.iter().for_each(|complaint| findings.note("names", complaint));
+    problems.iter().for_each(|problem| findings.note("names", problem));
 }
 
 fn check_package(findings: &mut Findings, python: &str, facts: &Facts) {
@@ -75,14 +80,14 @@ fn check_package(findings: &mut Findings, python: &str, facts: &Facts) {
             None | Some("not activated") => findings.fail(
                 "names",
                 format!(
-                    "the switch had no effect, so perftramp.pth did not run at start-up; {install}, \
-                     and start Python without -S, -E or -I"
+                    "PYTHONPERFSUPPORT=1 had no effect, because perftramp.pth did not run at start-up; \
+                     {install}, and start Python without -S, -E or -I"
                 ),
             ),
             Some(reason) => findings.fail("names", reason),
         };
     }
-    let mode = status.mode.as_deref().unwrap_or("mixed");
+    let mode = status.mode.as_deref().unwrap_or(Mode::Mixed.word());
     let image = if status.images.is_empty() { "without" } else { "with" };
     findings.ok("names", format!("perftramp activates, in {mode} mode, {image} an image"));
     status.problems.iter().for_each(|problem| findings.note("names", problem));

@@ -3,11 +3,13 @@
 use std::io::Write;
 use std::path::Path;
 
+use protocol::files::MAP_FOLDER;
+
 use super::findings::Findings;
 use crate::kernel::{self, Access};
-use crate::leftovers::{self, MAP_FOLDER};
 use crate::perf::{Perf, Unwinder};
 use crate::text::quoted;
+use crate::{leftovers, sys};
 
 pub fn check_perf(findings: &mut Findings) -> Option<Perf> {
     let perf = findings.require("perf", Perf::find())?;
@@ -21,7 +23,7 @@ pub fn check_perf(findings: &mut Findings) -> Option<Perf> {
             if leftovers::folder() != Path::new(MAP_FOLDER) {
                 findings.note(
                     "perf",
-                    "libdw unwinds jitdump stacks only if the dump is directly in /tmp; unset \
+                    "libdw unwinds jitdump stacks only if the jitdump is directly in /tmp; unset \
                      PERFTRAMP_DIR when you use PYTHON_PERF_JIT_SUPPORT",
                 );
             }
@@ -38,19 +40,19 @@ pub fn check_perf(findings: &mut Findings) -> Option<Perf> {
 }
 
 pub fn describe_access(findings: &mut Findings, access: Access) {
-    let level = kernel::paranoia().map_or("unknown".to_owned(), |level| level.to_string());
+    let level = kernel::paranoid_level().map_or("unknown".to_owned(), |level| level.to_string());
     let allowed = format!("perf_event_paranoid is {level}; this user may sample");
     if access == Access::UserOnly {
         findings.ok("permissions", format!("{allowed} user code"));
         return findings.note(
             "kernel frames",
-            "time in the kernel is not sampled; for that, run `sudo sysctl \
+            "time in the kernel is not sampled; to sample it, run `sudo sysctl \
              kernel.perf_event_paranoid=1 kernel.kptr_restrict=0`",
         );
     }
     findings.ok("permissions", format!("{allowed} user and kernel code"));
     if kernel::symbols_are_visible() {
-        findings.ok("kernel frames", "named");
+        findings.ok("kernel frames", "their names are visible to this user");
     } else {
         findings.note(
             "kernel frames",
@@ -59,7 +61,7 @@ pub fn describe_access(findings: &mut Findings, access: Access) {
     }
 }
 
-/// `folder` takes the images and dumps, which are mapped as code.
+/// `folder` is where images and jitdumps go. They are mapped as code, so it must not be mounted `noexec`.
 pub fn check_folders(findings: &mut Findings, folder: &Path) {
     if let Err(error) = tempfile::tempfile_in(MAP_FOLDER) {
         return findings.fail(
@@ -69,15 +71,18 @@ pub fn check_folders(findings: &mut Findings, folder: &Path) {
     }
     let mapped = tempfile::tempfile_in(folder).and_then(|mut file| {
         file.write_all(&[0])?;
-        // SAFETY: the file has no name, so nobody changes it, and the mapping is never read.
-        Ok(unsafe { memmap2::MmapOptions::new().map_exec(&file) })
+        Ok(sys::try_mapping_as_code(&file))
     });
     let folder = quoted(folder);
     let remedy = "set PERFTRAMP_DIR to a writable folder that is not mounted noexec";
     match mapped {
-        Ok(Ok(_)) => findings.ok("files", format!("{folder} is writable and can hold code")),
+        Ok(Ok(_)) => findings
+            .ok("files", format!("{folder} is writable, and its files can be mapped as code")),
         Ok(Err(error)) => {
-            findings.note("files", format!("{folder} cannot hold code: {error}; {remedy}"));
+            findings.note(
+                "files",
+                format!("files in {folder} cannot be mapped as code: {error}; {remedy}"),
+            );
         }
         Err(error) => {
             findings.note("files", format!("cannot write in {folder}: {error}; {remedy}"))

@@ -11,6 +11,8 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use cpython_layout::{Support, Version};
+use protocol::files::MAP_FOLDER;
 
 use self::findings::Findings;
 use self::probe::{Facts, Method, Probe};
@@ -33,41 +35,46 @@ pub fn check_all(python: &Path) -> Result<ExitCode> {
     if let Some(access) = access {
         machine::describe_access(findings, access);
     }
-    let own_support = facts.as_ref().is_some_and(|facts| facts.version >= [3, 12, 0]);
-    let folder = if own_support { leftovers::MAP_FOLDER.into() } else { leftovers::folder() };
+    let is_builtin =
+        facts.as_ref().is_some_and(|facts| matches!(facts.support(), Support::Builtin { .. }));
+    let folder = if is_builtin { MAP_FOLDER.into() } else { leftovers::folder() };
     machine::check_folders(findings, &folder);
 
     let method = match (probe, facts, perf, access) {
         (Some(probe), Some(facts), Some(perf), Some(access)) if !findings.failed => {
-            let method = choose(findings, &probe, &facts, &perf, access).unwrap_or_else(|error| {
-                findings.fail("stacks", format!("{error}; check that `perf record true` works"));
-                None
-            });
+            let method =
+                choose_method(findings, &probe, &facts, &perf, access).unwrap_or_else(|error| {
+                    findings
+                        .fail("stacks", format!("{error}; check that `perf record true` works"));
+                    None
+                });
             method.map(|method| (method, method.flags(&perf, access), facts))
         }
         _ => None,
     };
     signals::check()?;
     let Some((method, flags, facts)) = method else {
-        writeln!(io::stdout(), "\nProfiling cannot work until each FAIL is put right.")?;
+        writeln!(io::stdout(), "\nProfiling cannot work until each line marked FAIL is fixed.")?;
         return Ok(ExitCode::FAILURE);
     };
     print_commands(python, &facts, method, &flags)?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Tries the ways to record, cheapest first.
-fn choose(
+/// Makes a trial recording with each method, cheapest first. Returns the first that gives whole stacks, or
+/// else the first that names the innermost function.
+fn choose_method(
     findings: &mut Findings,
     probe: &Probe,
     facts: &Facts,
     perf: &Perf,
     access: Access,
 ) -> Result<Option<Method>> {
+    let has_builtin_jitdump = matches!(facts.support(), Support::Builtin { has_jitdump: true });
     let mut with_names = None;
     for method in [Method::FramePointers, Method::Dwarf, Method::JitDump] {
         if (method != Method::FramePointers && perf.unwinder.is_none())
-            || (method == Method::JitDump && facts.version < [3, 13, 0])
+            || (method == Method::JitDump && !has_builtin_jitdump)
         {
             continue;
         }
@@ -87,21 +94,21 @@ fn choose(
         }
         with_names = with_names.or(trial.gives_names().then_some(method));
     }
-    let remedy = if perf.unwinder.is_none() {
-        "install a perf built with libunwind or libdw"
-    } else if facts.version >= [3, 13, 0] {
-        "use perf 6.8 or later, or an interpreter built with -fno-omit-frame-pointer"
-    } else if facts.version >= [3, 12, 0] {
-        "use 3.13 or later, or an interpreter built with -fno-omit-frame-pointer"
-    } else if facts.status.as_ref().is_some_and(|status| status.images.is_empty()) {
-        "callers need an image, so unset PERFTRAMP_IMAGE and see to the notes above"
-    } else {
-        "try another perf, or an interpreter built with -fno-omit-frame-pointer"
+    let rebuild = "an interpreter built with -fno-omit-frame-pointer";
+    let remedy = match facts.support() {
+        _ if perf.unwinder.is_none() => "install a perf built with libunwind or libdw".into(),
+        Support::Builtin { has_jitdump: true } => format!("use perf 6.8 or later, or {rebuild}"),
+        Support::Builtin { .. } => {
+            format!("use Python {:#} or later, or {rebuild}", Version::first_with_builtin_jitdump())
+        }
+        _ if facts.status.as_ref().is_some_and(|status| status.images.is_empty()) => {
+            "callers need an image, so unset PERFTRAMP_IMAGE and follow the notes above".into()
+        }
+        _ => format!("try another build of perf, or {rebuild}"),
     };
     match with_names {
-        Some(_) => {
-            findings.note("stacks", format!("only the innermost Python function shows; {remedy}"))
-        }
+        Some(_) => findings
+            .note("stacks", format!("only the innermost Python function is shown; {remedy}")),
         None => findings.fail("stacks", format!("a trial recording had no Python names; {remedy}")),
     }
     Ok(with_names)
@@ -109,22 +116,25 @@ fn choose(
 
 fn print_commands(python: &Path, facts: &Facts, method: Method, flags: &[&str]) -> io::Result<()> {
     let (flags, python) = (flags.join(" "), quoted(python));
-    let switch = match facts.needs_preload() {
+    let prefix = match facts.needs_preload() {
         true => "perftramp run --".to_owned(),
-        false => format!("{}=1", method.switch()),
+        false => format!("{}=1", method.variable()),
     };
     let mut out = io::stdout();
     writeln!(out, "\nFor a flame graph of app.py:\n\n    perftramp record -- {python} app.py")?;
     writeln!(out, "\nWith perf alone:\n")?;
-    writeln!(out, "    {switch} perf record {flags} -- {python} app.py")?;
+    writeln!(out, "    {prefix} perf record {flags} -- {python} app.py")?;
     if method == Method::JitDump {
         writeln!(out, "    perf inject --jit -i perf.data -o perf.jit.data")?;
         writeln!(out, "    perf report -i perf.jit.data")?;
     } else {
         writeln!(out, "    perf report")?;
     }
-    if facts.version < [3, 12, 0] {
-        writeln!(out, "\nWith PERFTRAMP_MODE=flat, hot functions are named with no call graph.")?;
+    if matches!(facts.support(), Support::Hook(_)) {
+        writeln!(
+            out,
+            "\nWith PERFTRAMP_MODE=flat, perf names hot functions even without a call graph."
+        )?;
     }
     Ok(())
 }

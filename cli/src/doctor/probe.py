@@ -1,8 +1,8 @@
-"""Run by `perftramp doctor`, with a switch on, in whatever interpreter it is asked about.
+"""`perftramp doctor` runs this in the interpreter that it checks, with PYTHONPERFSUPPORT set.
 
-It prints its process id. Then it prints what it knows as JSON or, given an argument, keeps busy
-under a known chain of calls. Last it names the files that it has mapped, which are then removed.
-Python 2 must be able to run it, so its types are in comments.
+It prints its process id. Then it describes the interpreter in JSON or, given an argument, keeps
+busy under a known chain of calls. Last it lists the files that it maps, for the command to remove.
+Even an unsupported interpreter must be able to run it, so its type annotations are in comments.
 """
 
 import json
@@ -46,7 +46,7 @@ def middle():
 
 def leaf():
     # type: () -> None
-    """The thread's name marks the samples that must show the chain."""
+    """Keeps busy under a thread name that identifies the samples that must show the chain."""
     name = os.open("/proc/self/comm", os.O_WRONLY)
     os.write(name, sys.argv[1].encode())
     end = sum(os.times()[:2]) + 0.08

@@ -1,4 +1,4 @@
-//! Running `probe.py` in the user's interpreter, alone or under perf, and leaving nothing behind.
+//! Running `probe.py` in the user's interpreter, alone or under perf, and removing its files afterwards.
 
 use std::ffi::OsString;
 use std::fs;
@@ -6,28 +6,33 @@ use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use cpython_layout::{Support, Version};
+use protocol::names;
+use protocol::settings::{MODE, Mode, PERF_JIT_SUPPORT, PERF_SUPPORT};
 use serde::Deserialize;
 use tempfile::TempDir;
 
 use crate::kernel::Access;
 use crate::leftovers::FilesOfRun;
-use crate::library::{self, JIT_SWITCH, MAP_SWITCH};
 use crate::perf::Perf;
-use crate::scratch;
-use crate::text::{last_words, quoted};
+use crate::text::{last_lines, quoted};
+use crate::{library, scratch};
 
+/// The name that the probe gives its thread while it is busy in `leaf`.
 const BUSY_THREAD: &str = "perftramp-trial";
+/// The functions that are then on its stack, innermost first.
 const CHAIN: [&str; 3] = ["leaf", "middle", "outer"];
 
+/// What `probe.py` prints about its interpreter.
 #[derive(Deserialize)]
 pub struct Facts {
     pub implementation: String,
-    pub version: [u32; 3],
-    /// Whether the switch worked.
+    version: [u8; 3],
+    /// Whether `PYTHONPERFSUPPORT=1` enabled Python function names.
     pub active: bool,
     /// `perftramp.status()`, if the package could be imported.
     pub status: Option<Status>,
-    /// Why not, unless it is simply absent.
+    /// Why the import failed, unless the package is simply not installed.
     pub import_error: Option<String>,
 }
 
@@ -40,15 +45,22 @@ pub struct Status {
 }
 
 impl Facts {
-    /// Whether names can come only from `perftramp run`.
+    pub fn version(&self) -> Version {
+        self.version.into()
+    }
+
+    pub fn support(&self) -> Support {
+        if self.implementation == "CPython" { self.version().support() } else { Support::None }
+    }
+
+    /// Whether the interpreter needs the runtime but lacks the package, so that `perftramp run` must load it.
     pub fn needs_preload(&self) -> bool {
-        let is_ours = ([3, 6, 0]..[3, 12, 0]).contains(&self.version);
         let is_absent = self.status.is_none() && self.import_error.is_none();
-        self.implementation == "CPython" && is_ours && is_absent
+        matches!(self.support(), Support::Hook(_)) && is_absent
     }
 }
 
-/// One way to record.
+/// A way for perf to record stacks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Method {
     FramePointers,
@@ -57,8 +69,9 @@ pub enum Method {
 }
 
 impl Method {
-    pub fn switch(self) -> &'static str {
-        if self == Self::JitDump { JIT_SWITCH } else { MAP_SWITCH }
+    /// The environment variable that enables names for this method.
+    pub fn variable(self) -> &'static str {
+        if self == Self::JitDump { PERF_JIT_SUPPORT } else { PERF_SUPPORT }
     }
 
     pub fn flags(self, perf: &Perf, access: Access) -> Vec<&'static str> {
@@ -71,13 +84,13 @@ impl Method {
     }
 }
 
-/// Counts of the samples in the busy function.
+/// The result of a trial recording. It counts only the samples taken while the probe was busy.
 #[derive(Clone, Copy, Default)]
 pub struct Trial {
     pub samples: usize,
-    /// Those with the function's name.
+    /// The samples that name the busy function.
     pub named: usize,
-    /// Those with its callers as well.
+    /// The samples that name its callers as well.
     pub whole: usize,
 }
 
@@ -94,10 +107,10 @@ impl Trial {
 pub struct Probe<'a> {
     python: &'a Path,
     folder: TempDir,
-    preloading: Vec<(&'static str, OsString)>,
+    preload_variables: Vec<(&'static str, OsString)>,
 }
 
-/// A run of the probe. Its files go when this does.
+/// A finished run of the probe. Its files are removed when this is dropped.
 struct Run {
     output: Output,
     files: FilesOfRun,
@@ -125,15 +138,19 @@ impl<'a> Probe<'a> {
         let folder = scratch::folder("doctor")?;
         fs::write(folder.path().join("probe.py"), include_str!("probe.py"))
             .map_err(scratch::cannot_create)?;
-        Ok(Self { python, folder, preloading: Vec::new() })
+        Ok(Self { python, folder, preload_variables: Vec::new() })
     }
 
-    /// Loads the library into every later run, as `perftramp run` does. Returns what it complains of.
+    /// Loads the library into every later run, as `perftramp run` does. Returns its warnings.
     pub fn preload(&mut self) -> Result<Vec<String>> {
-        self.preloading = library::preloading()?;
+        self.preload_variables = library::preload_variables()?;
         let run = self.run(Command::new(self.python), Method::Dwarf, false)?;
-        let said = String::from_utf8_lossy(&run.output.stderr);
-        Ok(said.lines().filter_map(|it| it.strip_prefix("perftramp: ")).map(String::from).collect())
+        let stderr = String::from_utf8_lossy(&run.output.stderr);
+        Ok(stderr
+            .lines()
+            .filter_map(|it| it.strip_prefix("perftramp: "))
+            .map(String::from)
+            .collect())
     }
 
     fn run(&self, mut command: Command, method: Method, busy: bool) -> std::io::Result<Run> {
@@ -141,13 +158,12 @@ impl<'a> Probe<'a> {
             .arg("-B")
             .arg(self.folder.path().join("probe.py"))
             .args(busy.then_some(BUSY_THREAD));
-        command.env_remove(JIT_SWITCH).env(method.switch(), "1");
-        // A trial is of what perf's flags give in mixed mode, so the mode must not adapt to them.
-        let mode = std::env::var("PERFTRAMP_MODE").unwrap_or_default();
-        if ["", "auto"].contains(&&*mode.trim().to_lowercase()) {
-            command.env("PERFTRAMP_MODE", "mixed");
+        command.env_remove(PERF_JIT_SUPPORT).env(method.variable(), "1");
+        // A trial measures what perf's options give in mixed mode, so the mode must not adapt to them.
+        if library::is_mode_automatic() {
+            command.env(MODE, Mode::Mixed.word());
         }
-        command.envs(self.preloading.iter().cloned());
+        command.envs(self.preload_variables.iter().cloned());
         Run::new(command.stdin(Stdio::null()))
     }
 
@@ -158,28 +174,28 @@ impl<'a> Probe<'a> {
             Err(error) => bail!("cannot run {python}: {error}; {remedy}"),
         };
         run.line("facts ").and_then(|line| serde_json::from_str(line).ok()).with_context(|| {
-            let words = last_words(&run.output.stderr);
+            let message = last_lines(&run.output.stderr);
             format!(
-                "{python} does not answer as Python does ({}): {words}; {remedy}",
+                "{python} did not run a test script as Python would ({}): {message}; {remedy}",
                 run.output.status
             )
         })
     }
 
     pub fn trial(&self, perf: &Perf, method: Method, flags: &[&str]) -> Result<Trial> {
-        let without_wait = perf.if_known("--no-bpf-event");
+        let skip_bpf_events = perf.if_known("--no-bpf-event");
         let perf = |arguments: &[&str]| {
             let mut command = perf.command();
             command.arg("--buildid-dir").arg(self.folder.path().join("cache")).args(arguments);
             command
         };
         let check = |tool, output: &Output| {
-            ensure!(output.status.success(), "perf {tool} failed: {}", last_words(&output.stderr));
+            ensure!(output.status.success(), "perf {tool} failed: {}", last_lines(&output.stderr));
             Ok(())
         };
         let mut data = self.folder.path().join("trial.data");
         let mut record = perf(&["record", "-e", "cpu-clock", "-F", "499", "--no-buildid"]);
-        record.args(without_wait).args(flags).arg("-o").arg(&data).arg("--").arg(self.python);
+        record.args(skip_bpf_events).args(flags).arg("-o").arg(&data).arg("--").arg(self.python);
         let run = self.run(record, method, true)?;
         check("record", &run.output)?;
         if method == Method::JitDump {
@@ -191,16 +207,18 @@ impl<'a> Probe<'a> {
         let mut script = perf(&["script", "--no-inline", "-F", "comm,ip,sym", "-i"]);
         let output = script.arg(&data).output()?;
         check("script", &output)?;
-        let trial = count(&String::from_utf8_lossy(&output.stdout));
+        let trial = count_samples(&String::from_utf8_lossy(&output.stdout));
         ensure!(trial.samples > 0, "perf recorded no samples");
         Ok(trial)
     }
 }
 
-fn count(script: &str) -> Trial {
+fn count_samples(script: &str) -> Trial {
     let mut trial = Trial::default();
     for sample in script.split("\n\n").filter(|it| it.trim_start().starts_with(BUSY_THREAD)) {
-        let names = sample.lines().filter_map(|line| line.split_once(" py::")?.1.split(':').next());
+        // A frame's line is `ADDRESS SYMBOL`.
+        let symbols = sample.lines().filter_map(|line| line.trim_start().split_once(' '));
+        let names = symbols.filter_map(|(_, symbol)| Some(names::parse(symbol)?.0));
         let names: Vec<_> = names.collect();
         trial.samples += 1;
         trial.named += usize::from(names.starts_with(&CHAIN[..1]));

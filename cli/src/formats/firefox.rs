@@ -8,11 +8,11 @@ use hashbrown::HashMap;
 
 use crate::profile::{Kind, Profile};
 
-/// What the timeline assumes between samples of an event that is no clock.
-const USUAL_INTERVAL: u64 = 1_000_000;
+/// The nanoseconds between samples that the timeline assumes for an event that is not a clock.
+const DEFAULT_INTERVAL: u64 = 1_000_000;
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let interval = fx::SamplingInterval::from_nanos(profile.tick.unwrap_or(USUAL_INTERVAL));
+    let interval = fx::SamplingInterval::from_nanos(profile.interval.unwrap_or(DEFAULT_INTERVAL));
     let mut file = fx::Profile::new(&profile.title, SystemTime::now().into(), interval);
     file.set_symbolicated(true);
     let frames = frames(profile, &mut file);
@@ -51,12 +51,12 @@ fn frames(profile: &Profile, file: &mut fx::Profile) -> Vec<fx::FrameInfo> {
     let native = file.add_category("Native", fx::CategoryColor::Yellow);
     let kernel = file.add_category("Kernel", fx::CategoryColor::Red);
     let frames = profile.frames.iter().map(|shown| {
-        // The profiler's filter for script frames then shows Python alone.
+        // With this flag, the profiler's filter for JavaScript frames shows only the Python ones.
         let (category, flags) = match shown.frame.kind {
             Kind::Python => (python, fx::FrameFlags::IS_JS),
             Kind::Native => (native, fx::FrameFlags::empty()),
             Kind::Kernel => (kernel, fx::FrameFlags::empty()),
-            Kind::Thread => (fx::CategoryHandle::OTHER, fx::FrameFlags::empty()),
+            Kind::Thread | Kind::Category => (fx::CategoryHandle::OTHER, fx::FrameFlags::empty()),
         };
         let frame = fx::Frame::Label(file.intern_string(&shown.label()));
         fx::FrameInfo { frame, category_pair: category.into(), flags }

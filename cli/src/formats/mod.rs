@@ -1,4 +1,4 @@
-//! The formats that a [`Profile`] can be written in, one to a file.
+//! The formats that a [`Profile`] can be written in. Each has its own source file.
 
 mod firefox;
 mod folded;
@@ -33,8 +33,8 @@ pub enum Format {
 }
 
 impl Format {
-    /// The first is the usual one.
-    fn endings(self) -> &'static [&'static str] {
+    /// The file name extensions that select this format. Default file names use the first.
+    fn extensions(self) -> &'static [&'static str] {
         match self {
             Self::Table => &[".txt"],
             Self::Svg => &[".svg"],
@@ -48,19 +48,20 @@ impl Format {
     pub fn of_file(path: &Path) -> Result<Self> {
         let name = format!(".{}", path.file_name().unwrap_or_default().display()).to_lowercase();
         let formats = || Self::value_variants().iter().copied();
-        formats().find(|it| it.endings().iter().any(|end| name.ends_with(end))).with_context(|| {
-            let endings = formats().map(|it| it.endings()[0]).collect::<Vec<_>>().join(", ");
+        formats().find(|it| it.extensions().iter().any(|end| name.ends_with(end))).with_context(|| {
+            let extensions = formats().map(|it| it.extensions()[0]).collect::<Vec<_>>().join(", ");
             format!(
-                "{} names no format; give --format, or end it in one of {endings}",
+                "cannot tell the format from the file name {}; give --format, or end the name in one of \
+                 {extensions}",
                 quoted(path)
             )
         })
     }
 
-    /// The file that `record` writes unless it is told another.
+    /// The file that `record` writes if -o is not given.
     pub fn default_file(self) -> Option<String> {
         let stem = if self == Self::Svg { "flame" } else { "profile" };
-        (self != Self::Table).then(|| format!("{stem}{}", self.endings()[0]))
+        (self != Self::Table).then(|| format!("{stem}{}", self.extensions()[0]))
     }
 
     pub fn has_timeline(self) -> bool {

@@ -93,9 +93,9 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         .map(|(kind, unit)| ValueType { kind: string(kind), unit: string(unit) });
     let sample = profile.stacks.iter().map(|stack| Sample {
         location_id: stack.frames.iter().rev().map(|&frame| id(frame)).collect(),
-        value: vec![stack.tally.samples, stack.tally.weight],
+        value: vec![stack.counts.samples, stack.counts.weight],
     });
-    // pprof joins functions by name alone, so the name says which `__init__` this is.
+    // pprof merges functions that have the same name, so the name includes the file.
     let mut functions = IndexSet::new();
     let location = profile.frames.iter().enumerate().map(|(index, shown)| {
         let function =

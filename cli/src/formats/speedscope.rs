@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::profile::{FrameId, Kind, Profile, Thread};
 
-/// speedscope knows its files by this text.
+/// speedscope recognises its own files by this URL.
 const SCHEMA: &str = "https://www.speedscope.app/file-format-schema.json";
 
 #[derive(Serialize)]
@@ -49,7 +49,8 @@ struct Sampled<'a> {
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let frames = profile.frames.iter().map(|shown| Frame {
         name: shown.label(),
-        file: (shown.frame.kind != Kind::Thread).then_some(&shown.frame.file),
+        file: (!matches!(shown.frame.kind, Kind::Thread | Kind::Category))
+            .then_some(&shown.frame.file),
         line: shown.frame.line,
     });
     let profiles: Vec<_> = profile.threads.iter().map(|thread| sampled(profile, thread)).collect();

@@ -9,12 +9,12 @@ use super::folded;
 use crate::profile::{Frame, Kind, Profile};
 
 const LONGEST_TITLE: usize = 90;
-/// About one pixel. Narrower frames would add height and bytes, and nothing to see.
+/// About one pixel. Narrower frames would make the graph taller and larger without being visible.
 const NARROWEST_PERCENT: f64 = 0.1;
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut palette = PaletteMap::default();
-    // The root, "all".
+    // inferno looks up its root frame, "all", under the empty name.
     palette.insert("", Color { r: 205, g: 205, b: 205 });
     for shown in &profile.frames {
         palette.insert(folded::label(shown), colour(&shown.frame));
@@ -36,13 +36,13 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     from_lines(&mut options, folded::lines(profile).iter().map(String::as_str), out)
 }
 
-/// The shade follows the name, so that neighbours differ and a function looks the same in every graph.
+/// The shade depends on the name, so that neighbours differ and a function looks the same in every graph.
 fn colour(frame: &Frame) -> Color {
     let hash = frame.name.bytes().fold(0_u32, |sum, byte| sum.wrapping_mul(31) ^ u32::from(byte));
     let shade = (hash % 37) as u8;
     let (r, g, b) = match frame.kind {
         Kind::Python => (115 + shade, 170 + shade, 240),
-        Kind::Native => (240, 195 + shade, 85 + shade),
+        Kind::Native | Kind::Category => (240, 195 + shade, 85 + shade),
         Kind::Kernel => (240, 105 + shade, 95 + shade),
         Kind::Thread => (205, 205, 205),
     };

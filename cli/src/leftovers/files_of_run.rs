@@ -2,14 +2,16 @@
 //!
 //! The process id in a file's name does not show whose it is. Ids are reused, and containers that share
 //! `PERFTRAMP_DIR` use the same ones at the same time. So a file is removed only if it was written during
-//! the run and, where a process maps its files, one of the run's processes was seen to map it.
+//! the run and, if it is of a kind that gets mapped, one of the run's processes was seen to map it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Kind, abandoned, in_folders, parse};
+use protocol::files::FileKind;
+
+use super::{in_all_folders, unused_files};
 
 /// The files are removed when this is dropped.
 pub struct FilesOfRun {
@@ -20,7 +22,7 @@ pub struct FilesOfRun {
     mapped: BTreeSet<String>,
 }
 
-/// It changes when a file is written or replaced.
+/// Metadata that changes whenever a file is written or replaced.
 #[derive(PartialEq, Eq)]
 struct FileVersion {
     inode: u64,
@@ -42,7 +44,7 @@ impl FileVersion {
 impl FilesOfRun {
     /// Call this before the program starts.
     pub fn new() -> Self {
-        let earlier = in_folders().map(|(_, path)| (path.clone(), FileVersion::of(&path)));
+        let earlier = in_all_folders().map(|(_, path)| (path.clone(), FileVersion::of(&path)));
         Self { earlier: earlier.collect(), processes: BTreeSet::new(), mapped: BTreeSet::new() }
     }
 
@@ -54,21 +56,23 @@ impl FilesOfRun {
         self.mapped.extend(names);
     }
 
-    /// Nothing will be removed.
+    /// Cancels the removal.
     pub fn keep(&mut self) {
         self.processes.clear();
     }
 
     fn includes(&self, path: &Path) -> bool {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        let Some((kind, pid)) = parse(name).filter(|(_, pid)| self.processes.contains(pid)) else {
+        let Some((kind, pid)) =
+            FileKind::parse(name).filter(|(_, pid)| self.processes.contains(pid))
+        else {
             return false;
         };
         let was_used = match kind {
-            Kind::Image | Kind::Tree | Kind::Dump => self.mapped.contains(name),
-            Kind::Jitted => self.mapped.contains(&format!("jit-{pid}.dump")),
-            // No process maps these, so there is nothing more to go by.
-            Kind::Map | Kind::Advised => true,
+            FileKind::Image | FileKind::CallTree | FileKind::JitDump => self.mapped.contains(name),
+            FileKind::InjectedFunction => self.mapped.contains(&FileKind::JitDump.name(pid, "")),
+            // No process maps these, so there is no further evidence to check.
+            FileKind::Map | FileKind::AdviceGiven => true,
         };
         was_used && self.earlier.get(path) != Some(&FileVersion::of(path))
     }
@@ -76,7 +80,7 @@ impl FilesOfRun {
 
 impl Drop for FilesOfRun {
     fn drop(&mut self) {
-        for path in abandoned(|path| self.includes(path)) {
+        for path in unused_files(|path| self.includes(path)) {
             _ = fs::remove_file(path);
         }
     }

@@ -8,13 +8,13 @@ use std::fs;
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::events::is_clock;
-use crate::{kernel, process};
+use crate::{arch, kernel, process};
 
 /// Room for one sample with the largest copy of the stack. All sizes here are for one buffer.
 const SMALLEST_KILOBYTES: u64 = 128;
 const MOST_KILOBYTES_ON_ALL_CPUS: u64 = 256 << 10;
 /// The page that comes before each buffer.
-const HEADER_KILOBYTES: u64 = 4;
+const HEADER_KILOBYTES: u64 = arch::PAGE_KILOBYTES;
 
 /// The largest size that is useful for `event` and that this user may lock, if no other recording runs.
 /// perf's default of 512 KB holds only a few copies of a stack.
@@ -26,7 +26,7 @@ pub fn largest_kilobytes(event: &str) -> u64 {
     let lockable = if may_lock_any_amount() {
         u64::MAX
     } else {
-        let for_user = kernel::setting("perf_event_mlock_kb").unwrap_or(0);
+        let for_user = kernel::sysctl("perf_event_mlock_kb").unwrap_or(0);
         let (for_process, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
         (for_user + (for_process >> 10) / cpus).saturating_sub(HEADER_KILOBYTES)
     };
@@ -56,5 +56,5 @@ fn may_lock_any_amount() -> bool {
     let users = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     let is_outside = users.split_whitespace().eq(["0", "0", "4294967295"]);
     let has_capability = process::user() == 0 && capabilities & CAP_IPC_LOCK != 0 && is_outside;
-    has_capability || kernel::paranoia().is_some_and(|level| level < 0)
+    has_capability || kernel::paranoid_level().is_some_and(|level| level < 0)
 }

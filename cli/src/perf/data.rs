@@ -10,14 +10,14 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use cpython_layout::is_interpreter_name;
+use protocol::files::{FileKind, HOOK_SUSPENDED_MEMFD};
 
 use super::Perf;
 use super::format::{
     COMM, DATA_SIZE, DATA_START, FORK, HEADER_SIZE, Head, LOST_SAMPLES, MAGIC, MISC_FILTERED, MMAP,
     MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, pid_in, u64_at,
 };
-use crate::leftovers::{self, Kind};
-use crate::profile::is_interpreter_name;
 use crate::signals;
 use crate::text::quoted;
 
@@ -62,7 +62,7 @@ pub fn survey(path: &Path) -> Result<Survey> {
     let mut file = BufReader::with_capacity(1 << 16, File::open(path).map_err(unreadable)?);
     let mut header = Vec::new();
     file.by_ref().take(HEADER_SIZE as u64).read_to_end(&mut header).map_err(unreadable)?;
-    ensure!(header.starts_with(MAGIC), unreadable(io::Error::other("it is no recording")));
+    ensure!(header.starts_with(MAGIC), unreadable(io::Error::other("it is not a perf recording")));
     if u64_at(&header, 8) == PIPE_HEADER_SIZE {
         return Ok(Survey::default());
     }
@@ -84,7 +84,7 @@ pub fn add_mappings_from_perf(perf: &Perf, path: &Path, survey: &mut Survey) -> 
     for line in String::from_utf8_lossy(&output.stdout).lines() {
         let Some((pid, mapping)) = line.split_once(" PERF_RECORD_MMAP") else { continue };
         survey.processes.extend(pid.trim().parse::<u32>().ok());
-        let name = mapping.rsplit('/').next().filter(|name| leftovers::parse(name).is_some());
+        let name = mapping.rsplit('/').next().filter(|name| FileKind::parse(name).is_some());
         survey.mapped_files.extend(name.map(str::to_owned));
     }
     Ok(())
@@ -99,7 +99,7 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
         signals::check()?;
         let head = Head::read(file).ok().filter(|it| offset + it.record_size() <= section.end);
         let Some(head @ Head { kind, misc, body_size }) = head else {
-            bail!(damaged(path, format_args!("there is no record at byte {offset}")));
+            bail!(damaged(path, format_args!("there is no valid record at byte {offset}")));
         };
         if OPAQUE.contains(&kind) {
             survey.execs.clear();
@@ -139,15 +139,16 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
 impl Survey {
     fn note(&mut self, mapping: &Mapping) {
         self.processes.insert(mapping.pid);
-        self.saw_hook_removed |= mapping.path.starts_with("/memfd:perftramp-hook-removed");
-        let parsed = leftovers::parse(mapping.file_name());
+        let memfd = mapping.path.strip_prefix("/memfd:").unwrap_or_default();
+        self.saw_hook_removed |= memfd.as_bytes().starts_with(HOOK_SUSPENDED_MEMFD.to_bytes());
+        let parsed = FileKind::parse(mapping.file_name());
         self.mapped_files.extend(parsed.map(|_| mapping.file_name().to_owned()));
         self.with_names.extend(parsed.map(|_| mapping.pid));
         self.interpreters.extend(is_interpreter_name(mapping.file_name()).then_some(mapping.pid));
         match parsed {
-            Some((Kind::Tree, _)) => self.saw_tree = true,
+            Some((FileKind::CallTree, _)) => self.saw_tree = true,
             // A child that inherits its parent's dump does not own it.
-            Some((Kind::Dump, owner)) if owner == mapping.pid => {
+            Some((FileKind::JitDump, owner)) if owner == mapping.pid => {
                 self.dumps.insert(mapping.path.to_string());
             }
             _ => {}

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::Perf;
 use super::data::damaged;
-use crate::text::last_words;
+use crate::text::last_lines;
 
 pub struct Event {
     pub name: String,
@@ -90,7 +90,7 @@ pub fn list(perf: &Perf, data: &Path) -> Result<Vec<Event>> {
     let events: Vec<_> = text.lines().filter_map(Event::parse).collect();
     ensure!(
         output.status.success() && !events.is_empty(),
-        damaged(data, format_args!("perf cannot read it: {}", last_words(&output.stderr)))
+        damaged(data, format_args!("perf cannot read it: {}", last_lines(&output.stderr)))
     );
     Ok(events)
 }

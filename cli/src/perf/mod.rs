@@ -16,16 +16,19 @@ mod trim;
 use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
+use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::kernel::Access;
 use crate::scratch;
-use crate::text::last_words;
+use crate::text::last_lines;
 
+/// The bytes of a stack that perf copies unless it is told otherwise.
+pub const DEFAULT_COPY: u64 = 8 << 10;
 /// The most that perf copies of a stack.
 pub const LARGEST_COPY: u64 = 65528;
 /// The most that an ordinary user may have.
@@ -53,11 +56,11 @@ impl Perf {
         let output = match ask.args(["version", "--build-options"]).stdin(Stdio::null()).output() {
             Ok(output) if output.status.success() => output,
             // Debian's and Ubuntu's wrappers fail if the build for the running kernel is missing.
-            Ok(output) => bail!("perf does not run: {}; {INSTALL}", last_words(&output.stderr)),
+            Ok(output) => bail!("cannot run perf: {}; {INSTALL}", last_lines(&output.stderr)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 bail!("perf was not found; {INSTALL}")
             }
-            Err(error) => bail!("perf does not run: {error}; {INSTALL}"),
+            Err(error) => bail!("cannot run perf: {error}; {INSTALL}"),
         };
         let text = String::from_utf8_lossy(&output.stdout);
         let has = |feature| {
@@ -130,9 +133,8 @@ impl Log {
 }
 
 /// Returns whether the pipe now holds [`PIPE_SIZE`] bytes.
-pub fn enlarge_pipe(pipe: &impl AsRawFd) -> bool {
-    // SAFETY: the descriptor is open. A refusal leaves the pipe as it was.
-    unsafe { libc::fcntl(pipe.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_SIZE) > 0 }
+pub fn enlarge_pipe(pipe: &impl AsFd) -> bool {
+    fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIPE_SIZE as i32)).is_ok()
 }
 
 /// For the property tests in this folder.

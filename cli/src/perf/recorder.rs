@@ -18,7 +18,7 @@ use anyhow::{Result, anyhow, bail};
 
 use super::{Log, Perf, buffers, enlarge_pipe, stream};
 use crate::scratch;
-use crate::text::first_words;
+use crate::text::first_lines;
 
 /// The echo goes back the way it came, since perf may need standard output for itself.
 const ECHO: [&str; 3] = ["/bin/sh", "-c", "exec cat >&0"];
@@ -35,7 +35,7 @@ pub struct Settings {
 /// The error when the kernel refuses even the smallest buffers, or those that the user asked for.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "perf cannot lock enough memory for its buffers; end this user's other recordings, raise \
+    "perf cannot lock enough memory for its buffers; stop this user's other recordings, raise \
      `ulimit -l`, or raise the sysctl kernel.perf_event_mlock_kb"
 )]
 pub struct Unlockable;
@@ -94,7 +94,7 @@ impl Recorder {
         if echo.write_all(&[0]).and_then(|()| echo.read_exact(&mut [0])).is_ok() {
             return Ok(recorder);
         }
-        Err(recorder.stop().err().unwrap_or_else(|| anyhow!("perf record ended at once")))
+        Err(recorder.stop().err().unwrap_or_else(|| anyhow!("perf record exited immediately")))
     }
 
     /// perf ends by itself when its processes have, or on an error.
@@ -113,7 +113,7 @@ impl Recorder {
             Err(error) if !has_failed || error.kind() != io::ErrorKind::UnexpectedEof => {
                 bail!("cannot save the recording: {error}")
             }
-            _ if has_failed => bail!("perf record failed: {}", first_words(&self.log.text())),
+            _ if has_failed => bail!("perf record failed: {}", first_lines(&self.log.text())),
             _ => Ok(()),
         }
     }

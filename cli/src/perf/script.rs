@@ -13,6 +13,7 @@
 use memchr::{memchr, memchr_iter, memmem};
 
 use super::events::Event;
+use crate::arch;
 
 /// The most that is kept of text that a line break has cut in two.
 const MOST_CARRIED: usize = 1 << 16;
@@ -51,7 +52,7 @@ impl<'a> FrameText<'a> {
     }
 
     pub fn in_kernel(&self) -> bool {
-        self.address.len() == 16 && self.address.starts_with(b"ff")
+        arch::is_kernel_address(self.address)
     }
 
     pub fn symbol_and_binary(&self) -> (&'a [u8], &'a [u8]) {

@@ -155,5 +155,8 @@ fn write_words(words: impl IntoIterator<Item = u64>, out: &mut impl Write) -> io
 }
 
 fn unknown() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "perf's output is not understood")
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        "perf wrote it in a format that perftramp does not know",
+    )
 }

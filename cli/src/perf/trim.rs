@@ -15,13 +15,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use protocol::arch::is_deep_return_address;
+use protocol::files::FileKind;
+
 use super::format::{Head, Mapping, pid_in, u64_at};
-use crate::leftovers::{self, Kind};
 
 const WORD: usize = size_of::<u64>();
-/// Where the call in a deep trampoline returns to; see `runtime/src/arch/x86_64/deep.rs`.
-const SLOT_SIZE: u64 = 32;
-const RETURN_OFFSET: u64 = 10;
 /// The cut follows this many marks, so that one false mark does no harm.
 const MARKS: usize = 2;
 /// Where false marks come by the dozen. It is what perf copies by default.
@@ -90,9 +89,9 @@ impl Trimmer {
 
     fn note_mapping(&mut self, mapping: &Mapping) {
         let name = mapping.file_name();
-        match leftovers::parse(name) {
-            Some((Kind::Image, _)) => self.images.add(&mapping.addresses),
-            Some((Kind::Tree, owner)) => {
+        match FileKind::parse(name) {
+            Some((FileKind::Image, _)) => self.images.add(&mapping.addresses),
+            Some((FileKind::CallTree, owner)) => {
                 self.trees.add(&mapping.addresses);
                 // It was forked before the recording.
                 self.forked.extend((owner != mapping.pid).then_some(mapping.pid));
@@ -141,7 +140,7 @@ impl Trimmer {
     fn needed(&self, stack: &[u8]) -> usize {
         let is_mark = |&at: &usize| {
             let address = u64_at(stack, at);
-            address % SLOT_SIZE == RETURN_OFFSET
+            is_deep_return_address(address)
                 && self.images.hold(address)
                 && self.trees.hold(u64_at(stack, at + WORD))
         };
@@ -157,6 +156,8 @@ mod tests {
 
     use super::*;
 
+    const SLOT_SIZE: u64 = protocol::arch::DEEP_SLOT_SIZE as u64;
+    const RETURN_OFFSET: u64 = protocol::arch::DEEP_RETURN_OFFSET as u64;
     const IMAGE: u64 = 0x10_0000;
     const TREE: u64 = 0x20_0000;
     const MARK: [u64; 2] = [IMAGE + 3 * SLOT_SIZE + RETURN_OFFSET, TREE + 16];

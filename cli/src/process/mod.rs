@@ -22,7 +22,6 @@ use std::time::Duration;
 pub use self::connection::{Claim, Connection, Names};
 pub use self::info::*;
 pub use self::target::{NoPython, NotReady};
-use crate::library;
 use crate::text::tell;
 
 pub const DEFAULT_LIMIT: Duration = Duration::from_secs(10);
@@ -31,7 +30,9 @@ pub const DEFAULT_LIMIT: Duration = Duration::from_secs(10);
 pub fn settings() -> Vec<(String, std::ffi::OsString)> {
     let named = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     named
-        .filter(|(name, _)| name.starts_with("PERFTRAMP_") || name == library::JIT_SWITCH)
+        .filter(|(name, _)| {
+            name.starts_with("PERFTRAMP_") || name == protocol::settings::PERF_JIT_SUPPORT
+        })
         .map(|(name, value)| match name.as_str() {
             // The process has another current folder.
             "PERFTRAMP_DIR" => (name, std::path::absolute(&value).map_or(value, Into::into)),

@@ -12,9 +12,9 @@ use tempfile::TempPath;
 
 use super::handle::Process;
 use super::info;
-use crate::leftovers::MAP_FOLDER;
 use crate::library;
 use crate::text::quoted;
+use protocol::files::MAP_FOLDER;
 
 /// The folders that any user can write to, best first.
 const SHARED_FOLDERS: [&str; 3] = [MAP_FOLDER, "/var/tmp", "/dev/shm"];

@@ -6,7 +6,8 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::frame::{Frame, Kind, UNKNOWN};
 use super::{
-    FrameId, Moment, Profile, ShownFrame, Stack, StackQuality, Tally, Thread, call_helpers, paths,
+    Counts, FrameId, LabelledFrame, Profile, Stack, StackQuality, Thread, TimedSample,
+    call_helpers, paths,
 };
 use crate::perf::events::{Event, is_clock};
 use crate::perf::script::{FrameText, Header, Sink};
@@ -15,13 +16,13 @@ use crate::text::printable;
 /// Which frames are shown.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum View {
-    Folded,
+    WithoutCallHelpers,
     All,
     Python,
 }
 
 /// By process and thread: its name, and its samples.
-type Timeline = IndexMap<(u32, u32), (u32, Vec<Moment>), DefaultHashBuilder>;
+type Timeline = IndexMap<(u32, u32), (u32, Vec<TimedSample>), DefaultHashBuilder>;
 
 pub struct Builder {
     view: View,
@@ -29,15 +30,17 @@ pub struct Builder {
     drops_our_work: bool,
     /// The samples that were dropped as that.
     pub dropped: u64,
+    /// Without callers, the thread's name would be all that is left of a sample outside Python functions.
+    shows_categories: bool,
     frames: IndexSet<Frame, DefaultHashBuilder>,
     /// By frame.
-    is_plumbing: Vec<bool>,
+    is_call_helper: Vec<bool>,
     frames_by_text: HashMap<Box<[u8]>, u32>,
     threads_by_name: HashMap<Box<[u8]>, u32>,
     /// Stacks as perf gives them, innermost first, with the thread's name last. The value is the
     /// stack that is shown for it, and its number of samples.
     recorded: HashMap<Box<[u32]>, (usize, u64)>,
-    shown: IndexMap<Box<[FrameId]>, Tally, DefaultHashBuilder>,
+    shown: IndexMap<Box<[FrameId]>, Counts, DefaultHashBuilder>,
     timeline: Option<Timeline>,
     current: Vec<u32>,
 }
@@ -57,7 +60,7 @@ impl Sink for Builder {
 
     fn sample(&mut self, header: &Header) {
         let frames = self.current.iter().map(|&id| &self.frames[id as FrameId]);
-        if self.drops_our_work && call_helpers::is_our_work(frames) {
+        if self.drops_our_work && call_helpers::is_naming_a_function(frames) {
             self.dropped += 1;
             return self.current.clear();
         }
@@ -71,18 +74,22 @@ impl Sink for Builder {
             *samples += 1;
             *stack
         } else {
-            let entry = self.shown.entry(self.filter(&self.current, thread));
+            let root = match self.shows_categories {
+                true => self.intern(self.frames[self.current[0] as FrameId].category()),
+                false => thread,
+            };
+            let entry = self.shown.entry(self.filter(&self.current, root));
             let stack = entry.index();
             entry.or_default();
             self.recorded.insert(self.current[..].into(), (stack, 1));
             stack
         };
         self.current.clear();
-        self.shown[stack] += Tally { samples: 1, weight: header.period };
+        self.shown[stack] += Counts { samples: 1, weight: header.period };
         if let Some(timeline) = &mut self.timeline {
             let (name, samples) = timeline.entry((header.pid, header.tid)).or_default();
             *name = thread;
-            samples.push(Moment { time: header.time, stack, weight: header.period });
+            samples.push(TimedSample { time: header.time, stack, weight: header.period });
         }
     }
 }
@@ -93,8 +100,9 @@ impl Builder {
             view,
             drops_our_work: view != View::All && event.is_trace_or_fault(),
             dropped: 0,
+            shows_categories: view == View::Python && !event.has("CALLCHAIN"),
             frames: IndexSet::default(),
-            is_plumbing: Vec::new(),
+            is_call_helper: Vec::new(),
             frames_by_text: HashMap::new(),
             threads_by_name: HashMap::new(),
             recorded: HashMap::new(),
@@ -107,7 +115,7 @@ impl Builder {
     fn intern(&mut self, frame: Frame) -> u32 {
         let (id, is_new) = self.frames.insert_full(frame);
         if is_new {
-            self.is_plumbing.push(call_helpers::is_plumbing(&self.frames[id]));
+            self.is_call_helper.push(call_helpers::is_call_helper(&self.frames[id]));
         }
         id as u32
     }
@@ -119,21 +127,21 @@ impl Builder {
         frames.skip_while(|&id| self.frames[id].file == UNKNOWN)
     }
 
-    fn filter(&self, recorded: &[u32], thread: u32) -> Box<[FrameId]> {
+    fn filter(&self, recorded: &[u32], root: u32) -> Box<[FrameId]> {
         let mut stack: Vec<_> = self.outermost_first(recorded).collect();
         let has_python = stack.iter().any(|&id| self.frames[id].is_python());
         match self.view {
             View::All => {}
             View::Python => stack.retain(|&id| self.frames[id].is_python()),
-            View::Folded => {
+            View::WithoutCallHelpers => {
                 let mut inner = stack.len();
                 stack.retain(|&id| {
                     inner -= 1;
                     match inner {
                         // The leaf stays unless a Python frame is there to take its time.
-                        0 => !(self.is_plumbing[id] && has_python),
+                        0 => !(self.is_call_helper[id] && has_python),
                         _ => {
-                            !self.is_plumbing[id]
+                            !self.is_call_helper[id]
                                 && !call_helpers::is_nameless_in_interpreter(&self.frames[id])
                         }
                     }
@@ -142,27 +150,27 @@ impl Builder {
             }
         }
         if stack.is_empty() || (!has_python && self.view != View::All) {
-            stack.insert(0, thread as FrameId);
+            stack.insert(0, root as FrameId);
         }
         stack.into()
     }
 
-    pub fn reach(&self) -> StackQuality {
-        let (mut reach, mut stack) = (StackQuality::default(), Vec::new());
+    pub fn stack_quality(&self) -> StackQuality {
+        let (mut quality, mut stack) = (StackQuality::default(), Vec::new());
         for (recorded, &(_, samples)) in &self.recorded {
             stack.clear();
             stack.extend(self.outermost_first(recorded).map(|id| &self.frames[id]));
-            reach.add(&stack, samples);
+            quality.add(&stack, samples);
         }
-        reach
+        quality
     }
 
     pub fn finish(self, title: &str, event: &Event) -> Profile {
         // Only frames that are shown go on, under new numbers.
         let mut used = IndexSet::<FrameId, DefaultHashBuilder>::default();
-        let stacks = self.shown.into_iter().map(|(mut frames, tally)| {
+        let stacks = self.shown.into_iter().map(|(mut frames, counts)| {
             frames.iter_mut().for_each(|id| *id = used.insert_full(*id).0);
-            Stack { frames, tally }
+            Stack { frames, counts }
         });
         let stacks = stacks.collect();
         let used = || used.iter().map(|&id| &self.frames[id]);
@@ -171,14 +179,15 @@ impl Builder {
         let folder = printable(folder.as_os_str().as_encoded_bytes());
         let short = paths::shorten(used().filter(|it| it.is_python()).map(|it| &*it.file), &folder);
         let frames = used().map(|frame| {
-            let place = match frame.kind {
+            let location = match frame.kind {
                 Kind::Thread => "thread",
+                Kind::Category => "",
                 Kind::Kernel => "kernel",
                 _ if self.view == View::All => &frame.file,
                 Kind::Python => short[&*frame.file],
                 Kind::Native => frame.file_name(),
             };
-            ShownFrame { frame: frame.clone(), place: place.to_owned() }
+            LabelledFrame { frame: frame.clone(), location: location.to_owned() }
         });
         let threads = self.timeline.into_iter().flatten().map(|((pid, tid), (name, samples))| {
             Thread { pid, tid, name: self.frames[name as FrameId].name.clone(), samples }
@@ -186,7 +195,7 @@ impl Builder {
         Profile {
             title: printable(title),
             event: printable(&event.name),
-            tick: is_clock(&event.name).then_some(event.period),
+            interval: is_clock(&event.name).then_some(event.period),
             has_callers: event.has("CALLCHAIN"),
             frames: frames.collect(),
             stacks,

@@ -1,10 +1,15 @@
-//! Which native frames are the interpreter's call plumbing: they stand between a Python function and
-//! what it calls, and say nothing of the work. Built-ins that do work, such as `list_sort_impl`, are
-//! not plumbing, and neither is anything outside the interpreter's own binary.
+//! Recognising call helpers: the interpreter's C functions that only carry a call from a Python function to
+//! its callee. They say nothing about the program's work, so profiles hide them by default. Built-ins that do
+//! work, such as `list_sort_impl`, are not call helpers, and neither is any other library's code.
+
+use cpython_layout::is_interpreter_name;
 
 use super::frame::{Frame, Kind, UNKNOWN};
 
+/// The interpreter's function that runs bytecode.
 pub const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
+/// How the symbols of the runtime's own functions start.
+const RUNTIME_PREFIX: &str = "perftramp::";
 
 /// Names are compared without leading underscores, and without a compiler's suffix such as `.cold`.
 const NAMES: &[&str] = &[
@@ -65,42 +70,35 @@ const PREFIXES: &[&str] = &[
     "PyRun_",
 ];
 
-const PARTS: &[&str] = &["vectorcall", "Vectorcall", "FastCall"];
+const SUBSTRINGS: &[&str] = &["vectorcall", "Vectorcall", "FastCall"];
 
-/// Whether `frame` is in libpython, or in a program that is called as the interpreter is.
+/// Whether `frame` is in libpython, or in a program that is named like an interpreter.
 fn in_interpreter(frame: &Frame) -> bool {
     frame.kind == Kind::Native && is_interpreter_name(frame.file_name())
 }
 
-/// Whether a program or library is called `python`, `libpython3.9.so.1.0` or the like.
-pub fn is_interpreter_name(name: &str) -> bool {
-    let version =
-        name.trim_start_matches("lib").trim_start_matches("platform-").strip_prefix("python");
-    version.is_some_and(|it| it.chars().next().is_none_or(|first| first.is_ascii_digit()))
-}
-
-pub fn is_plumbing(frame: &Frame) -> bool {
+pub fn is_call_helper(frame: &Frame) -> bool {
     let name = frame.name.trim_start_matches('_').split(['.', '@']).next().unwrap_or_default();
-    // A host that links the interpreter statically has any name, but the C API's names are reserved.
+    // A program that links the interpreter statically can have any name, but the prefix `Py` is reserved.
     let is_api = frame.kind == Kind::Native && name.starts_with("Py");
     let has_helpers_name = NAMES.contains(&name)
         || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        || PARTS.iter().any(|part| name.contains(part));
-    ((is_api || in_interpreter(frame)) && has_helpers_name) || is_our_call_helper(frame)
+        || SUBSTRINGS.iter().any(|part| name.contains(part));
+    ((is_api || in_interpreter(frame)) && has_helpers_name) || is_runtime_call_helper(frame)
 }
 
-/// The runtime's function that stands between two Python calls when a thread runs short of stack.
-fn is_our_call_helper(frame: &Frame) -> bool {
-    frame.name.starts_with("perftramp::") && frame.name.contains("::wrapped_evaluator")
+/// Whether this is the runtime's function that comes between two Python calls when a thread runs short of stack.
+fn is_runtime_call_helper(frame: &Frame) -> bool {
+    frame.name.starts_with(RUNTIME_PREFIX) && frame.name.contains("::wrapped_evaluator")
 }
 
-/// Whether a stack, innermost frame first, was taken while our library was naming a function.
-pub fn is_our_work<'a>(stack: impl Iterator<Item = &'a Frame>) -> bool {
+/// Whether a stack, innermost frame first, was taken while the runtime was giving a function its name.
+pub fn is_naming_a_function<'a>(stack: impl Iterator<Item = &'a Frame>) -> bool {
     let mut below_python = stack.take_while(|it| !it.is_python() && it.name != EVALUATOR);
-    below_python.any(|it| it.name.trim_start_matches('<').starts_with("perftramp::"))
+    below_python.any(|it| it.name.trim_start_matches('<').starts_with(RUNTIME_PREFIX))
 }
 
-/// In a stripped interpreter most plumbing has no name. Such a frame is worth showing only as a leaf.
+/// In a stripped interpreter most call helpers have no symbol, so such a frame is shown only as a leaf.
 pub fn is_nameless_in_interpreter(frame: &Frame) -> bool {
     frame.name == UNKNOWN && in_interpreter(frame)
 }
@@ -110,7 +108,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_interpreters_own_call_helpers_are_plumbing() {
+    fn only_the_interpreters_own_functions_are_call_helpers() {
         for (symbol, binary, expected) in [
             ("_PyEval_EvalFrameDefault.cold", "/opt/host", true),
             ("method_vectorcall", "/lib/libpython3.9.so.1.0", true),
@@ -121,7 +119,7 @@ mod tests {
             ("main", "/opt/host", false),
         ] {
             let frame = Frame::new(symbol.as_bytes(), binary.as_bytes(), false);
-            assert_eq!(is_plumbing(&frame), expected, "{symbol} in {binary}");
+            assert_eq!(is_call_helper(&frame), expected, "{symbol} in {binary}");
         }
     }
 }

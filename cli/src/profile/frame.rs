@@ -1,10 +1,12 @@
-//! One frame of a stack: what perf's symbol and file say it is.
+//! One frame of a stack, classified from the symbol and the binary that perf reports for it.
 
-use crate::leftovers;
+use protocol::files::FileKind;
+use protocol::names::{self, MARKER_FILE, Marker};
+
+use super::call_helpers::EVALUATOR;
 use crate::text::printable;
 
-/// The file of the frames that the runtime makes up when it reaches a limit.
-const MARKER_FILE: &str = "<perftramp>";
+/// What perf prints for a symbol or a binary that it does not know.
 pub const UNKNOWN: &str = "[unknown]";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,11 +14,13 @@ pub enum Kind {
     Python,
     Native,
     Kernel,
-    /// Not code: the thread's name, at the root of a stack that has no Python frame.
+    /// The thread's name, which is put at the root of a stack that has no Python frame.
     Thread,
+    /// A label such as `[native code]`, which stands for all the hidden frames of one kind.
+    Category,
 }
 
-/// Its text is printable: see [`printable`].
+/// Its strings have been made safe to show by [`printable`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Frame {
     pub kind: Kind,
@@ -30,16 +34,13 @@ impl Frame {
     pub fn new(symbol: &[u8], binary: &[u8], in_kernel: bool) -> Self {
         let (symbol, binary) = (printable(symbol), printable(binary));
         // A C++ namespace can be called `py` too.
-        if let Some(name) = symbol.strip_prefix("py::").filter(|_| holds_trampolines(&binary)) {
-            let (name, place) = name.split_once(':').unwrap_or((name, ""));
-            let numbered = place.rsplit_once(':').and_then(|(file, line)| {
-                Some((file, line.parse().ok().filter(|it: &u32| it.to_string() == line)?))
-            });
-            let (file, line) = numbered.map_or((place, None), |(file, line)| (file, Some(line)));
+        if let Some((name, file, line)) =
+            names::parse(&symbol).filter(|_| holds_trampolines(&binary))
+        {
             return Self { kind: Kind::Python, name: name.into(), file: file.into(), line };
         }
         let kind = if in_kernel { Kind::Kernel } else { Kind::Native };
-        // Such as memcpy@@GLIBC_2.14.
+        // Remove the version from a symbol such as memcpy@@GLIBC_2.14.
         let name = symbol.split("@@").next().filter(|name| !name.is_empty()).unwrap_or(UNKNOWN);
         Self { kind, name: name.into(), file: binary, line: None }
     }
@@ -48,12 +49,27 @@ impl Frame {
         Self { kind: Kind::Thread, name: printable(name), file: String::new(), line: None }
     }
 
+    /// The label for a sample that has only this frame, when only Python frames are shown.
+    pub fn category(&self) -> Self {
+        let name = match self.kind {
+            Kind::Kernel => "[kernel code]",
+            _ if self.is_evaluator() => "[bytecode with no Python name]",
+            _ => "[native code]",
+        };
+        Self { kind: Kind::Category, name: name.into(), file: String::new(), line: None }
+    }
+
+    /// Whether this is the interpreter's own evaluator, or a part that the compiler has split from it.
+    pub fn is_evaluator(&self) -> bool {
+        self.name.starts_with(EVALUATOR)
+    }
+
     pub fn is_python(&self) -> bool {
         self.kind == Kind::Python
     }
 
-    pub fn is_marker(&self, name: &str) -> bool {
-        self.is_python() && self.file == MARKER_FILE && self.name == name
+    pub fn is_marker(&self, marker: Marker) -> bool {
+        self.is_python() && self.file == MARKER_FILE && self.name == marker.qualname()
     }
 
     /// Whether this is a trampoline whose name perf could not read.
@@ -71,7 +87,7 @@ fn file_name(path: &str) -> &str {
 }
 
 fn holds_trampolines(binary: &str) -> bool {
-    leftovers::parse(file_name(binary)).is_some()
+    FileKind::parse(file_name(binary)).is_some()
 }
 
 #[cfg(test)]

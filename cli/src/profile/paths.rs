@@ -1,30 +1,31 @@
-//! Short forms of the paths of source files. Two files never get the same one.
+//! Shortening the paths of source files for display. Two files never get the same short path.
 
 use hashbrown::HashMap;
 
-/// The short form of each of `files`.
+/// Maps each of `files` to its short path. Files whose short paths would collide keep their full paths.
 pub fn shorten<'a>(
     files: impl Iterator<Item = &'a str>,
     folder: &str,
 ) -> HashMap<&'a str, &'a str> {
-    let mut short: HashMap<_, _> = files.map(|file| (file, tail(file, folder))).collect();
+    let mut short: HashMap<_, _> = files.map(|file| (file, short_path(file, folder))).collect();
     let mut uses = HashMap::<_, u32>::new();
-    short.values().for_each(|&tail| *uses.entry(tail).or_default() += 1);
-    short.iter_mut().filter(|(_, tail)| uses[*tail] > 1).for_each(|(file, tail)| *tail = file);
+    short.values().for_each(|&path| *uses.entry(path).or_default() += 1);
+    short.iter_mut().filter(|(_, path)| uses[*path] > 1).for_each(|(file, path)| *path = file);
     short
 }
 
-/// The path as `import` sees it, or else relative to `folder`, or else its last two parts.
-fn tail<'a>(file: &'a str, folder: &str) -> &'a str {
+/// The path relative to `site-packages` or the standard library, or else to `folder`, or else its last two
+/// components.
+fn short_path<'a>(file: &'a str, folder: &str) -> &'a str {
     if !file.starts_with('/') {
         return file;
     }
     let after = |mark| Some(file.rsplit_once(mark)?.1);
-    let in_library = || {
+    let in_standard_library = || {
         let rest = after("/lib/python3.").or_else(|| after("/lib64/python3."))?;
         Some(rest.split_once('/')?.1)
     };
-    (after("/site-packages/").or_else(|| after("/dist-packages/")).or_else(in_library))
+    (after("/site-packages/").or_else(|| after("/dist-packages/")).or_else(in_standard_library))
         .or_else(|| file.strip_prefix(folder)?.strip_prefix('/'))
         .or_else(|| file.rmatch_indices('/').nth(1).map(|(index, _)| &file[index + 1..]))
         .unwrap_or(file)

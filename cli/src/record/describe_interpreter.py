@@ -1,8 +1,8 @@
-"""Run by `perftramp record` with -c: prints what decides how this interpreter is best recorded."""
+"""Prints, as JSON, the facts that decide how `perftramp record` records this interpreter."""
 
 import sys
 
-# The current folder may have modules with the names of those below.
+# This is run with -c, so modules in the current folder could shadow the imports below.
 if sys.path[:1] == [""]:
     del sys.path[0]
 
@@ -11,7 +11,7 @@ import sysconfig  # noqa: E402
 
 flags = " ".join(sysconfig.get_config_var(name) or "" for name in ["CFLAGS", "PY_CORE_CFLAGS"])
 facts = {
-    "version": sys.version_info[:2],
+    "version": sys.version_info[:3],
     "frame_pointers": flags.rfind("-fno-omit-frame-pointer") > flags.rfind("-fomit-frame-pointer"),
 }
 sys.stdout.write("\n" + json.dumps(facts) + "\n")

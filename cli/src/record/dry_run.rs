@@ -1,29 +1,29 @@
-//! `perftramp record --dry-run`.
+//! `perftramp record --dry-run`: the shell command that makes the same recording with plain perf.
 
 use std::ffi::OsString;
 
 use anyhow::Result;
 
 use super::plan::Plan;
-use super::{Options, launch, running};
+use super::{Options, running};
 use crate::text::command_line;
 
-/// The shell command that makes the same recording with perf itself.
-pub fn stock_command(plan: Plan, flags: &[OsString], options: &Options) -> Result<String> {
-    let us = OsString::from(std::env::current_exe()?);
-    let switches = launch::switches(plan, options).into_iter();
+pub fn perf_command(plan: Plan, flags: &[OsString], options: &Options) -> Result<String> {
+    let perftramp = OsString::from(std::env::current_exe()?);
+    let variables = plan.variables(options).into_iter();
     let mut words: Vec<OsString> =
-        switches.map(|(name, value)| format!("{name}={value}").into()).collect();
-    let mut first = String::new();
+        variables.map(|(name, value)| format!("{name}={value}").into()).collect();
+    let mut attach_commands = String::new();
     let family = options.pid.map(running::family).unwrap_or_default();
     let family: Vec<_> = family.iter().map(u32::to_string).collect();
     if options.pid.is_some() {
-        words.extend([us, "attach".into()]);
+        words.extend([perftramp, "attach".into()]);
         let attach = command_line(std::mem::take(&mut words));
-        first = family.iter().map(|pid| format!("{attach} {pid}; ")).collect();
+        attach_commands = family.iter().map(|pid| format!("{attach} {pid}; ")).collect();
     } else {
-        // Under perf, our exec would leave it with two mappings of libc: see `perf::execs`.
-        words.extend([us, "run".into(), "--".into()]);
+        // `perftramp run` goes before perf. After it, its exec would leave perf with two mappings of libc,
+        // which breaks unwinding: see `perf::execs`.
+        words.extend([perftramp, "run".into(), "--".into()]);
     }
     words.extend(["perf".into(), "record".into()]);
     words.extend(flags.iter().cloned());
@@ -37,5 +37,5 @@ pub fn stock_command(plan: Plan, flags: &[OsString], options: &Options) -> Resul
         words.push("--".into());
         words.extend(options.command.iter().cloned());
     }
-    Ok(first + &command_line(words))
+    Ok(attach_commands + &command_line(words))
 }

@@ -8,27 +8,32 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use cpython_layout::{Version, is_interpreter_name};
+use protocol::settings::{PERF_JIT_SUPPORT, PERF_SUPPORT};
 use serde::Deserialize;
 
-use crate::library::{JIT_SWITCH, MAP_SWITCH};
-use crate::profile::is_interpreter_name;
-
+/// What `describe_interpreter.py` prints.
 #[derive(Deserialize)]
 pub struct Interpreter {
-    pub version: [u32; 2],
+    version: [u8; 3],
     pub frame_pointers: bool,
 }
 
 impl Interpreter {
-    /// The interpreter that `program` is, or that its `#!` line names. Nothing else is ever run.
+    /// Describes `program` if it is an interpreter, or else the interpreter on its `#!` line. No other program
+    /// is ever run, since it could have side effects.
     pub fn of(program: &OsStr) -> Option<Self> {
-        let program = on_path(program)?;
-        let python = if is_python(&program) { program } else { in_shebang(&program)? };
+        let program = find_on_path(program)?;
+        let python = if is_python(&program) { program } else { interpreter_in_shebang(&program)? };
         let mut command = Command::new(python);
         command.args(["-B", "-c", include_str!("describe_interpreter.py")]);
-        command.env_remove(MAP_SWITCH).env_remove(JIT_SWITCH).stdin(Stdio::null());
+        command.env_remove(PERF_SUPPORT).env_remove(PERF_JIT_SUPPORT).stdin(Stdio::null());
         let output = command.output().ok()?.stdout;
         output.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())
+    }
+
+    pub fn version(&self) -> Version {
+        self.version.into()
     }
 }
 
@@ -38,21 +43,21 @@ fn is_python(path: &Path) -> bool {
         .is_some_and(|it| is_interpreter_name(it) && !it.ends_with("-config"))
 }
 
-fn on_path(program: &OsStr) -> Option<PathBuf> {
+fn find_on_path(program: &OsStr) -> Option<PathBuf> {
     if program.as_bytes().contains(&b'/') {
         return Some(program.into());
     }
     env::split_paths(&env::var_os("PATH")?).map(|it| it.join(program)).find(|it| it.is_file())
 }
 
-fn in_shebang(script: &Path) -> Option<PathBuf> {
+fn interpreter_in_shebang(script: &Path) -> Option<PathBuf> {
     let mut start = Vec::new();
     script.is_file().then(|| File::open(script))?.ok()?.take(256).read_to_end(&mut start).ok()?;
     let line = start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
     let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
     let first = Path::new(OsStr::from_bytes(words.next()?));
     let program = match first.ends_with("env") {
-        true => on_path(OsStr::from_bytes(words.find(|word| !word.starts_with(b"-"))?))?,
+        true => find_on_path(OsStr::from_bytes(words.find(|word| !word.starts_with(b"-"))?))?,
         false => first.into(),
     };
     is_python(&program).then_some(program)

@@ -2,8 +2,9 @@
 
 mod dry_run;
 mod interpreter;
-mod launch;
 mod options;
+#[allow(unsafe_code)]
+mod paused_child;
 mod perf_options;
 mod plan;
 mod recording_file;
@@ -15,6 +16,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use cpython_layout::{Support, Version, supported_versions};
 
 use self::interpreter::Interpreter;
 pub use self::options::Options;
@@ -23,7 +25,7 @@ use self::recording_file::RecordingFile;
 use self::session::Session;
 use self::switched::Switched;
 use crate::perf::Perf;
-use crate::report::{Advice, Report};
+use crate::report::{Advice, Report, Tool};
 use crate::text::tell;
 use crate::{kernel, signals};
 
@@ -35,29 +37,20 @@ pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
     if options.pid.is_some() {
         signals::catch_interrupt_even_if_ignored();
     }
-    let (plan, names, switched) = match options.pid {
+    let (plan, advice, switched) = match options.pid {
         Some(pid) => plan_for_process(pid, options)?,
         None => plan_for_command(options),
     };
     signals::check()?;
     let settings = perf_options::choose(plan, &perf, access, options);
     if options.dry_run {
-        writeln!(io::stdout(), "{}", dry_run::stock_command(plan, &settings.flags, options)?)?;
+        writeln!(io::stdout(), "{}", dry_run::perf_command(plan, &settings.flags, options)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     let session = Session {
         options,
         data: RecordingFile::new(options.keep_data.as_deref())?,
-        advice: Advice {
-            flag_prefix: "--perf-arg=",
-            names,
-            stacks: match switched.has_problems && plan != Plan::Deep {
-                true => Some("see the warning about the process above"),
-                false => plan.remedy_for_cut_stacks(),
-            },
-            asked_for_deep: plan == Plan::Deep,
-            asked_for_flat: plan == Plan::Flat,
-        },
+        advice,
         access,
         perf,
         settings,
@@ -66,40 +59,62 @@ pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
     };
     match options.pid {
         Some(pid) => session.attach(pid),
-        None => session.launch(&launch::switches(plan, options)),
+        None => session.launch(&plan.variables(options)),
     }
 }
 
-/// The plan, the remedy if it gives no Python frames, and the names that we have switched on.
-fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, String, Switched)> {
+/// Enables Python function names in the process, and chooses the plan that suits them.
+fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, Advice, Switched)> {
     running::check(pid)?;
-    let remedy = "give a process of CPython 3.6-3.11 that calls functions, or start the program \
-                  with `perftramp record`";
     let (switched, plan) = match options.dry_run {
         true => (Switched::default(), running::names(pid)),
         false => Switched::on(pid, options),
     };
-    Ok((plan.unwrap_or(Plan::for_command(None, options.mode)), remedy.to_owned(), switched))
+    let plan = plan.unwrap_or(Plan::for_command(None, options.mode));
+    let for_missing_names = format!(
+        "choose a process that runs {} and makes Python calls, or start the program with \
+         `perftramp record`",
+        supported_versions()
+    );
+    let mut advice = advice_for(plan, for_missing_names);
+    if switched.has_problems && plan != Plan::Deep {
+        advice.known_cause_of_cut_stacks = Some("see the warning about the process above".into());
+    }
+    Ok((plan, advice, switched))
 }
 
-fn plan_for_command(options: &Options) -> (Plan, String, Switched) {
+fn plan_for_command(options: &Options) -> (Plan, Advice, Switched) {
     let interpreter = Interpreter::of(&options.command[0]);
     let plan = Plan::for_command(interpreter.as_ref(), options.mode);
-    let mut remedy = "the command must run CPython 3.6 or later, and pass LD_PRELOAD on to it";
-    if let Some(Interpreter { version: version @ [major, minor], .. }) = interpreter {
-        if version >= [3, 12] {
-            let unused = if options.mode.is_some() { ", and no modes or lines" } else { "" };
-            tell(format_args!(
-                "Python {major}.{minor} has its own support: {}{unused}",
-                plan.offer()
-            ));
-            remedy = "start Python without -E or -I; `perftramp doctor --python PATH` checks it";
-        } else if version < [3, 6] {
-            remedy = "use CPython 3.6 or later";
-            tell(format_args!(
-                "warning: this Python {major}.{minor} cannot name its functions; {remedy}"
-            ));
+    let supported = format!("CPython {:#} or later", Version::oldest_supported());
+    let mut advice =
+        advice_for(plan, format!("the command must run {supported}, and pass LD_PRELOAD on to it"));
+    match interpreter.map(|it| (it.version(), it.version().support())) {
+        Some((version, Support::Builtin { .. })) => {
+            let stacks = plan.describe_builtin_support();
+            let ignored = options.mode.map_or("", |_| "; --mode and --lines have no effect");
+            tell(format_args!("Python {version:#} has its own perf support: {stacks}{ignored}"));
+            advice.has_modes = false;
+            advice.for_missing_names =
+                "start Python without -E or -I; `perftramp doctor --python PATH` checks it".into();
         }
+        Some((version, Support::None)) => {
+            tell(format_args!(
+                "warning: perftramp cannot show the functions of Python {version:#}; use {supported}"
+            ));
+            advice.for_missing_names = format!("use {supported}");
+        }
+        Some((_, Support::Hook(_))) | None => {}
     }
-    (plan, remedy.to_owned(), Switched::default())
+    (plan, advice, Switched::default())
+}
+
+fn advice_for(plan: Plan, for_missing_names: String) -> Advice {
+    Advice {
+        tool: Tool::Perftramp,
+        for_missing_names,
+        known_cause_of_cut_stacks: plan.remedy_for_cut_stacks(),
+        requested_mode: plan.mode(),
+        has_modes: !matches!(plan, Plan::FramePointers | Plan::InnermostOnly),
+    }
 }

@@ -1,61 +1,95 @@
-//! Choosing where the Python names of a recording come from.
+//! Choosing where a recording's Python names come from, and therefore how perf must record stacks.
 
 use std::env;
 
-use protocol::settings::Mode;
+use cpython_layout::{Support, Version};
+use protocol::settings::{self, Backend, Mode};
 
+use super::Options;
 use super::interpreter::Interpreter;
-use crate::library::JIT_SWITCH;
+use crate::library::is_mode_automatic;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Plan {
-    /// Our image, with the tree of callers.
+    /// Deep mode: the names are in an image, and the callers are in the call tree.
     Deep,
-    /// Our image.
+    /// Mixed mode: the names are in an image, and perf unwinds the whole stack.
     Mixed,
-    /// Our image, with a copy of the evaluator for each hot function. It needs no call graph.
+    /// Flat mode: each hot function runs in a named evaluator copy, so no call graph is needed.
     Flat,
-    /// A jitdump, ours or the interpreter's.
+    /// The names are in a jitdump, written by the runtime or by the interpreter itself.
     JitDump,
-    /// A map, with frame pointers.
+    /// The names are in a perf map, and perf follows frame pointers.
     FramePointers,
-    /// A map, at whose first frame perf's unwinder stops.
+    /// The names are in a perf map, and without frame pointers perf stops at the first Python frame.
     InnermostOnly,
 }
 
 impl Plan {
-    /// For a command that we start. Where its interpreter is not known, it is taken to be one of ours.
+    /// The plan for a command that we start. An unknown interpreter is assumed to use the runtime.
     pub fn for_command(interpreter: Option<&Interpreter>, mode: Option<Mode>) -> Self {
-        let setting = |name| env::var(name).unwrap_or_default().trim().to_lowercase();
-        match (interpreter, mode) {
-            (Some(own), _) if own.version >= [3, 12] && own.frame_pointers => Self::FramePointers,
-            (Some(own), _) if own.version >= [3, 13] => Self::JitDump,
-            (Some(own), _) if own.version >= [3, 12] => Self::InnermostOnly,
-            (_, Some(Mode::Deep)) => Self::Deep,
-            (_, Some(Mode::Flat)) => Self::Flat,
-            _ if setting(JIT_SWITCH).parse().is_ok_and(|on: i32| on != 0) => Self::JitDump,
-            (_, Some(Mode::Mixed)) => Self::Mixed,
-            (_, None) => match &*setting("PERFTRAMP_MODE") {
-                "" | "auto" | "deep" => Self::Deep,
-                "flat" => Self::Flat,
-                _ => Self::Mixed,
-            },
+        let wants_jitdump = Backend::from_variables(|it| env::var_os(it)) == Some(Backend::JitDump);
+        match (interpreter.map(|it| (it.version().support(), it.frame_pointers)), mode) {
+            (Some((Support::Builtin { .. }, true)), _) => Self::FramePointers,
+            (Some((Support::Builtin { has_jitdump: true }, _)), _) => Self::JitDump,
+            (Some((Support::Builtin { .. }, _)), _) => Self::InnermostOnly,
+            (_, None | Some(Mode::Mixed)) if wants_jitdump => Self::JitDump,
+            (_, Some(mode)) => mode.into(),
+            _ if is_mode_automatic() => Self::Deep,
+            // The runtime will report a word that is not a mode.
+            _ => (env::var(settings::MODE).ok().and_then(|word| Mode::from_word(&word)))
+                .map_or(Self::Mixed, Self::from),
         }
     }
 
-    /// What an interpreter with its own support offers under this plan.
-    pub fn offer(self) -> &'static str {
+    pub fn mode(self) -> Option<Mode> {
+        Mode::ALL.into_iter().find(|&mode| self == mode.into())
+    }
+
+    /// The environment variables that enable Python function names in a command and its descendants.
+    pub fn variables(self, options: &Options) -> Vec<(&'static str, &'static str)> {
+        let backend = if self == Self::JitDump { Backend::JitDump } else { Backend::Map };
+        let mut variables = vec![(backend.variable(), "1")];
+        if backend == Backend::Map && env::var_os(settings::PERF_JIT_SUPPORT).is_some() {
+            variables.push((settings::PERF_JIT_SUPPORT, "0"));
+        }
+        let mode = (self.mode().filter(|&mode| mode != Mode::Mixed))
+            .or(options.mode.filter(|&mode| mode == Mode::Mixed));
+        variables.extend(mode.map(|mode| (settings::MODE, mode.word())));
+        variables.extend((self == Self::Deep && options.lines).then_some((settings::LINES, "1")));
+        variables
+    }
+
+    /// What the user gets under this plan from an interpreter's built-in perf support.
+    pub fn describe_builtin_support(self) -> &'static str {
         match self {
-            Self::FramePointers => "whole stacks by frame pointers, to the kernel's limit on depth",
-            Self::InnermostOnly => "without frame pointers, only the innermost Python function",
-            _ => "a jitdump, with stacks as far as perf's copy of 64 KB reaches",
+            Self::FramePointers => {
+                "frame pointers give whole stacks, up to the kernel's depth limit"
+            }
+            Self::InnermostOnly => {
+                "without frame pointers, perf sees only the innermost Python function"
+            }
+            _ => "a jitdump gives the frames in the innermost 64 KB of each stack",
         }
     }
 
-    pub fn remedy_for_cut_stacks(self) -> Option<&'static str> {
-        (self == Self::InnermostOnly).then_some(
-            "a perf map alone gives callers only with frame pointers, so use an interpreter built \
-             with -fno-omit-frame-pointer, or a version other than 3.12",
-        )
+    pub fn remedy_for_cut_stacks(self) -> Option<String> {
+        (self == Self::InnermostOnly).then(|| {
+            format!(
+                "a perf map alone gives callers only with frame pointers, so use an interpreter built \
+                 with -fno-omit-frame-pointer, or a version other than {:#}",
+                Version::first_with_builtin_map()
+            )
+        })
+    }
+}
+
+impl From<Mode> for Plan {
+    fn from(mode: Mode) -> Self {
+        match mode {
+            Mode::Deep => Self::Deep,
+            Mode::Mixed => Self::Mixed,
+            Mode::Flat => Self::Flat,
+        }
     }
 }

@@ -7,10 +7,10 @@ use anyhow::{Result, bail, ensure};
 
 use super::interpreter::Interpreter;
 use super::plan::Plan;
-use crate::leftovers::{self, Kind};
 use crate::perf::Perf;
 use crate::perf::recorder::{Recorder, Settings};
 use crate::process;
+use protocol::files::FileKind;
 
 pub fn check(pid: u32) -> Result<()> {
     ensure!(
@@ -41,13 +41,16 @@ pub fn names(pid: u32) -> Option<Plan> {
     family(pid).into_iter().find_map(|pid| {
         let names = process::mapped_names(pid).ok()?;
         let kinds: Vec<_> =
-            names.iter().filter_map(|name| Some(leftovers::parse(name)?.0)).collect();
-        let plans =
-            [(Kind::Tree, Plan::Deep), (Kind::Dump, Plan::JitDump), (Kind::Image, Plan::Mixed)];
+            names.iter().filter_map(|name| Some(FileKind::parse(name)?.0)).collect();
+        let plans = [
+            (FileKind::CallTree, Plan::Deep),
+            (FileKind::JitDump, Plan::JitDump),
+            (FileKind::Image, Plan::Mixed),
+        ];
         if let Some((_, plan)) = plans.into_iter().find(|(kind, _)| kinds.contains(kind)) {
             return Some(plan);
         }
-        fs::metadata(leftovers::map_path(pid)).ok()?;
+        fs::metadata(protocol::files::map_path(pid)).ok()?;
         // We do not run another user's program.
         let own = fs::read_link(process::path(pid, "exe")).ok();
         let own = own.filter(|_| process::owner(pid) == Some(process::user()));

@@ -1,4 +1,4 @@
-//! One recording from start to end: the program, perf beside it, and then the report.
+//! One recording from start to finish: running perf alongside the program, and then writing the report.
 
 use std::path::Path;
 use std::process::{Child, ExitCode};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::launch::Held;
+use super::paused_child::PausedChild;
 use super::recording_file::RecordingFile;
 use super::switched::Switched;
 use super::{Options, running};
@@ -18,13 +18,13 @@ use crate::perf::events::{self, is_clock};
 use crate::perf::missing_mappings::MissingMappings;
 use crate::perf::recorder::{Recorder, Settings, Unlockable};
 use crate::report::{self, Advice, Recording, Report};
-use crate::signals::Relay;
+use crate::signals::Forwarder;
 use crate::text::{command_line, tell};
 use crate::{exit, library, output, process, progress, signals};
 
-const POLL: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A command that fails within this time has most likely been mistyped.
-const AT_ONCE: Duration = Duration::from_secs(1);
+const IMMEDIATE_FAILURE: Duration = Duration::from_secs(1);
 
 pub struct Session<'a> {
     pub options: &'a Options,
@@ -38,55 +38,60 @@ pub struct Session<'a> {
 }
 
 impl Session<'_> {
-    /// The exit status is the program's, unless that succeeded and we did not.
-    pub fn launch(mut self, switches: &[(&str, &str)]) -> Result<ExitCode> {
+    /// Runs the command and records it. The exit status is the command's, unless the command succeeded and
+    /// the profile could not be written.
+    pub fn launch(mut self, variables: &[(&str, &str)]) -> Result<ExitCode> {
         let command = &self.options.command;
-        let held = Held::new(command, switches, library::preloading()?)?;
-        let recorder = Recorder::start(&self.perf, &self.settings, &[held.pid], &self.data.path);
-        let mut recorder = recorder.map_err(did_not_start)?;
-        let relay = Relay::start(held.pid);
+        let paused = PausedChild::spawn(command, variables, library::preload_variables()?)?;
+        let recorder = Recorder::start(&self.perf, &self.settings, &[paused.pid], &self.data.path);
+        let mut recorder = recorder.map_err(explain_start_failure)?;
+        let forwarder = Forwarder::start(paused.pid);
         signals::check()?;
-        self.data.program_files.add_processes([held.pid]);
-        let program = match held.release() {
+        self.data.program_files.add_processes([paused.pid]);
+        let program = match paused.resume() {
             Ok(program) => program,
             Err(error) => {
-                drop(relay);
+                drop(forwarder);
                 _ = recorder.stop();
                 return Ok(exit::cannot_run(&command[0], &error));
             }
         };
         let started = Instant::now();
-        // A signal is the program's to act on. The recording ends when the program does.
+        // Signals do not end the recording. The program decides what to do about them, and we wait for it.
         self.wait(&mut recorder, |_| !process::is_alive(program.id()));
-        let spared = self.earlier_result().filter(|_| self.has_failed_at_once(&program, started));
-        let spared = spared.map(Path::to_owned);
-        let result = self.stop_recording(recorder).and_then(|survey| match spared {
-            Some(earlier) => {
-                output::explain_not_replaced(&earlier);
+        let file_to_keep =
+            self.existing_file().filter(|_| self.has_failed_immediately(&program, started));
+        let file_to_keep = file_to_keep.map(Path::to_owned);
+        let result = self.stop_recording(recorder).and_then(|survey| match file_to_keep {
+            Some(existing) => {
+                output::explain_not_replaced(&existing);
                 Ok(())
             }
-            None => self.write_result(&survey, &command_line(command)),
+            None => self.write_report(&survey, &command_line(command)),
         });
         if let Err(error) = &result {
             tell(format_args!("error: {error:#}"));
         }
-        Ok(exit::after(relay.wait_for(program)?, result.is_ok()))
+        Ok(exit::after_command(forwarder.wait_for(program)?, result.is_ok()))
     }
 
-    /// A file that this run would replace.
-    fn earlier_result(&self) -> Option<&Path> {
+    /// An existing profile or recording that this run would replace.
+    fn existing_file(&self) -> Option<&Path> {
         let recording = self.options.keep_data.as_deref().filter(|it| output::has_content(it));
-        self.report.output.earlier_result().or(recording)
+        self.report.output.existing_file().or(recording)
     }
 
-    /// A program that the user has interrupted has not failed.
-    fn has_failed_at_once(&self, program: &Child, started: Instant) -> bool {
-        let limit = self.options.duration.map_or(AT_ONCE, |duration| duration.min(AT_ONCE));
+    /// A program that a signal from outside has ended does not count as having failed.
+    fn has_failed_immediately(&self, program: &Child, started: Instant) -> bool {
+        let limit = self
+            .options
+            .duration
+            .map_or(IMMEDIATE_FAILURE, |duration| duration.min(IMMEDIATE_FAILURE));
         // perf may notice the program's end a moment before its status is known.
-        while started.elapsed() < limit && signals::received().is_none() {
+        while started.elapsed() < limit && signals::count() == 0 {
             match exit::has_succeeded(program) {
                 Some(has_succeeded) => return !has_succeeded,
-                None => thread::sleep(POLL),
+                None => thread::sleep(POLL_INTERVAL),
             }
         }
         false
@@ -95,7 +100,7 @@ impl Session<'_> {
     pub fn attach(mut self, pid: u32) -> Result<ExitCode> {
         let title = running::title(pid);
         let recorder = running::start(&self.perf, &self.settings, pid, &self.data.path);
-        let mut recorder = recorder.map_err(did_not_start)?;
+        let mut recorder = recorder.map_err(explain_start_failure)?;
         let missing_mappings = MissingMappings::of(&running::family(pid));
         tell(format_args!("recording process {pid}; Ctrl-C ends the recording"));
         let bar = progress::bar("Recording", self.options.duration.map(|it| it.as_millis() as u64));
@@ -106,10 +111,10 @@ impl Session<'_> {
         drop(bar);
         let mut survey = self.stop_recording(recorder)?;
         let added = missing_mappings.add_to(&self.data.path, &survey);
-        if added.inspect_err(|_| self.data.rescue())? {
+        if added.inspect_err(|_| self.data.keep_after_error())? {
             survey = data::survey(&self.data.path)?;
         }
-        self.write_result(&survey, &title)?;
+        self.write_report(&survey, &title)?;
         self.switched.warn_of_unnamed(&survey);
         Ok(ExitCode::SUCCESS)
     }
@@ -117,7 +122,7 @@ impl Session<'_> {
     fn wait(&self, recorder: &mut Recorder, is_over: impl Fn(Duration) -> bool) {
         let (start, duration) = (Instant::now(), self.options.duration.unwrap_or(Duration::MAX));
         while start.elapsed() < duration && !is_over(start.elapsed()) && !recorder.has_ended() {
-            thread::sleep(POLL.min(duration.saturating_sub(start.elapsed())));
+            thread::sleep(POLL_INTERVAL.min(duration.saturating_sub(start.elapsed())));
         }
     }
 
@@ -128,7 +133,8 @@ impl Session<'_> {
         })?;
         self.switched.end();
         signals::forget();
-        let mut survey = data::survey(&self.data.path).inspect_err(|_| self.data.rescue())?;
+        let mut survey =
+            data::survey(&self.data.path).inspect_err(|_| self.data.keep_after_error())?;
         if self.options.pid.is_none() {
             if !survey.is_complete {
                 // If this fails, the program's files stay for `perftramp clean` to remove.
@@ -141,12 +147,12 @@ impl Session<'_> {
         Ok(survey)
     }
 
-    fn write_result(&mut self, survey: &Survey, title: &str) -> Result<()> {
-        let written = self.data.accept().and_then(|()| {
+    fn write_report(&mut self, survey: &Survey, title: &str) -> Result<()> {
+        let written = self.data.save_if_requested().and_then(|()| {
             let (path, advice) = (&self.data.path, &self.advice);
             self.report.write(&self.perf, &Recording { path, survey, title, event: None, advice })
         });
-        written.inspect_err(|_| self.data.rescue())?;
+        written.inspect_err(|_| self.data.keep_after_error())?;
         self.warn_if_a_clock_was_substituted();
         if self.access == Access::UserOnly {
             tell(
@@ -169,14 +175,14 @@ impl Session<'_> {
         if let Some(clock) = recorded.iter().find(|event| is_clock(&event.name)) {
             tell(format_args!(
                 "warning: this machine cannot sample {asked_for}, so perf sampled {} instead, which \
-                 measures CPU time; `perf list hw` shows the counters that it has",
+                 measures CPU time; `perf list hw` lists the hardware counters that it has",
                 clock.name
             ));
         }
     }
 }
 
-fn did_not_start(error: anyhow::Error) -> anyhow::Error {
+fn explain_start_failure(error: anyhow::Error) -> anyhow::Error {
     if error.is::<Unlockable>() {
         return error;
     }

@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::plan::Plan;
-use super::{Options, launch, running};
-use crate::library::JIT_SWITCH;
+use super::{Options, running};
 use crate::perf::data::Survey;
 use crate::process::{
     self, Claim, Connection, DEFAULT_LIMIT, Descendants, Names, NoPython, NotReady,
 };
+use crate::signals;
 use crate::text::tell;
-use crate::{leftovers, signals};
+use protocol::settings::PERF_JIT_SUPPORT;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A process that holds no running interpreter is looked at less often as it ages, down to this.
@@ -62,10 +62,10 @@ impl Switched {
     /// Also returns the plan that suits the names, if there are any.
     pub fn on(root: u32, options: &Options) -> (Self, Option<Plan>) {
         let wanted = Plan::for_command(None, options.mode);
-        let mut variables: Vec<_> = (launch::switches(wanted, options).into_iter())
+        let mut variables: Vec<_> = (wanted.variables(options).into_iter())
             .map(|(name, value)| (name.to_owned(), OsString::from(value)))
             .collect();
-        variables.push((JIT_SWITCH.into(), "0".into()));
+        variables.push((PERF_JIT_SUPPORT.into(), "0".into()));
         variables.extend(process::settings());
         let mut family = Family {
             descendants: Descendants::of(root),
@@ -109,7 +109,7 @@ impl Switched {
 
     /// Lists the interpreters in the recording that never had names.
     pub fn warn_of_unnamed(&self, survey: &Survey) {
-        let has_map = |pid: &&u32| leftovers::map_path(**pid).exists();
+        let has_map = |pid: &&u32| protocol::files::map_path(**pid).exists();
         let mut by_cause = BTreeMap::<&str, Vec<String>>::new();
         for pid in survey.interpreters.difference(&survey.with_names).filter(|pid| !has_map(pid)) {
             let cause = match self.failures.get(pid) {

@@ -1,5 +1,6 @@
-//! `perftramp report`, and the second half of `record`: from a recording to a result.
+//! Turning a perf recording into a profile in the chosen format. Both `report` and `record` end here.
 
+mod advice;
 mod prepare;
 mod read_samples;
 mod warnings;
@@ -10,8 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::ValueHint;
 
+pub use self::advice::{Advice, Tool};
 use self::prepare::Prepared;
-pub use self::warnings::Advice;
 use crate::formats::Format;
 use crate::output::Output;
 use crate::perf::Perf;
@@ -27,24 +28,25 @@ pub struct OutputOptions {
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     output: Option<PathBuf>,
-    /// The format [default: by the ending of FILE]
+    /// The output format [default: chosen by the extension of FILE]
     #[arg(short, long)]
     format: Option<Format>,
-    /// Keep the interpreter's call plumbing, and whole paths
+    /// Also show the interpreter's own C functions between Python calls, and show full paths
     #[arg(long, conflicts_with = "python_only")]
     all_frames: bool,
-    /// Keep Python frames alone
+    /// Show only Python frames
     #[arg(long)]
     python_only: bool,
 }
 
-/// What is to be written, and where. It is known to be possible.
+/// What to write, and where. [`Report::new`] has checked that the output is writable.
 pub struct Report {
     pub output: Output,
     format: Format,
     view: View,
 }
 
+/// A perf.data file to read, and what is known about it.
 pub struct Recording<'a> {
     pub path: &'a Path,
     pub survey: &'a Survey,
@@ -70,12 +72,12 @@ impl Report {
             !(format == Format::Pprof
                 && matches!(output, Output::Stdout)
                 && io::stdout().is_terminal()),
-            "pprof's format is binary; name a file with -o"
+            "pprof's format is binary and cannot be shown on a terminal; name a file with -o"
         );
         let view = match (arguments.all_frames, arguments.python_only) {
             (true, _) => View::All,
             (_, true) => View::Python,
-            _ => View::Folded,
+            _ => View::WithoutCallHelpers,
         };
         Ok(Self { output, format, view })
     }
@@ -84,14 +86,14 @@ impl Report {
         // perf takes the name `-` for its standard input.
         let path = std::path::absolute(recording.path)?;
         let events = events::list(perf, &path)?;
-        let event = choose(&events, recording.event)?;
+        let event = choose_event(&events, recording.event)?;
         let prepared = Prepared::new(perf, &path, recording.survey, event)?;
 
         let mut builder = Builder::new(self.view, event, self.format.has_timeline());
         let is_wanted = |other: &Event| other.is_called(&event.name);
         let mut parser = Parser::new(&events, is_wanted);
         read_samples::read_samples(perf, &prepared.path, recording, &mut parser, &mut builder)?;
-        let (reach, dropped) = (builder.reach(), builder.dropped);
+        let (quality, dropped) = (builder.stack_quality(), builder.dropped);
         let profile = builder.finish(recording.title, event);
         let samples = profile.total().samples;
 
@@ -99,13 +101,13 @@ impl Report {
         let others = others.map(|it| quoted(&it.name)).collect::<Vec<_>>().join(", ");
         if recording.event.is_none() && !others.is_empty() {
             tell(format_args!(
-                "this shows {}; `report --event` chooses from: {others}",
+                "showing the event {}; `perftramp report --event` can show the others: {others}",
                 event.name
             ));
         }
         if dropped > 0 {
             tell(format_args!(
-                "{dropped} samples of perftramp's own work are left out; --all-frames keeps them"
+                "{dropped} samples of perftramp's own work are left out; use --all-frames to keep them"
             ));
         }
         ensure!(samples > 0, no_samples(&event.name));
@@ -114,25 +116,26 @@ impl Report {
         if let Output::File { given, .. } = &self.output {
             tell(format_args!("wrote {}: {}", quoted(given), profile.summary()));
         }
-        // The kernel also counts as lost the ticks that it has added to the weight of a later sample.
-        let made_up = profile
-            .tick
+        // The kernel also counts as lost the missed intervals that it has added to the weight of a later sample.
+        let recovered = profile
+            .interval
             .map_or(0, |_| profile.count(profile.total().weight).saturating_sub(samples));
-        let lost = parser.lost.max(recording.survey.lost.saturating_sub(made_up));
-        for warning in warnings::list(recording, event, &reach, samples, lost) {
+        let lost = parser.lost.max(recording.survey.lost.saturating_sub(recovered));
+        for warning in warnings::list(perf, recording, event, &quality, samples, lost) {
             tell(format_args!("warning: {warning}"));
         }
         Ok(())
     }
 }
 
+/// The error message for a recording that has no samples of `event`.
 pub fn no_samples(event: &str) -> String {
     let cause =
-        if events::is_clock(event) { "used next to no CPU time" } else { "did not cause it" };
-    format!("there are no samples of {event}: the program {cause}; record it while it is at work")
+        if events::is_clock(event) { "used almost no CPU time" } else { "never caused that event" };
+    format!("there are no samples of {event}: the program {cause}; record it while it is busy")
 }
 
-fn choose<'a>(events: &'a [Event], name: Option<&str>) -> Result<&'a Event> {
+fn choose_event<'a>(events: &'a [Event], name: Option<&str>) -> Result<&'a Event> {
     let real = || events.iter().filter(|event| !event.is_dummy());
     real().find(|event| name.is_none_or(|name| event.is_called(name))).with_context(|| {
         let names = real().map(|event| quoted(&event.name)).collect::<Vec<_>>().join(", ");

@@ -7,16 +7,18 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::Recording;
 use crate::perf::data::damaged;
 use crate::perf::script::{Parser, Sink};
 use crate::perf::{Log, PIPE_SIZE, Perf, enlarge_pipe};
-use crate::text::last_words;
+use crate::text::last_lines;
 use crate::{progress, signals};
 
-/// perf's own limit is 127 frames.
-const MAX_STACK: &str = "--max-stack=16384";
+/// By default, perf prints only 127 frames of a stack.
+const MAX_STACK_OPTION: &str = "--max-stack=16384";
 
 pub fn read_samples(
     perf: &Perf,
@@ -30,7 +32,14 @@ pub fn read_samples(
     if let Some(folder) = perf.configured_build_id_cache() {
         command.args(["--buildid-dir", &folder]);
     }
-    command.args(["script", "--force", "--no-inline", "--ns", "--show-lost-events", MAX_STACK]);
+    command.args([
+        "script",
+        "--force",
+        "--no-inline",
+        "--ns",
+        "--show-lost-events",
+        MAX_STACK_OPTION,
+    ]);
     command.args(["-F", &parser.fields(), "-i"]).arg(path);
     let mut child = command.stdout(Stdio::piped()).stderr(log.writer()?).spawn()?;
     let mut pipe = child.stdout.take().context("perf script has no output")?;
@@ -38,29 +47,28 @@ pub fn read_samples(
     let survey = recording.survey;
     let bar = progress::bar("Reading samples", survey.is_complete.then_some(survey.samples));
     let result = stream(&mut pipe, |text| {
-        let taken = parser.feed(text, sink);
+        let consumed = parser.feed(text, sink);
         bar.set_position(parser.samples);
-        taken
+        consumed
     });
     if result.is_err() {
-        // SAFETY: the process is our child, not yet collected. With this signal it removes its own
-        // temporary files.
-        unsafe { libc::kill(child.id() as i32, libc::SIGINT) };
+        // On SIGINT, unlike SIGKILL, perf removes its temporary files.
+        _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGINT);
         _ = io::copy(&mut pipe, &mut io::sink());
     }
     let status = child.wait()?;
     result?;
 
-    let words = last_words(&log.text());
+    let message = last_lines(&log.text());
     ensure!(
         status.success(),
-        damaged(recording.path, format_args!("perf script failed on it ({status}): {words}"))
+        damaged(recording.path, format_args!("perf script failed on it ({status}): {message}"))
     );
     Ok(())
 }
 
-/// Gives `take` all that has been read and not yet taken, until the pipe ends.
-fn stream(pipe: &mut ChildStdout, mut take: impl FnMut(&[u8]) -> usize) -> Result<()> {
+/// Reads the pipe to its end. `consume` gets the unconsumed input, and returns how many bytes it has used.
+fn stream(pipe: &mut ChildStdout, mut consume: impl FnMut(&[u8]) -> usize) -> Result<()> {
     let is_large = enlarge_pipe(pipe);
     let (mut buffer, mut filled) = (vec![0; PIPE_SIZE / 4], 0);
     loop {
@@ -75,9 +83,9 @@ fn stream(pipe: &mut ChildStdout, mut take: impl FnMut(&[u8]) -> usize) -> Resul
         };
         filled += count;
         let is_drained = filled < buffer.len();
-        let taken = take(&buffer[..filled]);
-        buffer.copy_within(taken..filled, 0);
-        filled -= taken;
+        let consumed = consume(&buffer[..filled]);
+        buffer.copy_within(consumed..filled, 0);
+        filled -= consumed;
         // perf writes a page at a time, and waking for each would cost more than the parsing.
         if is_large && is_drained {
             thread::sleep(Duration::from_millis(2));

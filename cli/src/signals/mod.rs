@@ -1,88 +1,73 @@
-//! The signals that ask this command to end, such as Ctrl-C. The handler only notes them, so that the
-//! work in hand can end in good order. While a profiled program runs, a [`Relay`] passes them on.
+//! Handling the signals that would otherwise terminate this command, such as Ctrl-C.
+//!
+//! A handler only records the signal. Long-running work polls for it and stops cleanly, so that a recording
+//! is not lost. While a profiled program runs, a [`Forwarder`] sends the signals on to that program.
 
-mod relay;
-mod witness;
+mod forward;
+mod group_monitor;
+#[allow(unsafe_code)]
+mod handlers;
 
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use libc::c_int;
+use nix::sys::signal::{SigSet, Signal};
 
-pub use self::relay::Relay;
+pub use self::forward::Forwarder;
+use self::handlers::{Handler, INTERRUPTED_BY, RECEIVED_COUNT};
 
-const REQUESTS_TO_END: [Signal; 4] =
-    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
+/// The signals with which a user asks a command to stop. They interrupt this command's own work even
+/// while they are being forwarded. The others, such as SIGALRM, are then meant for the program alone.
+const STOP_REQUESTS: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 
-/// The last request to end, or 0.
-static RECEIVED: AtomicI32 = AtomicI32::new(0);
-/// How many requests to end have come.
-static COUNT: AtomicU32 = AtomicU32::new(0);
-/// The signals that the relay has not dealt with yet, each as its [`bit`].
-static UNRELAYED: AtomicU64 = AtomicU64::new(0);
+/// Every signal that can be caught and whose default action terminates a process. These are plain numbers,
+/// because nix's `Signal` has no real-time signals.
+fn terminating_signals() -> impl Iterator<Item = c_int> {
+    use Signal::*;
+    let excluded =
+        [SIGKILL, SIGSTOP, SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH];
+    let standard = Signal::iterator().filter(move |signal| !excluded.contains(signal));
+    standard.map(|signal| signal as c_int).chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+}
 
-/// The signal's place in a set of signals, as in `/proc/PID/status`.
-fn bit(signal: libc::c_int) -> u64 {
+/// The signal's bit in a signal mask, as `/proc/PID/status` shows them.
+fn mask_of(signal: c_int) -> u64 {
     1 << (signal - 1)
 }
 
-extern "C" fn note_request_to_end(signal: libc::c_int) {
-    RECEIVED.store(signal, SeqCst);
-    COUNT.fetch_add(1, SeqCst);
-    note_for_relay(signal);
-}
-
-extern "C" fn note_for_relay(signal: libc::c_int) {
-    UNRELAYED.fetch_or(bit(signal), SeqCst);
-}
-
-/// `handler` must be one of the two above.
-fn install(signal: Signal, handler: extern "C" fn(libc::c_int), flags: SaFlags) {
-    let action = SigAction::new(SigHandler::Handler(handler), flags, SigSet::empty());
-    // SAFETY: both handlers in this file only change atomic variables.
-    _ = unsafe { sigaction(signal, &action) };
-}
-
-/// The signal's handler, `SIG_IGN` or `SIG_DFL`. nix can read this only by changing it.
-fn disposition(signal: Signal) -> libc::sighandler_t {
-    // SAFETY: all zeros is a valid sigaction, and without a new action the call only fills it in.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as libc::c_int, std::ptr::null(), &mut action);
-        action.sa_sigaction
-    }
-}
-
-/// A signal that is ignored, as under `nohup`, stays ignored, and the program inherits that.
+/// From now on, a signal interrupts this command instead of terminating it. A signal that is ignored, as
+/// under `nohup`, stays ignored, and the profiled program inherits that.
 pub fn catch() {
-    for signal in REQUESTS_TO_END {
-        if disposition(signal) != libc::SIG_IGN {
-            install(signal, note_request_to_end, SaFlags::empty());
-        }
+    for signal in terminating_signals().filter(|&signal| !handlers::is_ignored(signal)) {
+        handlers::install(signal, Handler::Interrupt);
     }
 }
 
-/// For work that goes on until it is interrupted. A shell script starts its background commands with
-/// SIGINT ignored, and then uses `kill -INT` to stop them, as it would `perf record`.
+/// Use this for work that runs until it is interrupted. A shell script starts its background commands with
+/// SIGINT ignored, and then uses `kill -INT` to stop them, as it would stop `perf record`.
 pub fn catch_interrupt_even_if_ignored() {
-    install(Signal::SIGINT, note_request_to_end, SaFlags::empty());
+    handlers::install(libc::SIGINT, Handler::Interrupt);
     _ = SigSet::from(Signal::SIGINT).thread_unblock();
 }
 
-pub fn received() -> Option<i32> {
-    Some(RECEIVED.load(SeqCst)).filter(|&signal| signal != 0)
+/// The latest signal that has interrupted this command.
+pub fn received() -> Option<c_int> {
+    Some(INTERRUPTED_BY.load(SeqCst)).filter(|&signal| signal != 0)
 }
 
+/// How many terminating signals have arrived so far, including those that were only forwarded.
 pub fn count() -> u32 {
-    COUNT.load(SeqCst)
+    RECEIVED_COUNT.load(SeqCst)
 }
 
-/// The signals so far have had their effect.
+/// Marks the interruption as dealt with, so that the next piece of work is not interrupted too.
 pub fn forget() {
-    RECEIVED.store(0, SeqCst);
+    INTERRUPTED_BY.store(0, SeqCst);
 }
 
+/// Fails if a signal has interrupted this command.
 pub fn check() -> Result<()> {
-    ensure!(received().is_none(), "interrupted");
+    ensure!(received().is_none(), "interrupted by a signal");
     Ok(())
 }

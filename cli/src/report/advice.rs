@@ -1,0 +1,181 @@
+//! The remedies that warnings suggest, in the words of the tool that made the recording.
+//!
+//! A remedy must work when it is typed. Under plain perf, the runtime's automatic mode follows the options
+//! of `perf record`, so advice that changes those options also names the mode.
+
+use cpython_layout::{Version, supported_versions};
+use protocol::names::Marker;
+use protocol::settings::{MODE, Mode, PERF_JIT_SUPPORT, PERF_SUPPORT};
+
+use crate::kernel;
+use crate::perf::data::Survey;
+use crate::perf::events::{Event, is_clock};
+use crate::perf::{DEFAULT_COPY, LARGEST_COPY, Perf};
+
+/// The command that the user ran to make the recording.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tool {
+    Perf,
+    Perftramp,
+}
+
+/// What is known about how the recording was made.
+pub struct Advice {
+    pub tool: Tool,
+    pub for_missing_names: String,
+    /// The remedy for stacks that are cut short, if their cause is known already.
+    pub known_cause_of_cut_stacks: Option<String>,
+    pub requested_mode: Option<Mode>,
+    /// False if the names are known to come from the interpreter's built-in perf support.
+    pub has_modes: bool,
+}
+
+impl Advice {
+    pub fn for_perf() -> Self {
+        Self {
+            tool: Tool::Perf,
+            for_missing_names: format!(
+                "record with {PERF_SUPPORT}=1 and --call-graph dwarf, or use `perftramp record`; \
+                 `perftramp doctor` checks the set-up"
+            ),
+            known_cause_of_cut_stacks: None,
+            requested_mode: None,
+            has_modes: true,
+        }
+    }
+
+    pub(super) fn for_lost_samples(&self, event: &Event) -> String {
+        // Each is twice the most that `perftramp record` chooses for such an event.
+        let size = if is_clock(&event.name) { "16M" } else { "64M" };
+        let prefix = if self.tool == Tool::Perf { "" } else { "--perf-arg=" };
+        format!(
+            "lower the rate with -F, or enlarge perf's buffer with {prefix}--mmap-pages={size} if \
+             `ulimit -l` allows that much"
+        )
+    }
+
+    pub(super) fn for_no_stacks(&self, perf: &Perf, survey: &Survey) -> String {
+        let deep = self.deep_mode_with_copy(perf, survey, DEFAULT_COPY);
+        let flat = self.mode_option(Mode::Flat, survey);
+        format!("record with {deep}, or, if the mode was not flat already, with {flat}")
+    }
+
+    pub(super) fn for_cut_stacks(
+        &self,
+        perf: &Perf,
+        survey: &Survey,
+        event: &Event,
+        is_deep: bool,
+    ) -> String {
+        let deep_mode_with_copy = |bytes| self.deep_mode_with_copy(perf, survey, bytes);
+        let largest_copy = || self.copy_option(perf, LARGEST_COPY);
+        let newer_versions = format!(
+            "Python {:#} and later have no modes, and need frame pointers or, from {:#} on, \
+             {PERF_JIT_SUPPORT}=1",
+            Version::first_with_builtin_map(),
+            Version::first_with_builtin_jitdump()
+        );
+        match (&self.known_cause_of_cut_stacks, event.stack_copy) {
+            (Some(remedy), _) => remedy.to_owned(),
+            (_, None) if !self.has_modes => {
+                "build native libraries with -fno-omit-frame-pointer, or for deep stacks raise the \
+                 sysctl kernel.perf_event_max_stack"
+                    .into()
+            }
+            (_, Some(LARGEST_COPY..)) if !self.has_modes => {
+                "they are larger than perf can copy; use an interpreter built with \
+                 -fno-omit-frame-pointer"
+                    .into()
+            }
+            (_, Some(_)) if !self.has_modes => format!("record with {}", largest_copy()),
+            (_, Some(_)) if self.requested_mode == Some(Mode::Deep) && !is_deep => format!(
+                "deep mode was not enabled: it needs an image, and {} ({newer_versions})",
+                supported_versions()
+            ),
+            (_, None) => format!(
+                "-g needs frame pointers in all code, and stops at the depth in the sysctl \
+                 kernel.perf_event_max_stack; record with {}",
+                deep_mode_with_copy(DEFAULT_COPY)
+            ),
+            (_, Some(LARGEST_COPY..)) if is_deep => {
+                "native code has no unwind tables, or has larger frames than perf can copy; for \
+                 numpy's linear algebra, set OPENBLAS_NUM_THREADS=1"
+                    .into()
+            }
+            (_, Some(bytes)) if is_deep => format!(
+                "native code uses more stack than perf copied; record with {}",
+                deep_mode_with_copy(LARGEST_COPY.min(bytes * 4))
+            ),
+            (_, Some(bytes)) => {
+                let deep = match self.tool {
+                    Tool::Perf => deep_mode_with_copy(bytes.max(DEFAULT_COPY)),
+                    // It chooses a suitable size itself.
+                    Tool::Perftramp => self.mode_option(Mode::Deep, survey),
+                };
+                let other = (bytes < LARGEST_COPY).then(|| format!(", or with {}", largest_copy()));
+                format!("record with {deep}{} ({newer_versions})", other.unwrap_or_default())
+            }
+        }
+    }
+
+    /// What to type for deep mode, with perf copying `bytes` of the stack for each sample.
+    fn deep_mode_with_copy(&self, perf: &Perf, survey: &Survey, bytes: u64) -> String {
+        let copy = self.copy_option(perf, bytes);
+        match self.requested_mode {
+            Some(Mode::Deep) => copy,
+            _ => format!("{} and {copy}", self.mode_option(Mode::Deep, survey)),
+        }
+    }
+
+    /// What to type for deep or flat mode. Neither works with a jitdump.
+    fn mode_option(&self, mode: Mode, survey: &Survey) -> String {
+        let variables = format!("{PERF_SUPPORT}=1 {MODE}={}", mode.word());
+        match self.tool {
+            Tool::Perf if survey.dumps.is_empty() => variables,
+            Tool::Perf => format!("{PERF_JIT_SUPPORT}=0 {variables}"),
+            Tool::Perftramp => format!("--mode {}", mode.word()),
+        }
+    }
+
+    /// What to type to make perf copy `bytes` of the stack, in a form that the kernel allows this user.
+    fn copy_option(&self, perf: &Perf, bytes: u64) -> String {
+        match self.tool {
+            Tool::Perf => match kernel::access().ok().and_then(|access| perf.flag_for(access)) {
+                Some(flag) => format!("--call-graph dwarf,{bytes} {flag}"),
+                None => format!("--call-graph dwarf,{bytes}"),
+            },
+            Tool::Perftramp => format!("--perf-arg=--call-graph=dwarf,{bytes}"),
+        }
+    }
+}
+
+/// Why the runtime put `marker` in a stack, and how to avoid it.
+pub fn for_marker(marker: Marker) -> &'static str {
+    match marker {
+        Marker::MoreCallers => "the call tree was full; record with a higher PERFTRAMP_MAX_NODES",
+        Marker::TooManyNames => {
+            "the limit on named functions was reached; record with a higher PERFTRAMP_MAX_NAMES"
+        }
+        Marker::UnknownCallers => {
+            "perftramp could not find the code that threw an exception into a generator; enable Python \
+             function names when the program starts, and leave it two free file descriptors"
+        }
+        Marker::PastExtraStack => {
+            "those calls were too deep for all the stack that perftramp may use; recurse less, or if the \
+             stack is small, raise threading.stack_size() or ulimit -s"
+        }
+        Marker::NoExtraStack => {
+            "those calls were past the first eighth of their thread's stack, and a library such as \
+             greenlet or a JVM cannot run on an extra stack (perftramp.status() names the library); \
+             raise threading.stack_size() or ulimit -s"
+        }
+        Marker::NoMemoryForStack => {
+            "those calls were past the first eighth of their thread's stack, and there was no memory for \
+             an extra stack; raise the memory limit (ulimit -v)"
+        }
+        Marker::ForeignStack => {
+            "native code ran those calls on a stack that is not their thread's own, where perftramp \
+             cannot tell how much space is left"
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Safe wrappers for the system calls that neither the standard library nor nix offers safely.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use libc::c_int;
+use nix::errno::Errno;
+use nix::sys::signal::SigSet;
+
+/// Sends `signal` to a process or, if `target` is negative, to a group. nix cannot send real-time signals.
+pub fn kill(target: libc::pid_t, signal: c_int) {
+    // SAFETY: the call takes no pointers, and the kernel checks both numbers.
+    unsafe { libc::kill(target, signal) };
+}
+
+pub fn block_all_signals_in_child(command: &mut Command) -> &mut Command {
+    let all = SigSet::all();
+    // SAFETY: this closure calls only pthread_sigmask, which POSIX allows between fork and exec.
+    unsafe { command.pre_exec(move || Ok(all.thread_block()?)) }
+}
+
+/// Fails if `file` cannot be mapped as code, as on a file system that is mounted `noexec`.
+pub fn try_mapping_as_code(file: &File) -> io::Result<()> {
+    // SAFETY: a mapping is unsafe only to read while its file changes, and this function never reads it.
+    unsafe { memmap2::MmapOptions::new().map_exec(file) }.map(drop)
+}
+
+/// Whether any other open file or mapping refers to `file`. The kernel then refuses a write lease.
+pub fn is_open_elsewhere(file: File) -> bool {
+    const F_SETSIG: c_int = 10;
+    // While we hold the lease, whoever opens the file makes the kernel signal us. SIGURG is ignored by
+    // default, unlike the usual SIGIO. The lease ends when this function closes the file.
+    // SAFETY: `file` keeps the descriptor open, and neither command takes a pointer.
+    let result = unsafe {
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG);
+        libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK)
+    };
+    Errno::result(result) == Err(Errno::EWOULDBLOCK)
+}
+
+/// Opens the `cpu-clock` perf event for this process, without starting it.
+pub fn open_cpu_clock_event(includes_kernel: bool) -> io::Result<OwnedFd> {
+    /// The first published form of `struct perf_event_attr`, which every kernel accepts.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Attributes {
+        kind: u32,
+        size: u32,
+        config_to_read_format: [u64; 4],
+        flags: u64,
+        wakeup_to_config1: [u64; 2],
+    }
+    const PERF_TYPE_SOFTWARE: u32 = 1;
+    const DISABLED: u64 = 1;
+    const EXCLUDE_KERNEL: u64 = 1 << 5;
+
+    let attributes = Attributes {
+        kind: PERF_TYPE_SOFTWARE,
+        size: size_of::<Attributes>() as u32,
+        flags: DISABLED | if includes_kernel { 0 } else { EXCLUDE_KERNEL },
+        ..Attributes::default()
+    };
+    // SAFETY: the attributes are a local that outlives the call, and they state their true size. The kernel
+    // returns a new descriptor, which nothing else owns.
+    unsafe {
+        let result = libc::syscall(libc::SYS_perf_event_open, &attributes, 0, -1, -1, 0_u64);
+        Ok(OwnedFd::from_raw_fd(Errno::result(result)? as c_int))
+    }
+}
