@@ -26,7 +26,6 @@ mod leftovers;
 mod library;
 mod output;
 mod perf;
-#[allow(unsafe_code)]
 mod process;
 mod profile;
 mod progress;

@@ -1,8 +1,9 @@
-"""Keeps a process in one state that an attach may find it in: attach_states.py STATE.
+"""Keeps a process in a state that attach may find it in: attach_states.py STATE LIBRARY THREADS.
 
 Each state is a function that does one round of work and asserts its result. The program prints a
 line when it is ready, and repeats the function until the file "stop" exists. Then it prints the
-number of rounds.
+number of rounds. LIBRARY is native_loops.c, compiled. THREADS is "alone", "threaded" for one more
+thread that is idle, or "working" for one that computes and one that writes.
 """
 
 import ctypes
@@ -20,6 +21,7 @@ import time
 import weakref
 
 LIBC = ctypes.CDLL(None, use_errno=True)
+NATIVE = ctypes.CDLL(sys.argv[2])
 #: Several times what a pipe or a socket holds.
 PAYLOAD = bytes(range(251)) * 4000
 #: Long enough for a thread to count as asleep.
@@ -81,7 +83,7 @@ def in_a_signal_handler():
 
 def in_a_native_signal_handler():
     """The handler sleeps, and has mostly interrupted malloc."""
-    assert ctypes.CDLL(sys.argv[2]).allocate_under_signals() == 1
+    assert NATIVE.allocate_under_signals() == 1
 
 
 def woken_by_signals():
@@ -99,8 +101,19 @@ def woken_by_signals():
     raise AssertionError("the signal did not end the sleep")
 
 
+def pausing():
+    """`signal.pause()` returns only after a signal."""
+    handled = []
+    signal.signal(signal.SIGALRM, lambda *_: handled.append(True))
+    signal.setitimer(signal.ITIMER_REAL, 1, 1)
+    signal.pause()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert handled, "the pause ended without a signal"
+
+
 def collecting_garbage():
-    """Finalisers and callbacks run during collections, and only when the program causes one."""
+    """Finalisers and callbacks run during collections, and only when the program causes one. For
+    half of the time, there is garbage and allocating any container would start a collection."""
 
     class Node:
         def __del__(self):
@@ -113,8 +126,12 @@ def collecting_garbage():
     for node in nodes:
         node.itself = node
     del node, nodes
-    is_collecting = True
+    gc.set_threshold(1)
     gc.enable()
+    countdown = 200000
+    while countdown:
+        countdown -= 1
+    is_collecting = True
     gc.collect()
     assert finalised == [(True, 1999000)] * 100 and not any(it() for it in references)
 
@@ -154,6 +171,38 @@ def writing():
     assert os.writev(to_drain, [PAYLOAD[:70000], b"", PAYLOAD[70000:]]) == len(PAYLOAD)
     assert drained_socket.send(PAYLOAD) == len(PAYLOAD)
     assert drained_socket.sendmsg([PAYLOAD[:9], PAYLOAD[9:]]) == len(PAYLOAD)
+
+
+def writing_in_deep_calls(depth=3000):
+    """With names enabled, this is on the extra stack."""
+    if depth:
+        return writing_in_deep_calls(depth - 1)
+    for _ in range(20):
+        assert os.write(to_drain, PAYLOAD) == len(PAYLOAD)
+
+
+def writing_on_a_coroutine_stack():
+    assert NATIVE.write_on_small_stack(to_drain, PAYLOAD, len(PAYLOAD)) == len(PAYLOAD)
+    sum(range(20000))
+
+
+def writing_with_pwritev2():
+    assert NATIVE.write_with_pwritev2(to_drain, PAYLOAD, len(PAYLOAD)) == len(PAYLOAD)
+
+
+def writing_with_sendmmsg():
+    sent = NATIVE.write_with_sendmmsg(drained_socket.fileno(), PAYLOAD, len(PAYLOAD))
+    assert sent == len(PAYLOAD)
+
+
+def writing_with_splice():
+    assert NATIVE.write_with_splice(drained_socket.fileno(), PAYLOAD, len(PAYLOAD)) == len(PAYLOAD)
+
+
+def reading_random_bytes():
+    with open("/dev/urandom", "rb") as device:
+        buffer = ctypes.create_string_buffer(1 << 22)
+        assert NATIVE.read_with_readv(device.fileno(), buffer, len(buffer)) == len(buffer)
 
 
 def receiving_all():
@@ -214,6 +263,29 @@ def drain(peer):
             pass
 
 
+def drained_pipe():
+    from_writer, to_reader = os.pipe()
+    with_peer(lambda _: os.close(to_reader) or drain(from_writer))
+    os.close(from_writer)
+    return to_reader
+
+
+def compute_forever():
+    """Like `write_forever`, it allocates no container, so it starts no collection."""
+    number = 0
+    while True:
+        number = (number + 1) % 1000
+
+
+def write_forever(descriptor):
+    # A signal that this thread took would cut its write short, with or without an attach.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM, signal.SIGUSR1, signal.SIGCHLD])
+    has_started.set()
+    while os.write(descriptor, PAYLOAD) == len(PAYLOAD):
+        pass
+    raise AssertionError("a write of the other thread was cut short")
+
+
 def fill(peer):
     while True:
         peer.sendall(PAYLOAD)
@@ -233,11 +305,9 @@ def signal_slowly(peer):
 
 state, audited = globals()[sys.argv[1]], []
 importlib.import_module("colorsys")
-if state is writing:
-    from_writer, to_drain = os.pipe()
-    with_peer(lambda _: os.close(to_drain) or drain(from_writer))
-    os.close(from_writer)
-    drained_socket = with_peer(drain)
+if state.__name__.startswith("writing"):
+    sys.setrecursionlimit(4000)
+    to_drain, drained_socket = drained_pipe(), with_peer(drain)
 elif state is receiving_all:
     filled_socket, zeros = with_peer(fill), os.open("/dev/zero", os.O_RDONLY)
 elif state is blocking:
@@ -248,6 +318,12 @@ elif state is being_traced and hasattr(sys, "addaudithook"):
     sys.addaudithook(lambda event, _: event in OWN_EVENTS or audited.append(event))
 if "threaded" in sys.argv:
     threading.Thread(target=threading.Event().wait, daemon=True).start()
+elif "working" in sys.argv:
+    sys.setswitchinterval(0.0005)
+    has_started = threading.Event()
+    threading.Thread(target=write_forever, args=[drained_pipe()], daemon=True).start()
+    has_started.wait()
+    threading.Thread(target=compute_forever, daemon=True).start()
 
 print("ready", flush=True)
 del audited[:]

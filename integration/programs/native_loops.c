@@ -1,8 +1,11 @@
 /* Loops that hold the GIL, until the first byte of the file `stop` is set. Each returns 1 if all is well. */
 #include <Python.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/rseq.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
 #include <ucontext.h>
 
 static volatile char *flag(int stop) { return mmap(NULL, 1, PROT_READ, MAP_SHARED, stop, 0); }
@@ -26,17 +29,66 @@ static void await_flag(void) {
     }
 }
 
-/* Waits on a small stack, as a goroutine does, with other data right below it. */
-int on_small_stack(int stop) {
-    static char memory[1 << 16], untouched[sizeof memory - 512];
+/* Calls `function` on a small stack, as a goroutine has. Returns whether the data right below is intact. */
+static int call_on_stack(void (*function)(void), size_t size) {
+    static char memory[1 << 16], zeros[sizeof memory];
     static ucontext_t caller, coroutine;
     getcontext(&coroutine);
-    coroutine.uc_stack = (stack_t){.ss_sp = memory + sizeof untouched, .ss_size = 512};
+    coroutine.uc_stack = (stack_t){.ss_sp = memory + sizeof memory - size, .ss_size = size};
     coroutine.uc_link = &caller;
-    makecontext(&coroutine, await_flag, 0);
-    awaited = flag(stop);
+    makecontext(&coroutine, function, 0);
     swapcontext(&caller, &coroutine);
-    return memcmp(memory, untouched, sizeof untouched) == 0;
+    return memcmp(memory, zeros, sizeof memory - size) == 0;
+}
+
+int on_small_stack(int stop) {
+    awaited = flag(stop);
+    return call_on_stack(await_flag, 512);
+}
+
+static struct {
+    int descriptor;
+    const char *bytes;
+    ssize_t length, written;
+} job;
+
+static void write_job(void) { job.written = write(job.descriptor, job.bytes, job.length); }
+
+/* This and the next four return the number of bytes that one system call has transferred. */
+int write_on_small_stack(int descriptor, const char *bytes, int length) {
+    job.descriptor = descriptor, job.bytes = bytes, job.length = 0;
+    /* The loader needs a large stack to bind `write`. */
+    write_job();
+    job.length = length;
+    return call_on_stack(write_job, 1024) ? job.written : -1;
+}
+
+int write_with_pwritev2(int descriptor, char *bytes, int length) {
+    struct iovec parts[] = {{bytes, length / 2}, {bytes + length / 2, length - length / 2}};
+    return pwritev2(descriptor, parts, 2, -1, 0);
+}
+
+int write_with_sendmmsg(int descriptor, char *bytes, int length) {
+    struct iovec parts[4];
+    for (int index = 0; index < 4; index++)
+        parts[index] = (struct iovec){bytes + index * (length / 4), length / 4};
+    struct mmsghdr messages[] = {{{.msg_iov = parts, .msg_iovlen = 2}}, {{.msg_iov = parts + 2, .msg_iovlen = 2}}};
+    return sendmmsg(descriptor, messages, 2, 0) == 2 ? messages[0].msg_len + messages[1].msg_len : -1;
+}
+
+/* It asks for more than the pipe holds, which must not make the call wait for more. */
+int write_with_splice(int descriptor, char *bytes, int length) {
+    int ends[2];
+    if (pipe(ends) || fcntl(ends[1], F_SETPIPE_SZ, length) < 0 || write(ends[1], bytes, length) != length)
+        return -1;
+    int moved = splice(ends[0], NULL, descriptor, NULL, 2 * length, 0);
+    close(ends[0]), close(ends[1]);
+    return moved;
+}
+
+int read_with_readv(int descriptor, char *bytes, int length) {
+    struct iovec parts[] = {{bytes, length / 2}, {bytes + length / 2, length - length / 2}};
+    return readv(descriptor, parts, 2);
 }
 
 /* Waits inside a restartable sequence, as per-CPU allocators use. The kernel must leave it through its

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import json
 import mmap
+import multiprocessing
 import os
 import select
 import signal
@@ -189,6 +190,108 @@ def long_receive():
     print(ours.recv(23, socket.MSG_WAITALL).decode())
 
 
+def write_to_slow_reader():
+    """Is nearly always blocked in a write to a pipe, and runs Python between two writes."""
+    from_writer, to_reader = os.pipe()
+    if os.fork() == 0:
+        os.close(to_reader)
+        os.closerange(0, 3)
+        while os.read(from_writer, 8192):
+            time.sleep(0.1)
+        os._exit(0)
+    os.write(to_reader, bytes(65536))
+    ready()
+    while os.write(to_reader, bytes(12288)) == 12288:
+        after_waking()
+    raise AssertionError("a write was cut short")
+
+
+def pause_beside(work, *arguments):
+    """The main thread pauses until SIGUSR1, and prints whether that is what ended the pause."""
+    handled = []
+    signal.signal(signal.SIGUSR1, lambda *_: handled.append(True))
+    threading.Thread(target=globals()[work], args=arguments, daemon=True).start()
+    signal.pause()
+    print(bool(handled))
+
+
+def spin_on_small_stack(library):
+    function = ctypes.CDLL(library).on_small_stack
+    ready()
+    function(os.open("stop", os.O_RDONLY))
+
+
+def write_to_fifo(path):
+    descriptor = os.open(path, os.O_RDWR)
+    ready()
+    while True:
+        os.write(descriptor, bytes(1 << 20))
+
+
+def deep_in_calls():
+    """After a line of input, goes 3,000 calls deep and stays there."""
+
+    def descend(depth):
+        return descend(depth - 1) if depth else churn(0, True)
+
+    sys.setrecursionlimit(4000)
+    ready()
+    input()
+    descend(3000)
+
+
+def forking_often():
+    """Forks a worker every 30 ms until there is input. Then it prints their ids. Each worker uses a
+    little CPU time all along, until the input ends."""
+    workers, (lifeline, held_end) = [], os.pipe()
+    ready()
+    while not select.select([0], [], [], 0.03)[0]:
+        workers.append(os.fork())
+        if workers[-1] == 0:
+            os.close(held_end)
+            while not select.select([lifeline], [], [], 0.1)[0]:
+                step(1)
+            os._exit(0)
+    print(json.dumps(workers), flush=True)
+    sys.stdin.read()
+
+
+def work_and_exit(seconds):
+    # Freeing this memory makes the exit slow.
+    _ballast = b"x" * (32 << 20)
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        step(1)
+    os._exit(0)
+
+
+def replacing_workers(method):
+    """After a line of input, keeps starting workers that soon exit."""
+    context = multiprocessing.get_context(method)
+    ready()
+    input()
+    while True:
+        workers = [context.Process(target=work_and_exit, args=[it / 100]) for it in range(4)]
+        [worker.start() for worker in workers]
+        [worker.join() for worker in workers]
+        print("replaced", flush=True)
+
+
+def starting_native_loop(library):
+    """After a line of input, starts a worker that has no safe point until the file "stop" is set.
+    It prints the worker's id."""
+    ready()
+    input()
+    worker = subprocess.Popen([sys.executable, __file__, "busy-after-native-loop", library])
+    print(worker.pid, flush=True)
+    worker.wait()
+
+
+def busy_after_native_loop(library):
+    ctypes.PyDLL(library).spin(os.open("stop", os.O_RDONLY))
+    churn(0, True)
+
+
 def half_mapped(library):
     """Maps the file as a dlopen that has failed can leave it: readable, and not executable."""
     with open(library, "rb") as file:
@@ -198,6 +301,13 @@ def half_mapped(library):
 
 
 KINDS = {
+    "slow-reader": write_to_slow_reader,
+    "pause-beside": pause_beside,
+    "deep-in-calls": deep_in_calls,
+    "forking-often": forking_often,
+    "replacing-workers": replacing_workers,
+    "starting-native-loop": starting_native_loop,
+    "busy-after-native-loop": busy_after_native_loop,
     "long-write": long_write,
     "long-receive": long_receive,
     "half-mapped": half_mapped,
@@ -215,4 +325,5 @@ KINDS = {
     "evaluator": evaluator,
     "native-loop": native_loop,
 }
-KINDS[sys.argv[1]](*sys.argv[2:])
+if __name__ == "__main__":
+    KINDS[sys.argv[1]](*sys.argv[2:])

@@ -8,6 +8,8 @@ from .install import PROGRAMS
 from .lab import MAP, wait_until
 from .preload import base_python
 
+MAILBOX = 0x6A5C_0E7F_0000
+
 
 def target(lab, version, *arguments):
     process = lab.start(base_python(version), PROGRAMS / "targets.py", *arguments)
@@ -18,6 +20,13 @@ def target(lab, version, *arguments):
 def switch(lab, verb, process, *flags, **options):
     """Run `perftramp attach` or `detach` (the `verb`) on `process`, and return its stderr."""
     return lab.run(perftramp(), verb, process.pid, *flags, **options).err
+
+
+def attach_under_gdb(lab, process, *steps):
+    """Runs `perftramp attach` with these gdb commands, and returns gdb's output."""
+    options = [word for step in ["set breakpoint pending on", *steps] for word in ["-ex", step]]
+    gdb = ["gdb", "-batch", "-nx", "-readnever", *options, "--args"]
+    return lab.run(*gdb, perftramp(), "attach", process.pid, status=None).out
 
 
 def named(lab, process):

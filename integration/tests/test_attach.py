@@ -9,7 +9,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.attach import assert_right_results, named, status, switch, target, wait_for_sleep
+from support.attach import (
+    assert_right_results,
+    attach_under_gdb,
+    named,
+    status,
+    switch,
+    target,
+    wait_for_sleep,
+)
 from support.command import ordinary_user, perftramp, restore_default_sigint, warnings, with_own_tmp
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, ROOT, compiled, need, python_with_wheel
@@ -49,7 +57,7 @@ def record_a_request(lab, perf, server, setup):
 def test_stock_perf_names_calls_that_start_after_the_attach(lab, perf, version):
     server = lab.start(base_python(version), PROGRAMS / "server.py")
     server.read_line()
-    assert "names are on" in switch(lab, "attach", server)
+    assert "names are enabled" in switch(lab, "attach", server)
     assert_nearly_all(record_a_request(lab, perf, server, MAP), ["request", "leaf"])
 
 
@@ -67,10 +75,10 @@ def test_our_settings_apply_and_deep_mode_names_running_frames(lab, perf, setup)
 def test_detach_restores_the_interpreters_own_evaluator(lab, version):
     process = target(lab, version, "evaluator")
     steps = [
-        ("detach", "are already off", "True"),
-        ("attach", "are on", "False"),
-        ("attach", "are already on", "False"),
-        ("detach", "are off", "True"),
+        ("detach", "are already disabled", "True"),
+        ("attach", "are enabled", "False"),
+        ("attach", "are already enabled", "False"),
+        ("detach", "are disabled", "True"),
     ]
     for verb, said, has_own in steps:
         assert said in switch(lab, verb, process)
@@ -106,8 +114,8 @@ def test_200_cycles_change_no_result(lab, version, kind):
     process = target(lab, version, kind)
     descriptors = None
     for _ in range(200):
-        assert "are on" in switch(lab, "attach", process)
-        assert "are off" in switch(lab, "detach", process)
+        assert "are enabled" in switch(lab, "attach", process)
+        assert "are disabled" in switch(lab, "detach", process)
         descriptors = descriptors or os.listdir(f"/proc/{process.pid}/fd")
     assert len(os.listdir(f"/proc/{process.pid}/fd")) <= len(descriptors) + 2
     assert_right_results(process)
@@ -186,15 +194,19 @@ def test_ctrl_c_takes_the_request_back(lab):
     memory = Path(f"/proc/{process.pid}/maps")
     wait_until(lambda: "6a5c0e7f0000-" in memory.read_text(), "the mailbox")
     command.send_signal(signal.SIGINT)
-    assert "runs on as it was" in command.finish(status=128 + signal.SIGINT).err
+    assert "is unchanged" in command.finish(status=128 + signal.SIGINT).err
     finish()
     assert not lab.has_written(map_path(process.pid))
 
 
-@pytest.mark.parametrize("where", ["on_small_stack", "in_restartable_sequence"])
-def test_a_thread_that_could_not_take_a_detour_is_left_alone(lab, where):
+@pytest.mark.parametrize(
+    "where, cause",
+    [("on_small_stack", "stack of unknown size"), ("in_restartable_sequence", "restartable")],
+)
+def test_a_thread_that_could_not_take_a_detour_is_left_alone(lab, where, cause):
     process, finish = native_loop(lab, "3.9", where)
-    assert "no safe point" in switch(lab, "attach", process, "--timeout", "1", status=1)
+    said = switch(lab, "attach", process, "--timeout", "1", status=1)
+    assert "no safe point" in said and cause in said
     finish()
 
 
@@ -250,12 +262,12 @@ def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
     in_step = weight_under(stacks, "family", "family.<locals>.fork_worker", "step")
     assert in_step > 0.8 * sum(stacks.values()) > 100
     for pid in process.pid, early, late:
-        assert "already off" in lab.run(perftramp(), "detach", pid).err
+        assert "already disabled" in lab.run(perftramp(), "detach", pid).err
 
     switch(lab, "attach", process)
     lab.run(*record, "--duration", 0.2)
-    assert "already on" in switch(lab, "attach", process)
-    assert "already off" in lab.run(perftramp(), "detach", early).err
+    assert "already enabled" in switch(lab, "attach", process)
+    assert "already disabled" in lab.run(perftramp(), "detach", early).err
 
 
 def test_a_thread_that_holds_the_lock_of_the_pending_calls_never_waits_for_it(lab, version):
@@ -273,14 +285,12 @@ def test_the_target_survives_our_death_at_every_step(lab, kind):
     while True:
         process = target(lab, "3.9", kind)
         # Of the calls that write one word of the stub each, only a few count.
-        counted = "break ptrace if $rdi != 4 || $rdx % 512 == 0"
-        steps = ["set breakpoint pending on", counted, f"ignore 1 {killed}", "run", "finish"]
-        options = [word for step in [*steps, "kill"] for word in ["-ex", step]]
-        gdb = ["gdb", "-batch", "-nx", "-readnever", *options, "--args"]
-        done = lab.run(*gdb, perftramp(), "attach", process.pid, status=None)
-        assert " on in process" in switch(lab, "attach", process)
+        counted = "break ptrace if $rdi != 5 || $rdx % 512 == 0"
+        steps = [counted, f"ignore 1 {killed}", "run", "finish", "kill"]
+        shown = attach_under_gdb(lab, process, *steps)
+        assert " enabled in process" in switch(lab, "attach", process)
         assert_right_results(process)
-        if "killed]" not in done.out:
+        if "killed]" not in shown:
             break
         killed += 1
     assert killed >= 14
@@ -289,7 +299,7 @@ def test_the_target_survives_our_death_at_every_step(lab, kind):
 def test_processes_that_cannot_be_switched_are_explained_and_left_alone(lab):
     wait = ["-c", "import sys; print(1); sys.stdout.flush(); sys.stdin.read()"]
     cases = [
-        (["sh", "-c", "echo; read line; true"], "holds no CPython"),
+        (["sh", "-c", "echo; read line; true"], "contains no CPython"),
         ([base_python("2.7"), *wait], "older than 3.6"),
         ([base_python("3.12"), *wait], "PYTHONPERFSUPPORT=1"),
     ]
@@ -312,7 +322,7 @@ def test_a_stopped_process_stays_stopped_and_a_bad_setting_changes_nothing(lab):
     assert "use one of: mixed" in said
     thread = max(os.listdir(f"/proc/{process.pid}/task"), key=lambda it: it != str(process.pid))
     assert f"of process {process.pid}" in lab.run(perftramp(), "attach", thread, status=1).err
-    assert "already off" in switch(lab, "detach", process)
+    assert "already disabled" in switch(lab, "detach", process)
     assert_right_results(process)
 
 

@@ -8,14 +8,22 @@ import time
 from pathlib import Path
 
 import pytest
-from support.attach import assert_right_results, named, switch, target, wait_for_sleep
+from support.attach import (
+    MAILBOX,
+    assert_right_results,
+    attach_under_gdb,
+    named,
+    switch,
+    target,
+    wait_for_sleep,
+)
 from support.command import perftramp, with_own_tmp
 from support.install import PROGRAMS, compiled, need
 from support.lab import map_path, wait_until
 from support.matrix import INTERPRETERS
 from support.preload import base_python, libpython, library
 
-MAILBOX = 0x6A5C_0E7F_0000
+PTRACE_DETACH = 17
 #: The stub's first instructions: sub rsp, 2688; and rsp, -64.
 STUB_START = b"\x48\x81\xec" + struct.pack("<I", 2688) + b"\x48\x83\xe4\xc0"
 #: Each state of programs/attach_states.py, and the interpreter that the default suite runs it on.
@@ -25,23 +33,34 @@ STATES = {
     "in_a_signal_handler": "3.6",
     "in_a_native_signal_handler": "3.10",
     "woken_by_signals": "3.8",
+    "pausing": "3.7",
     "collecting_garbage": "3.8",
     "being_traced": "3.10",
     "forking": "3.6",
     "starting_programs": "debian",
     "starting_threads": "conda",
     "writing": "3.11",
+    "writing_in_deep_calls": "3.11",
+    "writing_on_a_coroutine_stack": "3.8",
+    "writing_with_pwritev2": "3.7",
+    "writing_with_sendmmsg": "3.10",
+    "writing_with_splice": "3.6",
+    "reading_random_bytes": "3.9",
     "receiving_all": "3.9",
     "blocking": "debian",
+}
+USUAL_THREADS = {
+    "woken_by_signals": "threaded",
+    "pausing": "working",
+    "starting_threads": "working",
 }
 
 
 def stress_cases():
     for state, usual in STATES.items():
-        threads = "threaded" if state == "woken_by_signals" else "alone"
-        yield pytest.param(state, usual, threads, 15)
+        yield pytest.param(state, usual, USUAL_THREADS.get(state, "alone"), 15)
         for version in INTERPRETERS:
-            for threads in ["alone", "threaded"]:
+            for threads in ["alone", "threaded", "working"]:
                 yield pytest.param(state, version, threads, 50, marks=pytest.mark.long)
 
 
@@ -52,7 +71,7 @@ def test_attaching_changes_nothing_in_this_state(lab, state, version, threads, c
     process.read_line()
     for cycle in range(cycles):
         env = {"PERFTRAMP_MODE": ["mixed", "deep", "flat"][cycle % 3]}
-        for verb, expected in [("attach", "are on"), ("detach", "are off")]:
+        for verb, expected in [("attach", "are enabled"), ("detach", "are disabled")]:
             said = switch(lab, verb, process, env=env, status=None)
             assert process.poll() is None, process.finish()
             assert expected in said
@@ -73,7 +92,9 @@ def test_attaching_while_the_interpreter_starts_or_shuts_down(lab, version, runs
         process = lab.start(base_python(version), PROGRAMS / "short_lived.py", threads)
         time.sleep(run % 30 * 0.002)
         while process.poll() is None:
-            successes += "are on" in switch(lab, "attach", process, "--timeout", 1, status=None)
+            successes += "are enabled" in switch(
+                lab, "attach", process, "--timeout", 1, status=None
+            )
             switch(lab, "detach", process, "--timeout", 1, status=None)
         done = process.finish()
         assert (done.out, done.err) == ("work\nat exit\nfinaliser\n", "")
@@ -86,8 +107,66 @@ def test_a_write_that_is_blocked_on_a_full_pipe_is_never_interrupted(lab, thread
     writing = Path(f"/proc/{process.pid}/syscall")
     wait_until(lambda: writing.read_text().startswith("1 0x1 "), "the write")
     said = switch(lab, "attach", process, "--timeout", 1, status=0 if threads else 1)
-    assert ("are on" if threads else "would lose data") in said
+    assert ("are enabled" if threads else "would lose data") in said
     assert process.finish().out == "x" * 200_000 + "\n"
+
+
+def test_a_program_that_writes_to_a_slow_reader_gets_names_between_two_writes(lab):
+    process = target(lab, "3.9", "slow-reader")
+    for verb in ["attach", "detach", "attach"]:
+        switch(lab, verb, process)
+    wait_until(lambda: "after_waking" in named(lab, process), "a name")
+    process.terminate()
+    assert process.finish(status=-signal.SIGTERM).err == ""
+
+
+def test_a_pause_of_the_main_thread_goes_on_while_another_thread_works(lab):
+    process = target(lab, "3.9", "pause-beside", "write_to_slow_reader")
+    for verb in ["attach", "detach", "attach"]:
+        switch(lab, verb, process)
+    process.send_signal(signal.SIGUSR1)
+    done = process.finish()
+    assert (done.out, done.err) == ("True\n", "")
+
+
+def test_a_sleeping_main_thread_is_left_alone_even_if_the_active_thread_cannot_be_used(lab):
+    (lab.folder / "stop").write_bytes(b"\0")
+    library = compiled(PROGRAMS / "native_loops.c", "3.9")
+    process = target(lab, "3.9", "pause-beside", "spin_on_small_stack", library)
+    wait_until(lambda: "/stop" in Path(f"/proc/{process.pid}/maps").read_text(), "the loop")
+    said = switch(lab, "attach", process, "--timeout", 2, status=None)
+    process.send_signal(signal.SIGUSR1)
+    assert process.finish().out == "True\n" and "stack of unknown size" in said
+
+
+@pytest.mark.parametrize("event", ["signal", "progress"])
+def test_a_stopped_main_thread_is_woken_only_if_another_thread_took_its_signal(lab, event):
+    """The other thread is in a blocked write, so the main thread must be used. gdb holds the
+    command back from releasing it, while a signal arrives or the write makes progress."""
+    os.mkfifo(lab.folder / "fifo")
+    process = target(lab, "3.9", "pause-beside", "write_to_fifo", "fifo")
+    writer = next(
+        it for it in Path(f"/proc/{process.pid}/task").iterdir() if it.name != str(process.pid)
+    )
+    wait_until(lambda: (writer / "syscall").read_text().startswith("1 "), "the write")
+    meanwhile = f"kill -USR1 {process.pid}" if event == "signal" else "head -c 8192 fifo"
+    at_release = f"break ptrace if $rdi == {PTRACE_DETACH} && $rsi == {process.pid}"
+    steps = [at_release, "run", f"shell {meanwhile}", "delete", "continue"]
+    assert "hit Breakpoint 1" in attach_under_gdb(lab, process, *steps)
+    if event == "progress":
+        assert "already" in switch(lab, "attach", process)
+        process.send_signal(signal.SIGUSR1)
+    assert process.finish(timeout=20).out == "True\n"
+
+
+def test_a_thread_on_the_extra_stack_can_be_detached_from(lab):
+    process = target(lab, "3.11", "deep-in-calls")
+    switch(lab, "attach", process)
+    process.write_line()
+    assert process.read_line() == "ready"
+    for verb in ["detach", "attach", "detach"]:
+        assert "already" not in switch(lab, verb, process)
+    assert_right_results(process)
 
 
 def test_a_receive_that_waits_for_all_is_never_interrupted(lab):
@@ -133,7 +212,7 @@ def test_a_target_with_no_folder_for_code_is_refused_each_time_and_left_as_it_wa
 
 def test_a_library_that_is_mapped_but_not_loaded_is_not_trusted(lab):
     process = target(lab, "3.9", "half-mapped", library())
-    assert "are on" in switch(lab, "attach", process)
+    assert "are enabled" in switch(lab, "attach", process)
     wait_until(lambda: "step" in named(lab, process), "a name")
     assert_right_results(process)
 
@@ -153,7 +232,7 @@ def test_the_librarys_problems_come_from_the_command_and_not_from_the_target(lab
 )
 def test_an_unused_libpython_of_another_version_is_ignored(lab, version, unused, scope):
     process = target(lab, version, "unused-libpython", libpython(unused), scope)
-    assert "are on" in switch(lab, "attach", process)
+    assert "are enabled" in switch(lab, "attach", process)
     wait_until(lambda: "step" in named(lab, process), "a name")
     assert_right_results(process)
 
@@ -195,9 +274,6 @@ def test_a_target_in_a_minimal_chroot_gets_names(lab):
 
 def test_ctrl_z_cannot_leave_a_thread_stopped(lab):
     process = target(lab, "3.9", "busy")
-    steps = ["set breakpoint pending on", "break ptrace", "run", "info proc status"]
-    options = [word for step in steps for word in ["-ex", step]]
-    gdb = ["gdb", "-batch", "-nx", "-readnever", *options, "--args"]
-    shown = lab.run(*gdb, perftramp(), "attach", process.pid, status=None).out
+    shown = attach_under_gdb(lab, process, "break ptrace", "run", "info proc status")
     assert int(re.search(r"SigIgn:\s+(\w+)", shown)[1], 16) >> (signal.SIGTSTP - 1) & 1
     assert_right_results(process)

@@ -45,9 +45,9 @@ def test_attach_and_detach_work_where_only_a_tracer_may_write_to_code(lab):
     shown = lab.run("qemu-system-x86_64", *machine, *console, *boot, timeout=600).out
     for line in [
         "code is protected",
-        "names are on",
+        "names are enabled",
         "py::step:",
-        "names are off",
+        "names are disabled",
         "still running",
     ]:
         assert line in shown, shown

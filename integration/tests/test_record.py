@@ -126,7 +126,7 @@ def test_a_process_without_names_is_named_for_the_duration(lab, command):
     target.read_line()
     done = command.run("record", "-p", target.pid, "--duration", 0.3, "--format", "table")
     assert warnings(done) == "" and "leaf" in done.out
-    assert "already off" in command.run("detach", target.pid).err
+    assert "already disabled" in command.run("detach", target.pid).err
     assert target.poll() is None
 
 

@@ -1,12 +1,19 @@
 """`perftramp record -p`: every interpreter in the recorded processes is named, or is warned of."""
 
+import json
 import os
+import re
+import select
 import signal
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
-from support.attach import switch, target
+import pytest
+from support.attach import MAILBOX, switch, target
 from support.command import perftramp, restore_default_sigint, warnings
 from support.formats import read_folded, weight_under
+from support.install import PROGRAMS, compiled
 from support.lab import wait_until
 
 
@@ -22,12 +29,13 @@ def stop_recording(lab, recording, name="out.folded"):
     return warnings(recording.finish()), read_folded(lab.folder / name)
 
 
-def let_it_work(process, ticks=30):
-    def used():
-        return int(Path(f"/proc/{process.pid}/stat").read_text().split()[13])
+def used_ticks(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().split()[13])
 
-    start = used()
-    wait_until(lambda: used() >= start + ticks, "some samples")
+
+def let_it_work(process, ticks=30):
+    start = used_ticks(process.pid)
+    wait_until(lambda: used_ticks(process.pid) >= start + ticks, "some samples")
 
 
 def share_under(stacks, *chain):
@@ -42,7 +50,7 @@ def test_names_stay_on_until_the_last_of_two_recordings_ends(lab):
     let_it_work(process)
     said, stacks = stop_recording(lab, second, "2.folded")
     assert said == "" and share_under(stacks, "step") > 0.9
-    assert "already off" in switch(lab, "detach", process)
+    assert "already disabled" in switch(lab, "detach", process)
 
 
 def test_a_recording_that_was_killed_does_not_keep_names_on_after_the_next(lab):
@@ -52,7 +60,7 @@ def test_a_recording_that_was_killed_does_not_keep_names_on_after_the_next(lab):
     killed.kill()
     killed.wait()
     lab.run(perftramp(), "record", "-p", process.pid, "-d", 0.2)
-    assert "already off" in switch(lab, "detach", process)
+    assert "already disabled" in switch(lab, "detach", process)
 
 
 def test_an_attach_during_a_recording_outlasts_it(lab):
@@ -61,7 +69,7 @@ def test_an_attach_during_a_recording_outlasts_it(lab):
     switch(lab, "attach", process)
     let_it_work(process, 5)
     stop_recording(lab, recording)
-    assert "already on" in switch(lab, "attach", process)
+    assert "already enabled" in switch(lab, "attach", process)
 
 
 def test_workers_that_start_during_the_recording_are_named_or_listed(lab):
@@ -89,4 +97,84 @@ def test_a_process_whose_main_thread_has_ended_is_named(lab):
     let_it_work(process)
     said, stacks = stop_recording(lab, recording)
     assert said == "" and share_under(stacks, "without_main_thread.<locals>.work", "step") > 0.9
-    assert "already off" in switch(lab, "detach", process)
+    assert "already disabled" in switch(lab, "detach", process)
+
+
+def test_workers_that_are_forked_while_the_recording_starts_are_named_or_listed(lab):
+    process = target(lab, "3.9", "forking-often")
+    recording = start_recording(lab, process, "out.speedscope.json")
+    process.write_line()
+    workers = json.loads(process.read_line())
+    lab.pids.update(workers)
+    goals = {pid: used_ticks(pid) + 3 for pid in workers}
+    wait_until(lambda: all(used_ticks(pid) >= goals[pid] for pid in workers), "samples of each")
+    recording.send_signal(signal.SIGINT)
+    said = warnings(recording.finish())
+    file = json.loads((lab.folder / "out.speedscope.json").read_text())
+    names, named = [frame["name"] for frame in file["shared"]["frames"]], set()
+    for profile in file["profiles"]:
+        assert profile["name"].startswith("python")
+        if any(names[frame].startswith("step ") for stack in profile["samples"] for frame in stack):
+            named.add(int(re.search(r"process (\d+)", profile["name"])[1]))
+    listed = {pid for pid in workers if re.search(rf"\b{pid}\b", said)}
+    assert set(workers) - named == listed
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_that_exit_cause_no_false_warning(lab, method):
+    process = target(lab, "3.9", "replacing-workers", method)
+    process.write_line()
+    for _ in range(4):
+        recording = start_recording(lab, process)
+        while select.select([process.stdout], [], [], 0)[0]:
+            process.read_line()
+        # The second batch of workers is forked while perf is recording.
+        assert [process.read_line(), process.read_line()] == ["replaced"] * 2
+        recording.send_signal(signal.SIGINT)
+        said = recording.finish().err
+        assert not re.search("perftramp detach|ptrace|memory|safe point|cannot enable", said)
+    os.killpg(process.pid, signal.SIGKILL)
+    assert process.finish(status=None).err == ""
+
+
+@contextmanager
+def recording_of_worker_without_safe_point(lab):
+    """The recording, the worker, and a function that says whether a request is waiting in it."""
+    (lab.folder / "stop").write_bytes(b"\0")
+    library = compiled(PROGRAMS / "native_loops.c", "3.9")
+    process = target(lab, "3.9", "starting-native-loop", library)
+    recording = start_recording(lab, process)
+    # Until the worker is in its loop, an attach would succeed.
+    recording.send_signal(signal.SIGSTOP)
+    process.write_line()
+    worker = SimpleNamespace(pid=int(process.read_line()))
+    lab.pids.add(worker.pid)
+    maps = Path(f"/proc/{worker.pid}/maps")
+    wait_until(lambda: "/stop" in maps.read_text(), "the loop")
+    recording.send_signal(signal.SIGCONT)
+    wait_until(lambda: f"{MAILBOX:x}-" in maps.read_text(), "the mailbox")
+    with open(f"/proc/{worker.pid}/mem", "rb") as memory:
+
+        def has_request():
+            return any(os.pread(memory.fileno(), 8, MAILBOX + 16))
+
+        wait_until(has_request, "the request")
+        yield recording, worker, has_request
+
+
+def test_ctrl_c_during_an_attach_to_a_worker_is_explained(lab):
+    with recording_of_worker_without_safe_point(lab) as (recording, worker, _):
+        said, _ = stop_recording(lab, recording)
+    assert f"{worker.pid}: the recording ended before" in said and "interrupted" not in said
+
+
+def test_a_failed_attach_is_forgotten_once_another_succeeds(lab):
+    with recording_of_worker_without_safe_point(lab) as (recording, worker, has_request):
+        wait_until(lambda: not has_request(), "the first attempt's end")
+    with open(lab.folder / "stop", "r+b") as file:
+        file.write(b"\1")
+    wait_until(lambda: any(lab.files.glob(f"perftramp-{worker.pid}-*")), "names")
+    let_it_work(worker)
+    os.kill(worker.pid, signal.SIGSTOP)
+    said, _ = stop_recording(lab, recording)
+    assert f"`perftramp detach {worker.pid}`" in said

@@ -1,35 +1,42 @@
-//! `perftramp attach` and `perftramp detach`.
+//! `perftramp attach` and `perftramp detach`: enable and disable names in a running process.
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use protocol::settings::{Backend, Mode};
 
 use crate::perf::Perf;
-use crate::process::{Connection, DEFAULT_LIMIT, Names, settings, warn};
+use crate::process::{self, Connection, DEFAULT_TIMEOUT, Names};
 use crate::text::tell;
 use crate::{kernel, signals};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The process
+    /// The id of the Python process
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pid: u32,
     /// Give up if the process reaches no safe point in this time
-    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_LIMIT.as_secs() as u32)]
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_TIMEOUT.as_secs() as u32)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
 }
 
-pub fn attach(Arguments { pid, timeout }: Arguments) -> Result<ExitCode> {
-    signals::catch();
-    let names = Connection::open_when_ready(pid, Duration::from_secs(timeout.into()))?
-        .enable(&settings(), false)?;
-    names.problems.iter().for_each(|problem| warn(pid, problem));
-    let (already, perf) = (if names.were_on { " already" } else { "" }, perf_command(&names));
+impl Arguments {
+    fn connect(&self) -> Result<Connection> {
+        signals::catch();
+        Connection::open_when_ready(self.pid, Duration::from_secs(self.timeout.into()))
+    }
+}
+
+pub fn attach(arguments @ Arguments { pid, .. }: Arguments) -> Result<ExitCode> {
+    let names = arguments.connect()?.enable(&process::variables_for_library(), false)?;
+    names.problems.iter().for_each(|problem| process::warn(pid, problem));
+    let (already, mode) = (if names.were_enabled { " already" } else { "" }, names.mode.word());
     tell(format_args!(
-        "names are{already} on in process {pid}, in {} mode; record it with `{perf} -p {pid}`",
-        names.mode
+        "Python function names are{already} enabled in process {pid}, in {mode} mode; record it with \
+         `{} -p {pid}`",
+        perf_command(&names)
     ));
     Ok(ExitCode::SUCCESS)
 }
@@ -37,8 +44,8 @@ pub fn attach(Arguments { pid, timeout }: Arguments) -> Result<ExitCode> {
 /// The start of a command with which this user can record those names.
 fn perf_command(names: &Names) -> String {
     let mut words = vec!["perf record"];
-    words.extend(names.uses_dump.then_some("-k 1"));
-    if names.mode != "flat" {
+    words.extend((names.backend == Backend::JitDump).then_some("-k 1"));
+    if names.mode != Mode::Flat {
         words.push("--call-graph dwarf");
         let limited = kernel::access().ok().filter(|&it| it == kernel::Access::UserOnly);
         words.extend(limited.and_then(|access| Perf::find().ok()?.flag_for(access)));
@@ -46,11 +53,10 @@ fn perf_command(names: &Names) -> String {
     words.join(" ")
 }
 
-pub fn detach(Arguments { pid, timeout }: Arguments) -> Result<ExitCode> {
-    signals::catch();
-    let (were_on, problems) =
-        Connection::open_when_ready(pid, Duration::from_secs(timeout.into()))?.disable()?;
-    problems.iter().filter(|_| were_on).for_each(|problem| warn(pid, problem));
-    tell(format_args!("names are{} off in process {pid}", if were_on { "" } else { " already" }));
+pub fn detach(arguments @ Arguments { pid, .. }: Arguments) -> Result<ExitCode> {
+    let (were_enabled, problems) = arguments.connect()?.disable()?;
+    problems.iter().filter(|_| were_enabled).for_each(|problem| process::warn(pid, problem));
+    let already = if were_enabled { "" } else { " already" };
+    tell(format_args!("Python function names are{already} disabled in process {pid}"));
     Ok(ExitCode::SUCCESS)
 }

@@ -51,8 +51,7 @@ pub fn were_refused(message: &str) -> bool {
 /// `CAP_IPC_LOCK` counts only outside a user namespace, and perf inherits it only from root.
 fn may_lock_any_amount() -> bool {
     const CAP_IPC_LOCK: u64 = 1 << 14;
-    let capabilities = process::status(std::process::id(), "CapEff");
-    let capabilities = capabilities.and_then(|it| u64::from_str_radix(&it, 16).ok()).unwrap_or(0);
+    let capabilities = process::status(std::process::id()).map_or(0, |status| status.capeff);
     let users = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     let is_outside = users.split_whitespace().eq(["0", "0", "4294967295"]);
     let has_capability = process::user() == 0 && capabilities & CAP_IPC_LOCK != 0 && is_outside;

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Stdio;
 
@@ -15,8 +16,9 @@ use protocol::files::{FileKind, HOOK_SUSPENDED_MEMFD};
 
 use super::Perf;
 use super::format::{
-    COMM, DATA_SIZE, DATA_START, FORK, HEADER_SIZE, Head, LOST_SAMPLES, MAGIC, MISC_FILTERED, MMAP,
-    MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE, pid_in, u64_at,
+    ATTRIBUTES_START, BEFORE_THREAD, COMM, DATA_SIZE, DATA_START, FORK, HEADER_SIZE, Head,
+    LOST_SAMPLES, MAGIC, MISC_FILTERED, MMAP, MMAP2, Mapping, OPAQUE, PIPE_HEADER_SIZE, SAMPLE,
+    SAMPLE_TYPE, pid_in, u64_at,
 };
 use crate::signals;
 use crate::text::quoted;
@@ -31,6 +33,9 @@ pub struct Survey {
     pub lost: u64,
     /// Every process that mapped something.
     pub processes: BTreeSet<u32>,
+    /// Those that have a sample or have forked, and those whose name or start is on record.
+    pub active: BTreeSet<u32>,
+    pub described: BTreeSet<u32>,
     /// Those that mapped an interpreter, and those that mapped an image, a tree or a jitdump.
     pub interpreters: BTreeSet<u32>,
     pub with_names: BTreeSet<u32>,
@@ -72,7 +77,10 @@ pub fn survey(path: &Path) -> Result<Survey> {
     }
     ensure!(size > 0, damaged(path, "perf record is still writing it, or was killed"));
     file.seek(SeekFrom::Start(start))?;
-    read_records(&mut file, start..start + size, path)
+    let mut attributes = [0; SAMPLE_TYPE + 8];
+    _ = file.get_ref().read_exact_at(&mut attributes, u64_at(&header, ATTRIBUTES_START));
+    let pid_offset = 8 * (u64_at(&attributes, SAMPLE_TYPE) & BEFORE_THREAD).count_ones() as u16;
+    read_records(&mut file, start..start + size, pid_offset, path)
 }
 
 /// Adds the processes and their files to a survey that is not complete, by having perf read the file.
@@ -90,7 +98,13 @@ pub fn add_mappings_from_perf(perf: &Perf, path: &Path, survey: &mut Survey) -> 
     Ok(())
 }
 
-fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) -> Result<Survey> {
+/// `pid_offset` is where a sample has its process id.
+fn read_records(
+    file: &mut BufReader<File>,
+    section: Range<u64>,
+    pid_offset: u16,
+    path: &Path,
+) -> Result<Survey> {
     let mut survey = Survey { section: section.clone(), ..Survey::default() };
     let (mut offset, mut body) = (section.start, Vec::new());
     // Records are in order only for each CPU, so an exec may come before its fork or an earlier exec.
@@ -105,20 +119,29 @@ fn read_records(file: &mut BufReader<File>, section: Range<u64>, path: &Path) ->
             survey.execs.clear();
             return Ok(survey);
         }
-        if [MMAP, MMAP2, COMM, FORK, LOST_SAMPLES].contains(&kind) {
-            body.resize(body_size.into(), 0);
-            file.read_exact(&mut body)?;
-        } else {
-            file.seek_relative(body_size.into())?;
-        }
+        let needed = match kind {
+            MMAP | MMAP2 | COMM | FORK | LOST_SAMPLES => body_size,
+            SAMPLE => body_size.min(pid_offset + 8),
+            _ => 0,
+        };
+        body.resize(needed.into(), 0);
+        file.read_exact(&mut body)?;
+        file.seek_relative((body_size - needed).into())?;
+        survey.described.extend((kind == COMM || head.is_fork(&body)).then(|| pid_in(&body)));
         match kind {
-            SAMPLE => survey.samples += 1,
+            SAMPLE => {
+                survey.samples += 1;
+                // The kernel gives no id for a process that has nearly finished exiting.
+                let pid = u64_at(&body, pid_offset.into()) as i32;
+                survey.active.extend((pid > 0).then_some(pid as u32));
+            }
             LOST_SAMPLES if misc & MISC_FILTERED == 0 => {
                 survey.lost = survey.lost.saturating_add(u64_at(&body, 0))
             }
             MMAP | MMAP2 => Mapping::parse(kind, &body).iter().for_each(|it| survey.note(it)),
             FORK if head.is_fork(&body) => {
                 reborn.insert(pid_in(&body));
+                survey.active.insert((u64_at(&body, 0) >> 32) as u32);
             }
             COMM if head.is_exec() => {
                 let pid = pid_in(&body);

@@ -11,6 +11,9 @@ pub const HEADER_SIZE: usize = 104;
 pub const PIPE_HEADER_SIZE: u64 = 16;
 /// Where the header has the start of the events' attributes.
 pub const ATTRIBUTES_START: usize = 24;
+/// The offset of `sample_type` in those attributes, and its bits for the fields before a sample's process id.
+pub const SAMPLE_TYPE: usize = 24;
+pub const BEFORE_THREAD: u64 = 1 << 16 | 1;
 /// Where the header has the start and the size of the data section, and the bitmap of the features.
 /// A table follows the data, with the offset and the size of each feature's section.
 pub const DATA_START: usize = 40;

@@ -18,7 +18,7 @@ use std::ops::Range;
 use protocol::arch::is_deep_return_address;
 use protocol::files::FileKind;
 
-use super::format::{Head, Mapping, pid_in, u64_at};
+use super::format::{BEFORE_THREAD, Head, Mapping, SAMPLE_TYPE, pid_in, u64_at};
 
 const WORD: usize = size_of::<u64>();
 /// The cut follows this many marks, so that one false mark does no harm.
@@ -28,14 +28,12 @@ const KEPT_IN_DOUBT: usize = 8 << 10;
 
 /// The bits of `sample_type`, for the fields that come before the stack.
 const ONE_WORD_FIELDS: u64 = 0b1_0000_0011_1100_1111;
-const BEFORE_THREAD: u64 = 1 << 16 | 1;
 const CALL_CHAIN: u64 = 1 << 5;
 const REGISTERS: u64 = 1 << 12;
 const STACK: u64 = 1 << 13;
 /// Counter values, raw data and branch stacks.
 const OTHER_FIELDS: u64 = 1 << 4 | 1 << 10 | 1 << 11;
-/// The offsets in `struct perf_event_attr`.
-const SAMPLE_TYPE: usize = 24;
+/// The offset in `struct perf_event_attr`.
 const REGISTER_MASK: usize = 80;
 
 pub struct Trimmer {

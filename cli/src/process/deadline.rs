@@ -9,7 +9,8 @@ use crate::signals;
 
 pub const POLL_INTERVAL: Duration = Duration::from_micros(500);
 
-/// When to give up: at a time, or at the next Ctrl-C. An earlier one may be why we are detaching.
+/// When to give up: at a time, or at the next Ctrl-C. An earlier Ctrl-C does not count, because it may
+/// be the reason for detaching.
 #[derive(Clone, Copy)]
 pub struct Deadline {
     pub time: Instant,
@@ -35,7 +36,7 @@ impl Deadline {
     }
 }
 
-/// Returns whether `condition` came true within `limit`, which no signal cuts short.
+/// Returns whether `condition` came true within `limit`, whatever signals arrive.
 pub fn wait(limit: Duration, condition: impl Fn() -> Result<bool>) -> Result<bool> {
     let start = Instant::now();
     wait_unless(|| start.elapsed() >= limit, condition)

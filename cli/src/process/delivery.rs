@@ -1,41 +1,38 @@
 //! Getting a request served at a safe point of the interpreter, with the GIL held, within a time limit.
 //!
-//! | Route | Thread | What it does |
-//! |---|---|---|
-//! | pending call | the main thread, at any instruction | It calls `Py_AddPendingCall`, and serves the request between two bytecodes. |
-//! | direct | the only thread, while it sleeps | It takes the GIL, serves the request and sleeps on. |
-//! | helper | any thread that holds no lock of the C library | It starts a thread, which waits for the GIL and serves the request. |
+//! No thread of the program ever waits for this command or, on its behalf, for the GIL. So the command can
+//! be killed at any moment, and a thread may hold any of the program's locks when it is stopped.
 //!
-//! No thread of the program ever waits for anything on our behalf, so none can deadlock, whatever it holds
-//! and whenever this program is killed.
-//!
-//! A sleeping main thread is the last choice where there are others. While it is stopped, they take the
-//! signals that are meant to wake it.
+//! The stub does wait for locks of the C library. `pthread_create` is called only by a thread that holds
+//! none of them. `dlopen`, and the library after it, take the dynamic loader's locks with the GIL held, as
+//! the import of an extension module does. Like such an import, they deadlock if another thread waits for
+//! the GIL while it is inside the loader: in a library's constructor, or in a `dl_iterate_phdr` callback.
 
 use std::collections::{HashMap, HashSet};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::arch::{self, Call, Entry, Stub};
-use super::deadline::{Deadline, POLL_INTERVAL, wait};
+use super::arch::{self, Call, Route, Stub};
+use super::deadline::{Deadline, wait};
+use super::error::Interrupted;
 use super::handle::{Activity, Process};
-use super::info;
-use super::mailbox::{self, Helper, Layout, Mailbox, Request};
+use super::mailbox::{Mailbox, Message, RETURNED_FLAG};
+use super::mailbox_layout::{self, HelperThread, Layout};
+use super::routes::{ROUND_FOR_LAST_RESORT, Round, ThreadState};
 use super::target::Target;
-use super::thread::{Action, Stopped, interrupt};
+use super::thread::{Action, Obstacle, StoppedThread, ThreadStopper};
+use super::{info, ptrace, transfer};
 
-/// A thread that is seen in the same system call twice, this far apart, counts as asleep.
-const ROUND: Duration = Duration::from_millis(5);
-/// How many rounds a pending call has before a helper is started too.
-const ROUNDS_FOR_PENDING_CALL: usize = 20;
-/// How many rounds other threads have before a sleeping main thread is used. At that point we also stop
-/// counting on a pending call or a helper from an earlier run, and start to look less often.
-const ROUNDS_FOR_OTHER_THREADS: usize = 100;
+/// The time between two rounds, at first and once every route has been tried.
+const SHORT_INTERVAL: Duration = Duration::from_millis(5);
+const LONG_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a request that has started may take beyond the time limit.
-const GRACE: Duration = Duration::from_secs(2);
-/// The stack that a thread must have left to make one small call, and to load and start the library.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
+/// The longest wait for a thread to run a few instructions, on a busy machine.
+const SCHEDULING_DELAY: Duration = Duration::from_millis(200);
+/// The stack that a thread needs to make one small call, and to load and start the library.
 const STACK_TO_CALL: u64 = 16 << 10;
 const STACK_TO_SERVE: u64 = 64 << 10;
 
@@ -44,270 +41,305 @@ pub struct RequestSender<'a> {
     target: &'a Target,
     stub: Stub,
     deadline: Deadline,
-}
-
-/// What the threads are doing in one round.
-struct Threads {
-    all: Vec<(u32, Activity)>,
-    /// Those that are in the same safe sleep as in the round before.
-    sleeping: Vec<u32>,
+    stopper: ThreadStopper<'a>,
+    /// What each thread was doing in the round before.
+    earlier_activities: HashMap<u32, Activity>,
+    /// Each thread's [`sleep_count`] when it was first seen blocked in a transfer since we last stopped it.
+    first_sleep_counts: HashMap<u32, Option<u64>>,
+    /// The threads that have taken the direct route. If the stub declined to serve, it would do so again.
+    tried_directly: HashSet<u32>,
+    /// Whether the sleeping main thread was needed, but could not be stopped because others were active.
+    has_spared_main_thread: bool,
 }
 
 impl<'a> RequestSender<'a> {
     pub fn new(process: &'a Process, target: &'a Target, deadline: Deadline) -> Result<Self> {
-        let usable = arch::code().filter(|_| !arch::has_shadow_stack(|it| process.status(it)));
-        let code = usable.context(
-            "attaching needs a processor with XSAVE and a process without a shadow stack; start it \
-             with `perftramp run`",
-        )?;
-        let address = target.place_for_stub(code.len()).with_context(|| {
-            format!(
-                "process {} has no spare room for code; start it with `perftramp run`",
-                process.pid
+        let refuse = |cause| {
+            let pid = process.pid;
+            anyhow!(
+                "cannot attach to process {pid}: {cause}; start it with `perftramp run` instead"
             )
-        })?;
-        let stub = Stub { address, code, errno_location: target.errno_location };
-        Ok(Self { process, target, stub, deadline })
+        };
+        let status =
+            std::fs::read(process.path("status")).context("cannot read the process's status")?;
+        if let Some(cause) = arch::why_unsupported(&String::from_utf8_lossy(&status)) {
+            return Err(refuse(cause));
+        }
+        let address = target.address_for_stub(arch::stub_code().len());
+        let address =
+            address.ok_or_else(|| refuse("its libraries have no unused space for code"))?;
+        let stub = Stub { address, errno_location: target.errno_location };
+        Ok(Self {
+            process,
+            target,
+            stub,
+            deadline,
+            stopper: ThreadStopper::new(process, stub),
+            earlier_activities: HashMap::new(),
+            first_sleep_counts: HashMap::new(),
+            tried_directly: HashSet::new(),
+            has_spared_main_thread: false,
+        })
     }
 
-    /// The mailbox, if an earlier attach has made one.
-    pub fn existing_mailbox(&self) -> Result<Option<Mailbox<'a>>> {
-        Mailbox::find(self.process, self.stub.code)
-    }
-
-    /// Returns the library's result and text. If time runs out, the request is withdrawn.
-    pub fn send(&self, request: &Request) -> Result<(i32, String)> {
-        let Some(mailbox) = self.mailbox()? else { bail!(self.timeout_message(Helper::Absent)) };
+    /// Returns what [`Mailbox::reply`] does. If time runs out, the request is withdrawn.
+    pub fn send(mut self, message: &Message) -> Result<(bool, String)> {
+        let Some(mailbox) = self.find_or_map_mailbox()? else {
+            bail!(self.timeout(HelperThread::Absent))
+        };
         // An earlier run may have been killed, and have left its request.
         mailbox.withdraw()?;
-        if !self.deadline.wait(|| Ok(!mailbox.is_busy()?))? {
-            bail!(self.timeout_message(Helper::Absent));
-        }
-        let before = mailbox.served()?;
-        let is_served = || Ok(mailbox.served()? != before);
-        mailbox.post(request)?;
+        ensure!(
+            self.deadline.wait(|| Ok(!mailbox.is_busy()?))?,
+            self.timeout(HelperThread::Absent)
+        );
+        let served_before = mailbox.served_count()?;
+        let is_served = || Ok(mailbox.served_count()? != served_before);
+        mailbox.post(message, self.target)?;
         let sent = self.try_each_route(&mailbox, is_served);
         mailbox.withdraw()?;
         sent?;
-        if !wait(GRACE, || Ok(!mailbox.is_busy()?))? {
-            bail!(
-                "process {} has started on the request but not finished; run this again to see how \
-                 it stands",
-                self.process.pid
-            );
-        }
-        if is_served()? { mailbox.answer() } else { bail!(self.timeout_message(mailbox.helper()?)) }
+        ensure!(
+            wait(GRACE_PERIOD, || Ok(!mailbox.is_busy()?))?,
+            "process {} has started on the request but has not finished it; run this command again to \
+             see the result",
+            self.process.pid
+        );
+        if is_served()? { mailbox.reply() } else { Err(self.timeout(mailbox.helper_thread()?)) }
     }
 
-    fn timeout_message(&self, helper: Helper) -> String {
+    fn timeout(&self, helper: HelperThread) -> anyhow::Error {
         let pid = self.process.pid;
         if self.deadline.is_interrupted() {
-            return format!("interrupted; process {pid} runs on as it was");
+            return Interrupted(pid).into();
         }
-        let is_transfer = |(_, activity): &(u32, Activity)| matches!(*activity, Activity::Blocked(call) if !arch::can_be_interrupted(call));
-        let cause = match helper {
-            Helper::Waiting => "a thread holds the GIL in a long native call",
-            Helper::CannotStart => {
+        let is_uninterruptible = |&(_, activity): &_| matches!(activity, Activity::Blocked(call) if !call.can_be_interrupted());
+        let cause = match (helper, self.stopper.obstacle) {
+            (HelperThread::Waiting, _) => "a thread holds the GIL in a long native call",
+            (HelperThread::CannotStart, _) => {
                 "it cannot start the thread that would wait for the GIL, so check its limits on \
                  processes and memory"
             }
-            _ if self.process.threads().iter().any(is_transfer) => {
+            (_, Some(Obstacle::UnknownStack)) => {
+                "it runs on a stack of unknown size, such as that of a coroutine or a signal handler"
+            }
+            (_, Some(Obstacle::FullStack)) => "its stack is nearly full",
+            (_, Some(Obstacle::RestartableSequence)) => {
+                "it stays inside a restartable sequence (rseq)"
+            }
+            _ if self.process.threads().iter().any(is_uninterruptible) => {
                 "it is blocked in a system call, such as a write, that would lose data if it were \
                  interrupted"
             }
-            _ => "it is in a long native call, or is not running Python",
+            _ if self.has_spared_main_thread => {
+                "its main thread sleeps, and its other threads are busy in native code"
+            }
+            _ => "it is in a long native call, or is not running Python code",
         };
-        format!(
-            "process {pid} reached no safe point in time, and runs on as it was: {cause}; try again, or \
-             raise --timeout"
+        anyhow!(
+            "process {pid} reached no safe point in time, and is unchanged: {cause}; try again, or raise \
+             --timeout"
         )
     }
 
-    /// Finds the mailbox, or has a thread map it. `None` if time runs out.
-    fn mailbox(&self) -> Result<Option<Mailbox<'a>>> {
-        let (rights, size) = (libc::PROT_READ | libc::PROT_WRITE, size_of::<Layout>() as u64);
+    /// `None` if time runs out.
+    fn find_or_map_mailbox(&mut self) -> Result<Option<Mailbox<'a>>> {
+        let (protection, size) = (libc::PROT_READ | libc::PROT_WRITE, size_of::<Layout>() as u64);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
-        let arguments = [mailbox::ADDRESS, size, rights as u64, flags as u64, u64::MAX, 0];
-        let map = |_: &Stopped| {
-            Ok(Action::Call(Call { function: self.target.mmap, arguments, returned: 0 }, 0))
+        let arguments =
+            [mailbox_layout::ADDRESS, size, protection as u64, flags as u64, u64::MAX, 0];
+        let (process, function) = (self.process, self.target.mmap);
+        let map = |_: &StoppedThread| {
+            Ok(Action::Call(Call { function, arguments, returned_flag: 0, stack_size: 0 }))
         };
-        let (mut is_asked, mut round) = (false, 0);
-        loop {
-            let found = self.existing_mailbox()?;
-            if found.is_some() || self.deadline.has_passed() {
-                return Ok(found);
-            } else if !is_asked {
-                // Any thread can make this call.
-                let all = self.process.threads();
-                let may_use_main = all.len() == 1 || round >= ROUNDS_FOR_OTHER_THREADS;
-                let is_usable = |&&(thread, activity): &&(u32, Activity)| match activity {
-                    Activity::Running => true,
-                    Activity::Blocked(call) => {
-                        arch::can_be_interrupted(call)
-                            && (thread != self.process.pid || may_use_main)
-                    }
-                };
-                let mut usable: Vec<_> = all.iter().filter(is_usable).collect();
-                usable.sort_by_key(|(_, activity)| *activity == Activity::Running);
-                if let Some(&&(thread, _)) = usable.iter().cycle().nth(round) {
-                    is_asked =
-                        self.interrupt(thread, map, || Ok(self.existing_mailbox()?.is_some()))?;
-                }
+        let is_mapped = || Ok(Mailbox::find(process)?.is_some());
+        for number in 0.. {
+            if is_mapped()? || self.deadline.has_passed() {
+                break;
             }
-            sleep(if is_asked { POLL_INTERVAL } else { pause_after(round) });
-            round += 1;
+            let round = self.look_at_threads(number);
+            match round.thread_to_map_mailbox() {
+                Some(thread) if self.make_call(&round, thread, map, is_mapped)? => break,
+                _ => sleep(interval_after(number)),
+            }
         }
+        Mailbox::find(process)
     }
 
     fn try_each_route(
-        &self,
+        &mut self,
         mailbox: &Mailbox,
         is_served: impl Fn() -> Result<bool>,
     ) -> Result<()> {
-        let (mut earlier, mut used) = (HashMap::new(), HashSet::new());
-        for round in 0.. {
-            if round == ROUNDS_FOR_OTHER_THREADS {
-                mailbox.forget_queued()?;
-                if mailbox.helper()? == Helper::Waiting && !self.has_thread_waiting_for_gil() {
-                    mailbox.forget_helper()?;
-                }
+        for number in 0.. {
+            // A pending call or a helper thread of an earlier run may no longer exist.
+            if number == ROUND_FOR_LAST_RESORT {
+                mailbox.forget_pending_call()?;
             }
-            let all = self.process.threads();
-            let sleeping = all.iter().filter(|&&(thread, activity)| {
-                matches!(activity, Activity::Blocked(call) if self.target.is_safe_sleep(call))
-                    && earlier.get(&thread) == Some(&activity)
-                    && !used.contains(&thread)
-            });
-            let threads = Threads { sleeping: sleeping.map(|&(thread, _)| thread).collect(), all };
-            if let Some((thread, route)) = self.choose_route(mailbox, &threads, round)?
-                && self.take_route(mailbox, thread, route)?
-                && route == Entry::Direct
+            let round = self.look_at_threads(number);
+            let is_gil_awaited = round.threads.iter().any(|it| it.1 == ThreadState::WaitingForLock);
+            let is_helper_stale = number == ROUND_FOR_LAST_RESORT && !is_gil_awaited;
+            if is_helper_stale && mailbox.helper_thread()? == HelperThread::Waiting {
+                mailbox.forget_helper_thread()?;
+            }
+            if let Some((thread, route)) =
+                round.choose_route(mailbox.helper_thread()?, mailbox.has_pending_call()?)
+                && self.take_route(mailbox, &round, thread, route)?
+                && route == Route::Direct
             {
-                // If it has declined, it would do so again.
-                used.insert(thread);
+                self.tried_directly.insert(thread);
             }
-            earlier = threads.all.into_iter().collect();
-            let is_started = || Ok(mailbox.is_busy()? || is_served()?);
-            if wait(pause_after(round), is_started)? || self.deadline.has_passed() {
+            let has_started = || Ok(mailbox.is_busy()? || is_served()?);
+            if wait(interval_after(number), has_started)? || self.deadline.has_passed() {
                 break;
             }
         }
         self.deadline.wait(is_served).map(drop)
     }
 
-    fn has_thread_waiting_for_gil(&self) -> bool {
-        self.process.threads().iter().any(|&(_, activity)| {
-            matches!(activity, Activity::Blocked(call) if call.number == libc::SYS_futex && !self.target.is_safe_sleep(call))
-        })
+    fn look_at_threads(&mut self, number: usize) -> Round {
+        let activities = self.process.threads();
+        let threads =
+            activities.iter().map(|&(id, activity)| (id, self.state_of(id, activity))).collect();
+        self.earlier_activities = activities.into_iter().collect();
+        Round { number, main_thread: self.process.pid, threads }
     }
 
-    fn choose_route(
-        &self,
+    fn state_of(&mut self, thread: u32, activity: Activity) -> ThreadState {
+        let Activity::Blocked(call) = activity else { return ThreadState::Running };
+        if self.target.is_safe_sleep(call) {
+            let is_lasting = self.earlier_activities.get(&thread) == Some(&activity);
+            let is_usable = is_lasting && !self.tried_directly.contains(&thread);
+            return if is_usable { ThreadState::Asleep } else { ThreadState::BrieflyAsleep };
+        } else if call.can_be_interrupted() {
+            return ThreadState::WaitingForLock;
+        }
+        let count = sleep_count(thread);
+        let has_progressed = *self.first_sleep_counts.entry(thread).or_insert(count) != count;
+        match has_progressed && transfer::as_whole_transfer(self.process, call).is_some() {
+            true => ThreadState::Transferring,
+            false => ThreadState::Uninterruptible,
+        }
+    }
+
+    /// Returns whether `thread` was at a point where it could take `route`, and has taken it.
+    fn take_route(
+        &mut self,
         mailbox: &Mailbox,
-        threads: &Threads,
-        round: usize,
-    ) -> Result<Option<(u32, Entry)>> {
-        let (main, helper, is_alone) =
-            (self.process.pid, mailbox.helper()?, threads.all.len() == 1);
-        if helper == Helper::Waiting || round == 0 {
-            return Ok(None);
-        } else if is_alone && let [thread] = threads.sleeping[..] {
-            return Ok(Some((thread, Entry::Direct)));
-        } else if helper == Helper::NotAllowed && threads.sleeping.contains(&main) {
-            return Ok(Some((main, Entry::Direct)));
-        }
-        let main_activity = threads.all.iter().find(|(thread, _)| *thread == main).map(|it| it.1);
-        let main_is_working = match main_activity {
-            Some(Activity::Blocked(call)) => {
-                arch::can_be_interrupted(call) && (is_alone || !self.target.is_safe_sleep(call))
-            }
-            activity => activity.is_some(),
-        };
-        if main_is_working && !mailbox.is_queued()? {
-            return Ok(Some((main, Entry::Queue)));
-        }
-        let must_wait = main_is_working && (is_alone || round < ROUNDS_FOR_PENDING_CALL);
-        if must_wait || helper != Helper::Absent || (is_alone && main_activity.is_some()) {
-            return Ok(None);
-        }
-        let may_use = |&thread: &u32| thread != main || round >= ROUNDS_FOR_OTHER_THREADS;
-        let mut usable: Vec<_> = threads.sleeping.iter().copied().filter(may_use).collect();
-        if usable.is_empty() || round >= ROUNDS_FOR_PENDING_CALL {
-            let running = threads.all.iter().filter(|(_, activity)| *activity == Activity::Running);
-            usable.extend(running.map(|&(thread, _)| thread).filter(|&thread| thread != main));
-        }
-        Ok(usable.into_iter().cycle().nth(round).map(|thread| (thread, Entry::StartHelper)))
-    }
-
-    /// Returns whether `thread` was at a point where it could take `route`, and has.
-    fn take_route(&self, mailbox: &Mailbox, thread: u32, route: Entry) -> Result<bool> {
-        let decide = |stopped: &Stopped| {
-            let instruction = stopped.instruction_pointer();
-            let is_asleep = stopped.asleep_in().is_some_and(|call| self.target.is_safe_sleep(call))
-                && !self.target.is_in_loader(instruction);
-            let is_safe = match route {
-                Entry::Queue => self.target.can_add_pending_call(self.process),
-                Entry::StartHelper if self.target.is_outside_c_library(instruction) => true,
-                _ => is_asleep,
-            };
-            if !is_safe || (route != Entry::Queue && stopped.is_in_signal_handler()) {
-                return Ok(Action::Resume);
-            }
-            mailbox.prepare_call(self.process.threads().len() > 1)?;
-            let (function, returned) = (self.stub.entry(route), mailbox::RETURNED);
-            let call = Call { function, arguments: [mailbox::ADDRESS, 0, 0, 0, 0, 0], returned };
-            Ok(Action::Call(
-                call,
-                if route == Entry::Direct { STACK_TO_SERVE } else { STACK_TO_CALL },
-            ))
-        };
-        self.interrupt(thread, decide, || mailbox.has_returned())
-    }
-
-    /// Stops `thread` for `decide`. If it makes a call, this waits until that `has_returned`: stopping it
-    /// again meanwhile could make the kernel forget the time limit of its sleep.
-    fn interrupt(
-        &self,
+        round: &Round,
         thread: u32,
-        decide: impl FnOnce(&Stopped) -> Result<Action> + Send,
+        route: Route,
+    ) -> Result<bool> {
+        let (process, target, function) =
+            (self.process, self.target, self.stub.function_for(route));
+        let decide = |stopped: &StoppedThread| {
+            let instruction = stopped.instruction_pointer();
+            let call = stopped.interrupted_call().filter(|_| !target.is_in_loader(instruction));
+            let is_asleep = call.is_some_and(|call| target.is_safe_sleep(call));
+            let is_transferring = call.is_some_and(|call| call.as_transfer().is_some());
+            let is_safe = match route {
+                Route::PendingCall => target.can_add_pending_call(process),
+                _ if stopped.is_in_signal_handler() => false,
+                Route::Direct => is_asleep,
+                Route::HelperThread => {
+                    is_asleep || is_transferring || target.is_outside_c_library(instruction)
+                }
+            };
+            if !is_safe {
+                return Ok(Action::Nothing);
+            }
+            mailbox.prepare_detour(process.threads().len() > 1)?;
+            let stack_size = if route == Route::Direct { STACK_TO_SERVE } else { STACK_TO_CALL };
+            let arguments = [mailbox_layout::ADDRESS, 0, 0, 0, 0, 0];
+            Ok(Action::Call(Call { function, arguments, returned_flag: RETURNED_FLAG, stack_size }))
+        };
+        self.make_call(round, thread, decide, || mailbox.has_returned())
+    }
+
+    /// Stops `thread` for `decide`, and returns whether it has made a call. This waits until the call
+    /// `has_returned`: another stop meanwhile could make the kernel forget the timeout of the thread's sleep.
+    fn make_call(
+        &mut self,
+        round: &Round,
+        thread: u32,
+        decide: impl FnOnce(&StoppedThread) -> Result<Action> + Send,
         has_returned: impl Fn() -> Result<bool>,
     ) -> Result<bool> {
-        let is_main_asleep = || {
-            thread == self.process.pid
-                && matches!(self.process.activity(thread), Some(Activity::Blocked(call)) if self.target.is_safe_sleep(call))
+        self.first_sleep_counts.remove(&thread);
+        let is_transferring = round.state_of(thread) == Some(ThreadState::Transferring);
+        let call = |sender: &mut Self| {
+            let has_called =
+                sender.stopper.interrupt(thread, is_transferring, sender.deadline.time, decide)?;
+            sender
+                .deadline
+                .wait(|| Ok(!has_called || has_returned()? || info::has_ended(thread)))?;
+            Ok(has_called)
         };
-        let others = is_main_asleep().then(|| self.other_threads_progress());
-        let has_called = interrupt(self.process, thread, self.stub, self.deadline.time, decide)?;
-        if has_called {
-            self.deadline.wait(|| Ok(has_returned()? || info::has_ended(thread)))?;
+        if thread == self.process.pid && round.threads.len() > 1 && self.is_main_thread_asleep() {
+            self.without_losing_signals(call)
+        } else {
+            call(self)
         }
-        if let Some(before) = others.filter(|before| !before.is_empty()) {
-            // One of the others may have taken a signal. Python runs the handler only once the main thread
-            // wakes, and goes back to sleep if there is none to run.
-            wait(ROUND, || Ok(is_main_asleep()))?;
-            let after = self.other_threads_progress();
-            if before.iter().any(|it| it.1.is_none() || !after.contains(it)) && is_main_asleep() {
-                interrupt(self.process, thread, self.stub, self.deadline.time + GRACE, |_| {
-                    Ok(Action::Wake)
-                })?;
-            }
-        }
-        Ok(has_called)
     }
 
-    /// For each thread but the main one, how often it has gone to sleep; `None` if it is running.
-    fn other_threads_progress(&self) -> Vec<(u32, Option<String>)> {
-        let others =
-            self.process.threads().into_iter().filter(|&(thread, _)| thread != self.process.pid);
-        others
-            .map(|(thread, activity)| {
-                let switches = info::status(thread, "voluntary_ctxt_switches");
-                (thread, switches.filter(|_| activity != Activity::Running))
-            })
-            .collect()
+    /// Runs `call`, which stops the sleeping main thread, unless other threads are active.
+    ///
+    /// While the main thread is stopped or on a detour, the kernel gives the process's signals to other
+    /// threads. Python runs its handlers only in the main thread, so that must then be woken.
+    fn without_losing_signals(
+        &mut self,
+        call: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<bool> {
+        let (process, main) = (self.process, self.process.pid);
+        let Some(others) = self.other_threads_if_idle() else {
+            self.has_spared_main_thread = true;
+            return Ok(false);
+        };
+        let status = process.status()?;
+        let (result, receiver) =
+            ptrace::watch_for_signal(&others, status.sigcgt & !status.sigblk, || {
+                let result = call(self);
+                _ = wait(SCHEDULING_DELAY, || Ok(process.status()?.sigblk == status.sigblk));
+                result
+            });
+        if let Some(receiver) = receiver {
+            // The C handler must have noted the signal by the time that the main thread looks for one.
+            let has_handled = || process.activity(receiver) != Some(Activity::Running);
+            wait(SCHEDULING_DELAY, || Ok(has_handled() && self.is_main_thread_asleep()))?;
+            if self.is_main_thread_asleep() {
+                self.stopper
+                    .interrupt(main, false, Instant::now() + GRACE_PERIOD, |_| Ok(Action::Wake))?;
+            }
+        }
+        result
+    }
+
+    fn is_main_thread_asleep(&self) -> bool {
+        let activity = self.process.activity(self.process.pid);
+        matches!(activity, Some(Activity::Blocked(call)) if self.target.is_safe_sleep(call))
+    }
+
+    /// All threads but the main one, if none of them runs during [`LONG_INTERVAL`].
+    fn other_threads_if_idle(&self) -> Option<Vec<u32>> {
+        let sleep_counts = || -> Option<Vec<_>> {
+            let others = self.process.threads().into_iter().filter(|it| it.0 != self.process.pid);
+            others
+                .map(|(id, activity)| {
+                    (activity != Activity::Running).then(|| (id, sleep_count(id)))
+                })
+                .collect()
+        };
+        let before = sleep_counts()?;
+        sleep(LONG_INTERVAL);
+        (sleep_counts()? == before).then(|| before.into_iter().map(|(thread, _)| thread).collect())
     }
 }
 
-fn pause_after(round: usize) -> Duration {
-    if round <= ROUNDS_FOR_OTHER_THREADS { ROUND } else { 10 * ROUND }
+/// How many times a thread has blocked.
+fn sleep_count(thread: u32) -> Option<u64> {
+    info::status(thread)?.voluntary_ctxt_switches
+}
+
+fn interval_after(round: usize) -> Duration {
+    if round <= ROUND_FOR_LAST_RESORT { SHORT_INTERVAL } else { LONG_INTERVAL }
 }

@@ -1,17 +1,20 @@
-//! What `/proc` says about processes.
+//! What `/proc` says about processes and threads. Nothing here needs permission to trace them.
 
 use std::collections::BTreeSet;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Result, bail};
+use nix::errno::Errno;
+use nix::sys::signal::kill;
+use nix::unistd::{Pid, geteuid};
+use procfs::FromRead;
+use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Stat, StatFlags, Status};
 
-/// The user that we run as.
+/// The user that this command runs as.
 pub fn user() -> u32 {
-    // SAFETY: geteuid has no preconditions.
-    unsafe { libc::geteuid() }
+    geteuid().as_raw()
 }
 
 pub fn owner(pid: u32) -> Option<u32> {
@@ -19,112 +22,96 @@ pub fn owner(pid: u32) -> Option<u32> {
 }
 
 pub fn all() -> impl Iterator<Item = u32> {
-    numbers_in("/proc")
+    ids_in("/proc")
 }
 
-fn numbers_in(folder: &str) -> impl Iterator<Item = u32> + use<> {
+pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
+    ids_in(&format!("/proc/{pid}/task"))
+}
+
+/// procfs would open each entry too, which is too slow for polling.
+fn ids_in(folder: &str) -> impl Iterator<Item = u32> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// A line of `/proc/PID/status`, such as `PPid`. A thread's id will do as well.
-pub fn status(pid: u32, key: &str) -> Option<String> {
-    let text = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let text = String::from_utf8_lossy(&text);
-    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
-    Some(value.trim().to_owned())
+/// Parses a file of `/proc`. The names in it can be any bytes, but procfs accepts only UTF-8.
+pub fn parse<T: FromRead>(path: impl AsRef<Path>) -> io::Result<T> {
+    T::from_read(String::from_utf8_lossy(&fs::read(path)?).as_bytes()).map_err(io::Error::other)
+}
+
+/// The status of a process or of a thread.
+pub fn status(id: u32) -> Option<Status> {
+    parse(format!("/proc/{id}/status")).ok()
+}
+
+fn stat(thread: u32) -> Option<Stat> {
+    parse(format!("/proc/{thread}/task/{thread}/stat")).ok()
 }
 
 pub fn parent(pid: u32) -> Option<u32> {
-    status(pid, "PPid")?.parse().ok()
+    stat(pid).map(|stat| stat.ppid as u32)
 }
 
-pub fn threads(pid: u32) -> Vec<u32> {
-    numbers_in(&format!("/proc/{pid}/task")).collect()
-}
-
-/// Whether a thread has ended. The main thread stays listed for as long as any other lives.
+/// Whether a thread has ended, or is ending. The main thread stays listed for as long as any other lives.
 pub fn has_ended(thread: u32) -> bool {
-    status(thread, "State").is_none_or(|state| state.starts_with(['Z', 'X']))
+    stat(thread).is_none_or(|stat| stat.flags & StatFlags::PF_EXITING.bits() != 0)
 }
 
-/// The main thread or, if that has left by `pthread_exit`, another.
+/// Whether a process will run no more code. It can take a while after that to free its memory.
+pub fn is_exiting(pid: u32) -> bool {
+    // The kernel ends the other threads of an exiting process with SIGKILL.
+    let ending = (StatFlags::PF_EXITING | StatFlags::PF_SIGNALED).bits();
+    let is_ending =
+        |stat: Stat| stat.flags & ending != 0 || stat.signal & signal_bit(libc::SIGKILL) != 0;
+    threads(pid).filter_map(stat).all(is_ending)
+}
+
+/// A signal's bit in a signal mask.
+pub fn signal_bit(signal: libc::c_int) -> u64 {
+    1 << (signal - 1)
+}
+
+/// The main thread or, if that has called `pthread_exit`, another.
 pub fn living_thread(pid: u32) -> u32 {
-    let others = std::iter::once_with(|| threads(pid)).flatten();
+    let others = std::iter::once(pid).flat_map(threads);
     std::iter::once(pid).chain(others).find(|&thread| !has_ended(thread)).unwrap_or(pid)
 }
 
-/// The path of a file in `/proc/PID`. Most of those of a main thread that has ended are empty.
+/// The path of a file in `/proc/PID`. Most files of a main thread that has ended are empty, so the path
+/// may be that of another thread.
 pub fn path(pid: u32, name: &str) -> PathBuf {
     format!("/proc/{}/{name}", living_thread(pid)).into()
 }
 
-/// Takes a lock of this `kind`, `LOCK_SH` or `LOCK_EX`, until the file is closed. The kernel lets go of it
-/// however this program ends.
-pub fn try_lock(file: &fs::File, kind: libc::c_int) -> bool {
-    // SAFETY: flock takes plain values.
-    unsafe { libc::flock(file.as_raw_fd(), kind | libc::LOCK_NB) == 0 }
-}
-
-/// For a number that the user has given.
-pub fn refuse_thread(pid: u32) -> Result<()> {
-    match status(pid, "Tgid").filter(|owner| *owner != pid.to_string()) {
-        Some(owner) => bail!("{pid} is a thread of process {owner}; give that number"),
+/// Fails if an id that the user has given is that of a thread.
+pub fn ensure_not_thread(pid: u32) -> Result<()> {
+    match status(pid).map(|status| status.tgid as u32).filter(|&process| process != pid) {
+        Some(process) => {
+            bail!("{pid} is a thread of process {process}; give the process id instead")
+        }
         None => Ok(()),
     }
 }
 
-/// A process that only waits for its parent to collect it is not alive.
+/// A zombie, which only waits for its parent to collect it, is not alive.
 pub fn is_alive(pid: u32) -> bool {
     let Some(id) = i32::try_from(pid).ok().filter(|&id| id > 0) else { return false };
-    // SAFETY: signal 0 is not sent; it only asks. It also finds a process that /proc hides.
-    let exists = unsafe { libc::kill(id, 0) == 0 }
-        || io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH);
-    let is_zombie = || {
-        status(pid, "State").is_some_and(|state| state.starts_with('Z'))
-            && status(pid, "Threads").is_some_and(|count| count == "1")
-    };
-    exists && !is_zombie()
+    // This sends no signal. It also finds a process that /proc hides from this user.
+    kill(Pid::from_raw(id), None) != Err(Errno::ESRCH)
+        && !stat(pid).is_some_and(|stat| stat.state == 'Z' && stat.num_threads == 1)
 }
 
-/// The names, without folders, of the files that the process maps.
+pub fn memory_maps(pid: u32) -> io::Result<Vec<MemoryMap>> {
+    parse(path(pid, "maps")).map(|maps: MemoryMaps| maps.0)
+}
+
+/// The name, without its folder, of the file that is mapped.
+pub fn mapped_name(map: &MemoryMap) -> Option<String> {
+    let MMapPath::Path(path) = &map.pathname else { return None };
+    Some(path.file_name()?.to_string_lossy().into_owned())
+}
+
 pub fn mapped_names(pid: u32) -> io::Result<BTreeSet<String>> {
-    let maps = fs::read(path(pid, "maps"))?;
-    let maps = String::from_utf8_lossy(&maps);
-    Ok(maps.lines().filter_map(|line| Some(line.rsplit_once('/')?.1.to_owned())).collect())
-}
-
-/// A process and its descendants, which stay so when their parents end. This process is never among them.
-pub struct Descendants {
-    members: BTreeSet<u32>,
-    /// Every process that has been looked at, so that each is read only once.
-    known: BTreeSet<u32>,
-}
-
-impl Descendants {
-    pub fn of(root: u32) -> Self {
-        let mut descendants =
-            Self { members: [root].into(), known: [root, std::process::id()].into() };
-        descendants.update();
-        descendants
-    }
-
-    pub fn update(&mut self) -> &BTreeSet<u32> {
-        let living: BTreeSet<_> = all().collect();
-        let with_parent = |&pid| Some((pid, parent(pid)?));
-        let mut new: Vec<_> = living.difference(&self.known).filter_map(with_parent).collect();
-        while let Some(index) = new.iter().position(|(_, parent)| self.members.contains(parent)) {
-            self.members.insert(new.swap_remove(index).0);
-        }
-        self.members.retain(|pid| living.contains(pid));
-        self.known = living;
-        &self.members
-    }
-}
-
-/// `root`, then its living descendants, without this process.
-pub fn family(root: u32) -> Vec<u32> {
-    let others =
-        Descendants::of(root).members.into_iter().filter(|&pid| pid != root && is_alive(pid));
-    std::iter::once(root).chain(others).collect()
+    Ok(memory_maps(pid)?.iter().filter_map(mapped_name).collect())
 }

@@ -1,41 +1,56 @@
-//! `perftramp attach` and `detach`: switching names on and off in a process that is running.
+//! Other processes: what `/proc` says about them, and enabling or disabling Python function names in one
+//! that is already running.
 //!
-//! We put a stub of about a kilobyte into the process (`x86_64`), write a request to a `mailbox` there,
-//! and have one `thread` call the stub so that the request is served at a safe point (`delivery`). The stub
-//! loads the library, which does the rest.
+//! To attach, the command copies a stub of about a kilobyte of machine code (`arch`) into the target
+//! process, and writes a request into a `mailbox` there. It then stops one `thread` for a moment and sends
+//! it on a detour through the stub, so that the request is served at a safe point of the interpreter
+//! (`delivery`, `routes`). The stub loads the library, which does the rest.
+//!
+//! Only `sys` and the stub contain `unsafe` code.
 
 mod arch;
 mod connection;
 mod deadline;
 mod delivery;
+mod descendants;
+mod error;
 mod handle;
 mod info;
 mod mailbox;
+mod mailbox_layout;
 mod objects;
+mod ptrace;
+mod routes;
+mod sys;
 mod target;
 mod target_files;
 mod thread;
+mod transfer;
 
 use std::env;
+use std::ffi::OsString;
 use std::time::Duration;
 
+use protocol::settings;
+
 pub use self::connection::{Claim, Connection, Names};
+pub use self::descendants::{Descendants, family};
+pub use self::error::{Interrupted, NoInterpreter};
 pub use self::info::*;
-pub use self::target::{NoPython, NotReady};
 use crate::text::tell;
 
-pub const DEFAULT_LIMIT: Duration = Duration::from_secs(10);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The variables of our own environment that the library reads.
-pub fn settings() -> Vec<(String, std::ffi::OsString)> {
+/// The variables of this command's environment that are passed on to the library.
+pub fn variables_for_library() -> Vec<(String, OsString)> {
     let named = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     named
         .filter(|(name, _)| {
-            name.starts_with("PERFTRAMP_") || name == protocol::settings::PERF_JIT_SUPPORT
+            name.starts_with(settings::PREFIX) || name == settings::PERF_JIT_SUPPORT
         })
         .map(|(name, value)| match name.as_str() {
-            // The process has another current folder.
-            "PERFTRAMP_DIR" => (name, std::path::absolute(&value).map_or(value, Into::into)),
+            // The target process has another current folder.
+            settings::FOLDER => (name, std::path::absolute(&value).map_or(value, Into::into)),
             _ => (name, value),
         })
         .collect()
@@ -43,11 +58,10 @@ pub fn settings() -> Vec<(String, std::ffi::OsString)> {
 
 /// Whether the process, or one that it was forked from, has been attached to since its last `exec`.
 pub fn has_been_attached(pid: u32) -> bool {
-    let mappings = handle::Process::open(pid).and_then(|process| process.mappings());
-    mappings.is_ok_and(|all| all.iter().any(|it| it.addresses.start == mailbox::ADDRESS))
+    memory_maps(pid).is_ok_and(|all| all.iter().any(|it| it.address.0 == mailbox_layout::ADDRESS))
 }
 
-/// Passes on a problem that the library has met. It prints nothing in a process that was attached to.
+/// Shows a problem that the library has reported. It prints nothing in a process that was attached to.
 pub fn warn(pid: u32, problem: &str) {
     tell(format_args!("warning: process {pid}: {problem}"));
 }

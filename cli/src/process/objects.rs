@@ -1,7 +1,7 @@
 //! The program and the libraries that another process has loaded.
 //!
-//! A mapping of an ELF file is not enough to go by: a `dlopen` that failed can leave part of a library
-//! behind, and a program can map one as data. Only what is in the dynamic loader's own list counts.
+//! A mapping of an ELF file does not prove that it is loaded: a `dlopen` that failed can leave part of a library
+//! behind, and a program can map one as data. Only the dynamic loader's own list is reliable.
 
 use std::collections::HashSet;
 
@@ -14,8 +14,8 @@ use super::handle::Process;
 const FIRST_OBJECT: u64 = 8;
 const LOADER_STATE: u64 = 24;
 const NEXT_OBJECT: u64 = 24;
-/// Ends the walk through a list that changed under us.
-const MOST_OBJECTS: usize = 1 << 16;
+/// This ends the walk through a list that changes while it is being read.
+const MAX_OBJECTS: usize = 1 << 16;
 
 pub struct LoadedObject<'a> {
     /// The file's name without its folder.
@@ -45,7 +45,7 @@ pub fn loaded_objects(process: &Process) -> Result<Option<Vec<LoadedObject<'_>>>
         return Ok(None);
     }
     let next = |&entry: &u64| process.read_word(entry + NEXT_OBJECT).ok().filter(|&it| it != 0);
-    let entries = std::iter::successors(Some(first), next).take(MOST_OBJECTS);
+    let entries = std::iter::successors(Some(first), next).take(MAX_OBJECTS);
     let biases: HashSet<_> = entries.filter_map(|entry| process.read_word(entry).ok()).collect();
     objects.retain(|object| biases.contains(&object.elf.bias()));
     // Without the C library, the mappings were read before the loader had done its work.

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sys::statvfs::{FsFlags, statvfs};
+use protocol::files::{FileKind, MAP_FOLDER};
+use protocol::settings::FOLDER;
 use tempfile::TempPath;
 
 use super::handle::Process;
 use super::info;
 use crate::library;
 use crate::text::quoted;
-use protocol::files::MAP_FOLDER;
 
 /// The folders that any user can write to, best first.
 const SHARED_FOLDERS: [&str; 3] = [MAP_FOLDER, "/var/tmp", "/dev/shm"];
@@ -23,7 +24,7 @@ const SHARED_FOLDERS: [&str; 3] = [MAP_FOLDER, "/var/tmp", "/dev/shm"];
 #[derive(Default)]
 pub struct LibraryPath {
     pub path: PathBuf,
-    /// Removed on drop, unless it is kept.
+    /// The copy is removed on drop, unless it is kept.
     copy: Option<TempPath>,
 }
 
@@ -35,21 +36,22 @@ impl LibraryPath {
         let identity =
             |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
         let is_visible = identity(&from_outside(process, &library)) == identity(&library);
-        if is_visible && process.user()? == info::user() {
+        if is_visible && process.status()?.euid == info::user() {
             return Ok(Self { path: library, copy: None });
         }
         let mut folders = chosen_folder.into_iter().chain(SHARED_FOLDERS.map(Path::new));
         let folder = folders.find(|folder| can_hold_code(process, folder)).with_context(|| {
             format!(
                 "process {pid} cannot see the library, and cannot load a copy: each of {} is missing, \
-                 read-only or mounted noexec there; set PERFTRAMP_DIR to a folder of its own that is not",
+                 read-only or mounted noexec there; set {FOLDER} to a folder in which it can write and run files",
                 SHARED_FOLDERS.join(", ")
             )
         })?;
         let copy = || -> io::Result<Self> {
-            let (prefix, outside) = (format!("perftramp-{pid}-"), from_outside(process, folder));
+            let ((prefix, suffix), outside) =
+                (FileKind::Image.prefix_and_suffix(pid), from_outside(process, folder));
             let mut copy =
-                tempfile::Builder::new().prefix(&prefix).suffix(".so").tempfile_in(outside)?;
+                tempfile::Builder::new().prefix(&prefix).suffix(suffix).tempfile_in(outside)?;
             io::copy(&mut File::open(&library)?, &mut copy)?;
             copy.as_file().set_permissions(Permissions::from_mode(0o644))?;
             let path = folder.join(copy.path().file_name().unwrap_or_default());
@@ -75,6 +77,7 @@ pub fn substitute_for_tmp(process: &Process) -> Option<&'static Path> {
     usable.filter(|&folder| folder != MAP_FOLDER).map(Path::new)
 }
 
+/// The path by which this command reaches what the process calls `path`.
 fn from_outside(process: &Process, path: &Path) -> PathBuf {
     process.path("root").join(path.strip_prefix("/").unwrap_or(path))
 }

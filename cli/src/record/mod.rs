@@ -10,7 +10,7 @@ mod plan;
 mod recording_file;
 mod running;
 mod session;
-mod switched;
+mod temporary_names;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -23,7 +23,7 @@ pub use self::options::Options;
 use self::plan::Plan;
 use self::recording_file::RecordingFile;
 use self::session::Session;
-use self::switched::Switched;
+use self::temporary_names::TemporaryNames;
 use crate::perf::Perf;
 use crate::report::{Advice, Report, Tool};
 use crate::text::tell;
@@ -37,7 +37,7 @@ pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
     if options.pid.is_some() {
         signals::catch_interrupt_even_if_ignored();
     }
-    let (plan, advice, switched) = match options.pid {
+    let (plan, advice, temporary_names) = match options.pid {
         Some(pid) => plan_for_process(pid, options)?,
         None => plan_for_command(options),
     };
@@ -55,7 +55,7 @@ pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
         perf,
         settings,
         report,
-        switched,
+        temporary_names,
     };
     match options.pid {
         Some(pid) => session.attach(pid),
@@ -64,11 +64,11 @@ pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
 }
 
 /// Enables Python function names in the process, and chooses the plan that suits them.
-fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, Advice, Switched)> {
+fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, Advice, TemporaryNames)> {
     running::check(pid)?;
-    let (switched, plan) = match options.dry_run {
-        true => (Switched::default(), running::names(pid)),
-        false => Switched::on(pid, options),
+    let (temporary_names, plan) = match options.dry_run {
+        true => (TemporaryNames::default(), running::plan_for_existing_names(pid)),
+        false => TemporaryNames::enable(pid, options),
     };
     let plan = plan.unwrap_or(Plan::for_command(None, options.mode));
     let for_missing_names = format!(
@@ -77,13 +77,13 @@ fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, Advice, Switch
         supported_versions()
     );
     let mut advice = advice_for(plan, for_missing_names);
-    if switched.has_problems && plan != Plan::Deep {
+    if temporary_names.has_problems && plan != Plan::Deep {
         advice.known_cause_of_cut_stacks = Some("see the warning about the process above".into());
     }
-    Ok((plan, advice, switched))
+    Ok((plan, advice, temporary_names))
 }
 
-fn plan_for_command(options: &Options) -> (Plan, Advice, Switched) {
+fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
     let interpreter = Interpreter::of(&options.command[0]);
     let plan = Plan::for_command(interpreter.as_ref(), options.mode);
     let supported = format!("CPython {:#} or later", Version::oldest_supported());
@@ -106,7 +106,7 @@ fn plan_for_command(options: &Options) -> (Plan, Advice, Switched) {
         }
         Some((_, Support::Hook(_))) | None => {}
     }
-    (plan, advice, Switched::default())
+    (plan, advice, TemporaryNames::default())
 }
 
 fn advice_for(plan: Plan, for_missing_names: String) -> Advice {

@@ -1,25 +1,67 @@
-//! Recording a process that is already running, with the children that it already has.
+//! Recording a process that is already running, with its descendants.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use protocol::files::{FileKind, map_path};
 
 use super::interpreter::Interpreter;
 use super::plan::Plan;
 use crate::perf::Perf;
+use crate::perf::data::Survey;
+use crate::perf::missing_mappings::MissingMappings;
 use crate::perf::recorder::{Recorder, Settings};
 use crate::process;
-use protocol::files::FileKind;
+use crate::text::tell;
+
+/// What perf may have missed of the processes that were running when it began to record.
+///
+/// perf is given a list of processes, and takes a while to start. It never records a process that is
+/// forked before it has opened its events. It does record one that is forked between then and its enabling
+/// of the events, but it does not learn that one's name or mappings.
+pub struct Coverage {
+    /// The processes that were forked while perf was starting.
+    late: Vec<u32>,
+    pub missing_mappings: MissingMappings,
+}
+
+impl Coverage {
+    /// Call this once the missing mappings have been added to the recording.
+    pub fn warn_of_gaps(&self, survey: &Survey) {
+        let warn = |pids: Vec<&u32>, what| {
+            let pids: Vec<_> = pids.into_iter().map(u32::to_string).collect();
+            if survey.is_complete && !pids.is_empty() {
+                tell(format_args!(
+                    "warning: {what}: {}; to record every \
+                     process, start the program with `perftramp record`",
+                    pids.join(", ")
+                ));
+            }
+        };
+        let is_absent =
+            |pid: &&u32| !survey.active.contains(pid) && !survey.described.contains(pid);
+        warn(
+            self.late.iter().filter(is_absent).collect(),
+            "these processes were forked while perf was starting, and have no samples",
+        );
+        warn(
+            survey.active.difference(&survey.described).collect(),
+            "perf did not see these processes start, so their samples have no names",
+        );
+    }
+}
 
 pub fn check(pid: u32) -> Result<()> {
     ensure!(
         process::is_alive(pid),
-        "there is no process {pid}; `pgrep -a python` lists those to choose from"
+        "there is no process {pid}; `pgrep -a python` lists the Python processes"
     );
-    process::refuse_thread(pid)?;
+    process::ensure_not_thread(pid)?;
     if let Err(error) = process::mapped_names(pid) {
-        bail!("cannot look into process {pid}: {error}; run this as its user, or as root");
+        bail!(
+            "cannot read the mappings of process {pid}: {error}; run this as its user, or as root"
+        );
     }
     Ok(())
 }
@@ -32,12 +74,11 @@ pub fn family(pid: u32) -> Vec<u32> {
 }
 
 pub fn thread_count(pid: u32) -> usize {
-    let of = |member| process::status(member, "Threads")?.parse::<usize>().ok();
-    family(pid).into_iter().filter_map(of).sum()
+    family(pid).into_iter().flat_map(process::threads).count()
 }
 
-/// The plan that suits the names that are on in the process, or else in a descendant, if any are.
-pub fn names(pid: u32) -> Option<Plan> {
+/// The plan that suits the names that are enabled in the process, or else in a descendant.
+pub fn plan_for_existing_names(pid: u32) -> Option<Plan> {
     family(pid).into_iter().find_map(|pid| {
         let names = process::mapped_names(pid).ok()?;
         let kinds: Vec<_> =
@@ -50,7 +91,7 @@ pub fn names(pid: u32) -> Option<Plan> {
         if let Some((_, plan)) = plans.into_iter().find(|(kind, _)| kinds.contains(kind)) {
             return Some(plan);
         }
-        fs::metadata(protocol::files::map_path(pid)).ok()?;
+        fs::metadata(map_path(pid)).ok()?;
         // We do not run another user's program.
         let own = fs::read_link(process::path(pid, "exe")).ok();
         let own = own.filter(|_| process::owner(pid) == Some(process::user()));
@@ -60,17 +101,24 @@ pub fn names(pid: u32) -> Option<Plan> {
     })
 }
 
-pub fn start(perf: &Perf, settings: &Settings, pid: u32, data: &Path) -> Result<Recorder> {
+pub fn start(
+    perf: &Perf,
+    settings: &Settings,
+    pid: u32,
+    data: &Path,
+) -> Result<(Recorder, Coverage)> {
     let mut members = family(pid);
-    loop {
-        let result = Recorder::start(perf, settings, &members, data);
+    let recorder = loop {
         // perf gives up if one of them has ended meanwhile.
-        let count = members.len();
-        members.retain(|&member| member == pid || process::is_alive(member));
-        if result.is_ok() || members.len() == count {
-            return result;
+        let has_ended = |&member: &u32| member != pid && process::is_exiting(member);
+        match Recorder::start(perf, settings, &members, data) {
+            Err(_) if members.iter().any(has_ended) => members.retain(|it| !has_ended(it)),
+            result => break result?,
         }
-    }
+    };
+    let (listed, late): (Vec<_>, _) = family(pid).into_iter().partition(|it| members.contains(it));
+    let missing_mappings = MissingMappings::of(&listed, &late);
+    Ok((recorder, Coverage { late, missing_mappings }))
 }
 
 /// The process's command line.

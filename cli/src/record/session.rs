@@ -9,13 +9,12 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::paused_child::PausedChild;
 use super::recording_file::RecordingFile;
-use super::switched::Switched;
+use super::temporary_names::TemporaryNames;
 use super::{Options, running};
 use crate::kernel::Access;
 use crate::perf::Perf;
 use crate::perf::data::{self, Survey};
 use crate::perf::events::{self, is_clock};
-use crate::perf::missing_mappings::MissingMappings;
 use crate::perf::recorder::{Recorder, Settings, Unlockable};
 use crate::report::{self, Advice, Recording, Report};
 use crate::signals::Forwarder;
@@ -34,7 +33,7 @@ pub struct Session<'a> {
     pub data: RecordingFile,
     pub report: Report,
     pub advice: Advice,
-    pub switched: Switched,
+    pub temporary_names: TemporaryNames,
 }
 
 impl Session<'_> {
@@ -99,9 +98,8 @@ impl Session<'_> {
 
     pub fn attach(mut self, pid: u32) -> Result<ExitCode> {
         let title = running::title(pid);
-        let recorder = running::start(&self.perf, &self.settings, pid, &self.data.path);
-        let mut recorder = recorder.map_err(explain_start_failure)?;
-        let missing_mappings = MissingMappings::of(&running::family(pid));
+        let started = running::start(&self.perf, &self.settings, pid, &self.data.path);
+        let (mut recorder, coverage) = started.map_err(explain_start_failure)?;
         tell(format_args!("recording process {pid}; Ctrl-C ends the recording"));
         let bar = progress::bar("Recording", self.options.duration.map(|it| it.as_millis() as u64));
         self.wait(&mut recorder, |elapsed| {
@@ -109,13 +107,17 @@ impl Session<'_> {
             signals::received().is_some() || !process::is_alive(pid)
         });
         drop(bar);
-        let mut survey = self.stop_recording(recorder)?;
-        let added = missing_mappings.add_to(&self.data.path, &survey);
+        // The processes that perf has missed may be why there are no samples.
+        let mut survey = self.stop_recording(recorder).inspect_err(|_| {
+            data::survey(&self.data.path).iter().for_each(|survey| coverage.warn_of_gaps(survey))
+        })?;
+        let added = coverage.missing_mappings.add_to(&self.data.path, &survey);
         if added.inspect_err(|_| self.data.keep_after_error())? {
             survey = data::survey(&self.data.path)?;
         }
         self.write_report(&survey, &title)?;
-        self.switched.warn_of_unnamed(&survey);
+        self.temporary_names.warn_of_unnamed(&survey);
+        coverage.warn_of_gaps(&survey);
         Ok(ExitCode::SUCCESS)
     }
 
@@ -131,7 +133,7 @@ impl Session<'_> {
         recorder.stop().map_err(|error| {
             anyhow!("{error}; if the disk is full, set TMPDIR to another folder")
         })?;
-        self.switched.end();
+        self.temporary_names.disable();
         signals::forget();
         let mut survey =
             data::survey(&self.data.path).inspect_err(|_| self.data.keep_after_error())?;

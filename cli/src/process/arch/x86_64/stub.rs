@@ -1,302 +1,319 @@
-//! The code that runs in the other process. It is position-independent, and refers to nothing but a
-//! detour's frame and the mailbox.
+//! The stub: the machine code that runs in the target process. It is position-independent, and refers
+//! only to a detour's frame and to the mailbox. This command copies it as data, and never runs it.
+
+#![allow(unsafe_code)]
 
 use std::arch::global_asm;
 use std::mem::offset_of;
 
-use crate::process::mailbox::{Helper, Layout, TEXT};
+use crate::process::mailbox_layout::{Function, HelperThread, Layout, TEXT_SIZE};
 
 /// The bytes below the stack pointer that a function may be using.
 pub const RED_ZONE: u64 = 128;
 pub const SYSCALL_LENGTH: u64 = 2;
-/// What `xsave` stores of the x87, SSE, AVX and AVX-512 registers, and where its header is.
-const VECTOR_BYTES: u32 = 2688;
-const VECTOR_PARTS: u32 = 0xe7;
-const VECTOR_HEADER: u32 = 512;
+/// The size of what `xsave` stores of the x87, SSE, AVX and AVX-512 registers, the mask that selects
+/// those, and the offset of its header.
+const XSAVE_SIZE: u32 = 2688;
+const XSAVE_MASK: u32 = 0xe7;
+const XSAVE_HEADER: u32 = 512;
 
-/// The words of a detour's frame, on the thread's stack.
+/// Indices of the words of a detour's frame, counted from its header.
 pub mod word {
-    pub const FUNCTION: usize = 0;
-    pub const ERRNO_LOCATION: usize = 1;
-    pub const RETURNED: usize = 2;
-    pub const SIGNAL_MASK: usize = 3;
-    /// The signals that end the system call which the thread is to repeat or complete, if there is one.
-    pub const WAKING: usize = 4;
-    /// `SA_RESTART` if a handler with that flag does not end it, or else zero.
-    pub const RESTARTING_FLAG: usize = 5;
-    /// The number of the system call that completes a transfer, or -1, and its six arguments.
-    pub const REMAINDER: usize = 6;
-    pub const ARGUMENTS: usize = 13;
-    /// The address of the registers to go back to, which end the frame: `rax` first, and `rip` last.
-    pub const SAVED_REGISTERS: usize = 19;
-    /// What the remainder's arguments point to.
-    pub const DATA: usize = 20;
+    pub const RETURNED_FLAG: isize = -9;
+    pub const ERRNO_LOCATION: isize = -8;
+    pub const FUNCTION: isize = -7;
+    pub const ARGUMENTS: isize = -6;
+    /// The signal mask to restore.
+    pub const SIGNAL_MASK: usize = 0;
+    /// The signals that end the system call which the thread is to restart or complete, if there is one.
+    pub const INTERRUPTING_SIGNALS: usize = 1;
+    /// `SA_RESTART` if a handler with that flag does not end that call, or else zero.
+    pub const RESTART_FLAG: usize = 2;
+    /// The address of the registers to restore: `rax` is the first, and `rip` the last.
+    pub const SAVED_REGISTERS: usize = 3;
+    /// Room for the kernel's `struct sigaction`.
+    pub const SCRATCH: usize = 4;
+    /// Each step is a system call's number, six arguments, the expected result and the address of the
+    /// counter. The number -1 follows the last.
+    pub const STEPS: usize = 8;
 }
 const SAVED_RIP: usize = 16;
 
 global_asm!(
-    ".pushsection .rodata",
-    ".globl perftramp_stub, perftramp_stub_nothing, perftramp_stub_queue, perftramp_stub_direct",
-    ".globl perftramp_stub_helper, perftramp_stub_end",
-    // The detour. rbx and rsp point to its frame.
-    ".balign 8",
-    "perftramp_stub:",
-    "sub rsp, {vector_bytes}",
-    "and rsp, -64",
-    "lea rdi, [rsp + {vector_header}]",
-    "xor eax, eax",
-    "mov ecx, 8",
-    "rep stosq",
-    "mov eax, {vector_parts}",
-    "xor edx, edx",
-    "xsave64 [rsp]",
-    "call [rbx + 8*{errno_location}]",
-    "push [rax]",
-    "push rax",
-    "mov rdi, [rbx + 8*{arguments}]",
-    "mov rsi, [rbx + 8*{arguments} + 8]",
-    "mov rdx, [rbx + 8*{arguments} + 16]",
-    "mov rcx, [rbx + 8*{arguments} + 24]",
-    "mov r8, [rbx + 8*{arguments} + 32]",
-    "mov r9, [rbx + 8*{arguments} + 40]",
-    "call [rbx + 8*{function}]",
-    "pop rax",
-    "pop rcx",
-    "mov [rax], ecx",
-    "mov eax, {vector_parts}",
-    "xor edx, edx",
-    "xrstor64 [rsp]",
-    "mov rax, [rbx + 8*{returned}]",
-    "test rax, rax",
-    "jz 2f",
-    "mov byte ptr [rax], 1",
-    "2:",
-    // A handled signal that came meanwhile would have ended the thread's system call, and so it must.
-    // r12 points to the saved registers, r13 has the signals left to look at, and r14 says if one did.
-    "mov r12, [rbx + 8*{saved_registers}]",
-    "mov rdi, rsp",
-    "mov esi, 8",
-    "mov eax, {sigpending}",
-    "syscall",
-    "mov r13, [rbx + 8*{waking}]",
-    "and r13, [rsp]",
-    "xor r14d, r14d",
-    "mov r10d, 8",
-    "22:",
-    "bsf rdi, r13",
-    "jz 3f",
-    "btr r13, rdi",
-    "inc edi",
-    "xor esi, esi",
-    "mov rdx, rsp",
-    "mov eax, {sigaction}",
-    "syscall",
-    "mov rax, [rsp + 8]",
-    "test rax, [rbx + 8*{restarting_flag}]",
-    "jnz 22b",
-    "inc r14d",
-    "3:",
-    "mov edi, {set_mask}",
-    "lea rsi, [rbx + 8*{signal_mask}]",
-    "xor edx, edx",
-    "mov eax, {sigprocmask}",
-    "syscall",
-    "mov rax, [rbx + 8*{remainder}]",
-    "test r14d, r14d",
-    "jz 26f",
-    // A transfer that a signal ends keeps its short count, and any other call fails with EINTR.
-    "test rax, rax",
-    "jns 27f",
-    "add qword ptr [r12 + 8*{saved_rip}], {syscall_length}",
-    "mov qword ptr [r12], -{eintr}",
-    "26:",
-    "test rax, rax",
-    "js 27f",
-    "mov rdi, [rbx + 8*{remainder} + 8]",
-    "mov rsi, [rbx + 8*{remainder} + 16]",
-    "mov rdx, [rbx + 8*{remainder} + 24]",
-    "mov r10, [rbx + 8*{remainder} + 32]",
-    "mov r8, [rbx + 8*{remainder} + 40]",
-    "mov r9, [rbx + 8*{remainder} + 48]",
-    "syscall",
-    "test rax, rax",
-    "js 27f",
-    "add [r12], rax",
-    "27:",
-    "mov rsp, r12",
-    ".irp register, rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15",
-    "pop \\register",
-    ".endr",
-    "popfq",
-    "ret {red_zone}",
+    r"
+    .pushsection .rodata
+    .globl perftramp_stub, perftramp_stub_without_call, perftramp_stub_end
+    .globl perftramp_stub_pending_call, perftramp_stub_direct, perftramp_stub_helper_thread
+    .balign 8
 
-    // The functions below take the mailbox. This one may interrupt any instruction.
-    "perftramp_stub_queue:",
-    "push rbx",
-    "mov rbx, rdi",
-    "call [rbx + {is_initialized}]",
-    "test eax, eax",
-    "jz 5f",
-    "mov byte ptr [rbx + {queued}], 1",
-    "lea rdi, [rip + 6f]",
-    "mov rsi, rbx",
-    "call [rbx + {add_pending_call}]",
-    "test eax, eax",
-    "jz 5f",
-    "mov byte ptr [rbx + {queued}], 0",
-    "jmp 5f",
+    // A detour that calls a function. rbx points to the header of the frame, and rsp to its start.
+perftramp_stub:
+    sub rsp, {xsave_size}
+    and rsp, -64
+    lea rdi, [rsp + {xsave_header}]
+    xor eax, eax
+    mov ecx, 8
+    rep stosq
+    mov eax, {xsave_mask}
+    xor edx, edx
+    xsave64 [rsp]
+    call [rbx + 8*{errno_location}]
+    push [rax]
+    push rax
+    mov rdi, [rbx + 8*{arguments}]
+    mov rsi, [rbx + 8*{arguments} + 8]
+    mov rdx, [rbx + 8*{arguments} + 16]
+    mov rcx, [rbx + 8*{arguments} + 24]
+    mov r8, [rbx + 8*{arguments} + 32]
+    mov r9, [rbx + 8*{arguments} + 40]
+    call [rbx + 8*{function}]
+    pop rax
+    pop rcx
+    mov [rax], ecx
+    mov eax, {xsave_mask}
+    xor edx, edx
+    xrstor64 [rsp]
+    mov rax, [rbx + 8*{returned_flag}]
+    test rax, rax
+    jz .Lfind_signals
+    mov byte ptr [rax], 1
 
-    // For the only thread that can hold the GIL, while it is asleep. It must never have to wait.
-    "perftramp_stub_direct:",
-    "push rbx",
-    "mov rbx, rdi",
-    "cmp byte ptr [rbx + {has_threads}], 0",
-    "je 28f",
-    "call [rbx + {has_gil}]",
-    "test eax, eax",
-    "jnz 5f",
-    "28:",
-    "call [rbx + {this_thread_state}]",
-    "test rax, rax",
-    "jz 5f",
-    "push rax",
-    "push rax",
-    "call [rbx + {gil_holder_state}]",
-    "pop rcx",
-    "pop rcx",
-    "test rax, rax",
-    "jz 24f",
-    // A sub-interpreter holds the GIL, or a thread that a fork has left behind.
-    "cmp rax, rcx",
-    "jne 5f",
-    "jmp 24f",
+    // The rest of every detour. It uses no vector registers, and no stack outside the frame.
+    // A handled signal that arrived meanwhile would have ended the thread's system call, so it still must.
+    // r13 holds the pending signals that are left to check, and r14 counts those that end the call.
+perftramp_stub_without_call:
+.Lfind_signals:
+    lea rdi, [rbx + 8*{scratch}]
+    mov esi, 8
+    mov eax, {sigpending}
+    syscall
+    mov r13, [rbx + 8*{interrupting_signals}]
+    and r13, [rdi]
+    mov rdx, rdi
+    xor r14d, r14d
+    mov r10d, 8
+.Lnext_signal:
+    bsf rdi, r13
+    jz .Lrestore_signal_mask
+    btr r13, rdi
+    inc edi
+    xor esi, esi
+    mov eax, {sigaction}
+    syscall
+    mov rax, [rdx + 8]
+    test rax, [rbx + 8*{restart_flag}]
+    jnz .Lnext_signal
+    inc r14d
+.Lrestore_signal_mask:
+    mov edi, {set_mask}
+    lea rsi, [rbx + 8*{signal_mask}]
+    xor edx, edx
+    mov eax, {sigprocmask}
+    syscall
+    mov r12, [rbx + 8*{saved_registers}]
+    lea rbp, [rbx + 8*{steps}]
+    test r14d, r14d
+    jz .Lnext_step
+    // A transfer that a signal ends keeps its short count. Any other call fails with EINTR.
+    cmp qword ptr [rbp], 0
+    jns .Lrestore_registers
+    add qword ptr [r12 + 8*{saved_rip}], {syscall_length}
+    mov qword ptr [r12], -{eintr}
+.Lnext_step:
+    mov rax, [rbp]
+    test rax, rax
+    js .Lrestore_registers
+    mov rdi, [rbp + 8]
+    mov rsi, [rbp + 16]
+    mov rdx, [rbp + 24]
+    mov r10, [rbp + 32]
+    mov r8, [rbp + 40]
+    mov r9, [rbp + 48]
+    syscall
+    test rax, rax
+    js .Lrestore_registers
+    mov rcx, [rbp + 64]
+    add [rcx], eax
+    add rbp, 72
+    cmp rax, [rbp - 16]
+    je .Lnext_step
+.Lrestore_registers:
+    // This tells the command that the detour has ended.
+    and qword ptr [rbx + 8*{saved_registers}], 0
+    mov rsp, r12
+    .irp register, rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15
+    pop \register
+    .endr
+    popfq
+    ret {red_zone}
+
+    // The argument of each function below is the mailbox. This one may interrupt any instruction.
+perftramp_stub_pending_call:
+    push rbx
+    mov rbx, rdi
+    call [rbx + {is_initialized}]
+    test eax, eax
+    jz .Lreturn
+    mov byte ptr [rbx + {is_queued}], 1
+    lea rdi, [rip + .Lpending_call]
+    mov rsi, rbx
+    call [rbx + {add_pending_call}]
+    test eax, eax
+    jz .Lreturn
+    mov byte ptr [rbx + {is_queued}], 0
+    jmp .Lreturn
+
+    // For the only thread that can hold the GIL, while it sleeps. It must never have to wait for the GIL.
+perftramp_stub_direct:
+    push rbx
+    mov rbx, rdi
+    cmp byte ptr [rbx + {has_threads}], 0
+    je .Lcheck_gil_holder
+    call [rbx + {has_gil}]
+    test eax, eax
+    jnz .Lreturn
+.Lcheck_gil_holder:
+    call [rbx + {this_thread_state}]
+    test rax, rax
+    jz .Lreturn
+    push rax
+    push rax
+    call [rbx + {gil_holder_state}]
+    pop rcx
+    pop rcx
+    test rax, rax
+    jz .Ltake_gil_and_serve
+    // Any other holder is a sub-interpreter, or a thread that a fork has left behind.
+    cmp rax, rcx
+    jne .Lreturn
+    jmp .Ltake_gil_and_serve
 
     // For any thread that holds no lock of the C library.
-    "perftramp_stub_helper:",
-    "push rbx",
-    "mov rbx, rdi",
-    "call [rbx + {is_initialized}]",
-    "test eax, eax",
-    "jz 5f",
-    "call [rbx + {has_gil}]",
-    "mov byte ptr [rbx + {helper}], {not_allowed}",
-    "test eax, eax",
-    "jz 5f",
-    "mov byte ptr [rbx + {helper}], {waiting}",
-    "push rax",
-    "push rax",
-    "mov rdi, rsp",
-    "xor esi, esi",
-    "lea rdx, [rip + 23f]",
-    "mov rcx, rbx",
-    "call [rbx + {create_thread}]",
-    "pop rcx",
-    "pop rcx",
-    "test eax, eax",
-    "jz 5f",
-    "mov byte ptr [rbx + {helper}], {cannot_start}",
-    "jmp 5f",
+perftramp_stub_helper_thread:
+    push rbx
+    mov rbx, rdi
+    call [rbx + {is_initialized}]
+    test eax, eax
+    jz .Lreturn
+    call [rbx + {has_gil}]
+    mov byte ptr [rbx + {helper_thread}], {not_allowed}
+    test eax, eax
+    jz .Lreturn
+    mov byte ptr [rbx + {helper_thread}], {waiting}
+    push rax
+    push rax
+    mov rdi, rsp
+    xor esi, esi
+    lea rdx, [rip + .Lhelper_thread]
+    mov rcx, rbx
+    call [rbx + {create_thread}]
+    pop rcx
+    pop rcx
+    test eax, eax
+    jz .Lreturn
+    mov byte ptr [rbx + {helper_thread}], {cannot_start}
+    jmp .Lreturn
 
-    // The helper thread, which inherits the detour's signal mask.
-    "23:",
-    "push rbx",
-    "mov rbx, rdi",
-    "call [rbx + {this_thread}]",
-    "mov rdi, rax",
-    "call [rbx + {detach_thread}]",
-    "24:",
-    "call [rbx + {is_initialized}]",
-    "test eax, eax",
-    "jz 5f",
-    "call [rbx + {take_gil}]",
-    "mov byte ptr [rbx + {helper}], {absent}",
-    "push rax",
-    "push rax",
-    "mov rdi, rbx",
-    "call 7f",
-    "pop rdi",
-    "pop rdi",
-    "call [rbx + {release_gil}]",
-    "5:",
-    "xor eax, eax",
-    "pop rbx",
-    "perftramp_stub_nothing:",
-    "ret",
+    // The helper thread inherits the detour's signal mask, so it takes none of the program's signals.
+.Lhelper_thread:
+    push rbx
+    mov rbx, rdi
+    call [rbx + {this_thread}]
+    mov rdi, rax
+    call [rbx + {detach_thread}]
+.Ltake_gil_and_serve:
+    call [rbx + {is_initialized}]
+    test eax, eax
+    jz .Lreturn
+    call [rbx + {take_gil}]
+    mov byte ptr [rbx + {helper_thread}], {absent}
+    push rax
+    push rax
+    mov rdi, rbx
+    call .Lserve
+    pop rdi
+    pop rdi
+    call [rbx + {release_gil}]
+.Lreturn:
+    xor eax, eax
+    pop rbx
+    ret
 
-    // The pending call. It and the rest run with the GIL held.
-    "6:",
-    "mov byte ptr [rdi + {queued}], 0",
-    "7:",
-    "push rbx",
-    "mov rbx, rdi",
-    "mov eax, {getpid}",
-    "syscall",
-    "cmp rax, [rbx + {owner}]",
-    "jne 5b",
-    "mov rax, [rbx + {wanted}]",
-    "cmp rax, [rbx + {started}]",
-    "jbe 5b",
-    "mov [rbx + {started}], rax",
-    "mov rax, [rbx + {serve}]",
-    "test rax, rax",
-    "jnz 8f",
-    "lea rdi, [rbx + {library}]",
-    "mov esi, {now}",
-    "call [rbx + {dlopen}]",
-    "test rax, rax",
-    "jz 4f",
-    "mov rdi, rax",
-    "lea rsi, [rbx + {symbol}]",
-    "call [rbx + {dlsym}]",
-    "test rax, rax",
-    "jnz 8f",
-    "4:",
-    "call [rbx + {dlerror}]",
-    "mov byte ptr [rbx + {cannot_load}], 1",
-    // The text goes when the thread does.
-    "mov rsi, rax",
-    "lea rdi, [rbx + {reply}]",
-    "mov ecx, {text} - 1",
-    "test rax, rax",
-    "jz 9f",
-    "25:",
-    "lodsb",
-    "stosb",
-    "test al, al",
-    "loopne 25b",
-    "jmp 9f",
-    "8:",
-    "lea rdi, [rbx + {request}]",
-    "lea rsi, [rbx + {reply}]",
-    "mov edx, {text}",
-    "call rax",
-    "mov [rbx + {result}], rax",
-    "test eax, eax",
-    "jle 9f",
-    "mov rax, [rbx + {wants_temporary}]",
-    "mov [rbx + {is_temporary}], rax",
-    "9:",
-    "mov rax, [rbx + {started}]",
-    "mov [rbx + {finished}], rax",
-    "jmp 5b",
-    ".balign 8",
-    "perftramp_stub_end:",
-    ".popsection",
-
-    vector_bytes = const VECTOR_BYTES,
-    vector_header = const VECTOR_HEADER,
-    vector_parts = const VECTOR_PARTS,
+    // All that follows runs with the GIL held.
+.Lpending_call:
+    mov byte ptr [rdi + {is_queued}], 0
+.Lserve:
+    push rbx
+    mov rbx, rdi
+    mov eax, {getpid}
+    syscall
+    cmp rax, [rbx + {owner}]
+    jne .Lreturn
+    mov rax, [rbx + {posted}]
+    cmp rax, [rbx + {started}]
+    jbe .Lreturn
+    mov [rbx + {started}], rax
+    mov rax, [rbx + {entry_point}]
+    test rax, rax
+    jnz .Lcall_library
+    lea rdi, [rbx + {library}]
+    mov esi, {rtld_now}
+    call [rbx + {dlopen}]
+    test rax, rax
+    jz .Lcannot_load
+    mov rdi, rax
+    lea rsi, [rbx + {symbol}]
+    call [rbx + {dlsym}]
+    test rax, rax
+    jnz .Lcall_library
+.Lcannot_load:
+    call [rbx + {dlerror}]
+    mov byte ptr [rbx + {cannot_load}], 1
+    // The text is freed when the thread ends, so it is copied.
+    mov rsi, rax
+    lea rdi, [rbx + {reply}]
+    mov ecx, {text_size} - 1
+    test rax, rax
+    jz .Lfinish_request
+.Lcopy_byte:
+    lodsb
+    stosb
+    test al, al
+    loopne .Lcopy_byte
+    jmp .Lfinish_request
+.Lcall_library:
+    lea rdi, [rbx + {request}]
+    lea rsi, [rbx + {reply}]
+    mov edx, {text_size}
+    call rax
+    mov [rbx + {result}], rax
+    test eax, eax
+    jle .Lfinish_request
+    mov rax, [rbx + {wants_temporary}]
+    mov [rbx + {is_temporary}], rax
+.Lfinish_request:
+    mov rax, [rbx + {started}]
+    mov [rbx + {finished}], rax
+    jmp .Lreturn
+    .balign 8
+perftramp_stub_end:
+    .popsection
+    ",
+    xsave_size = const XSAVE_SIZE,
+    xsave_header = const XSAVE_HEADER,
+    xsave_mask = const XSAVE_MASK,
     red_zone = const RED_ZONE,
-    function = const word::FUNCTION,
-    errno_location = const word::ERRNO_LOCATION,
-    returned = const word::RETURNED,
-    signal_mask = const word::SIGNAL_MASK,
-    waking = const word::WAKING,
     syscall_length = const SYSCALL_LENGTH,
+    returned_flag = const word::RETURNED_FLAG,
+    errno_location = const word::ERRNO_LOCATION,
+    function = const word::FUNCTION,
     arguments = const word::ARGUMENTS,
-    restarting_flag = const word::RESTARTING_FLAG,
-    remainder = const word::REMAINDER,
+    signal_mask = const word::SIGNAL_MASK,
+    interrupting_signals = const word::INTERRUPTING_SIGNALS,
+    restart_flag = const word::RESTART_FLAG,
     saved_registers = const word::SAVED_REGISTERS,
+    scratch = const word::SCRATCH,
+    steps = const word::STEPS,
     saved_rip = const SAVED_RIP,
     getpid = const libc::SYS_getpid,
     sigaction = const libc::SYS_rt_sigaction,
@@ -304,84 +321,95 @@ global_asm!(
     sigprocmask = const libc::SYS_rt_sigprocmask,
     set_mask = const libc::SIG_SETMASK,
     eintr = const libc::EINTR,
-    now = const libc::RTLD_NOW,
-    text = const TEXT,
-    absent = const Helper::Absent as u8,
-    waiting = const Helper::Waiting as u8,
-    cannot_start = const Helper::CannotStart as u8,
-    not_allowed = const Helper::NotAllowed as u8,
+    rtld_now = const libc::RTLD_NOW,
+    text_size = const TEXT_SIZE,
+    absent = const HelperThread::Absent as u8,
+    waiting = const HelperThread::Waiting as u8,
+    cannot_start = const HelperThread::CannotStart as u8,
+    not_allowed = const HelperThread::NotAllowed as u8,
     owner = const offset_of!(Layout, owner),
-    is_temporary = const offset_of!(Layout, is_temporary),
-    wants_temporary = const offset_of!(Layout, wants_temporary),
-    gil_holder_state = const offset_of!(Layout, functions.gil_holder_state),
-    this_thread = const offset_of!(Layout, functions.this_thread),
-    wanted = const offset_of!(Layout, wanted),
+    posted = const offset_of!(Layout, posted),
     started = const offset_of!(Layout, started),
     finished = const offset_of!(Layout, finished),
-    queued = const offset_of!(Layout, queued),
+    is_queued = const offset_of!(Layout, is_queued),
+    has_threads = const offset_of!(Layout, has_threads),
+    helper_thread = const offset_of!(Layout, helper_thread),
+    is_temporary = const offset_of!(Layout, is_temporary),
+    wants_temporary = const offset_of!(Layout, wants_temporary),
     result = const offset_of!(Layout, result),
     cannot_load = const offset_of!(Layout, cannot_load),
-    serve = const offset_of!(Layout, serve),
-    dlopen = const offset_of!(Layout, functions.dlopen),
-    dlsym = const offset_of!(Layout, functions.dlsym),
-    dlerror = const offset_of!(Layout, functions.dlerror),
-    add_pending_call = const offset_of!(Layout, functions.add_pending_call),
-    is_initialized = const offset_of!(Layout, functions.is_initialized),
-    this_thread_state = const offset_of!(Layout, functions.this_thread_state),
-    has_threads = const offset_of!(Layout, has_threads),
-    helper = const offset_of!(Layout, helper),
-    has_gil = const offset_of!(Layout, functions.has_gil),
-    create_thread = const offset_of!(Layout, functions.create_thread),
-    detach_thread = const offset_of!(Layout, functions.detach_thread),
-    take_gil = const offset_of!(Layout, functions.take_gil),
-    release_gil = const offset_of!(Layout, functions.release_gil),
+    entry_point = const offset_of!(Layout, entry_point),
     symbol = const offset_of!(Layout, symbol),
     library = const offset_of!(Layout, library),
     request = const offset_of!(Layout, request),
     reply = const offset_of!(Layout, reply),
+    dlopen = const Function::Dlopen.offset(),
+    dlsym = const Function::Dlsym.offset(),
+    dlerror = const Function::Dlerror.offset(),
+    create_thread = const Function::CreateThread.offset(),
+    this_thread = const Function::ThisThread.offset(),
+    detach_thread = const Function::DetachThread.offset(),
+    add_pending_call = const Function::AddPendingCall.offset(),
+    is_initialized = const Function::IsInitialized.offset(),
+    this_thread_state = const Function::ThisThreadState.offset(),
+    gil_holder_state = const Function::GilHolderState.offset(),
+    has_gil = const Function::HasGil.offset(),
+    take_gil = const Function::TakeGil.offset(),
+    release_gil = const Function::ReleaseGil.offset(),
 );
 
 unsafe extern "C" {
     static perftramp_stub: u8;
-    static perftramp_stub_nothing: u8;
-    static perftramp_stub_helper: u8;
-    static perftramp_stub_queue: u8;
+    static perftramp_stub_without_call: u8;
+    static perftramp_stub_pending_call: u8;
     static perftramp_stub_direct: u8;
+    static perftramp_stub_helper_thread: u8;
     static perftramp_stub_end: u8;
 }
 
-/// The places at which the stub is entered, beside its start.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Entry {
-    /// The function that has the interpreter serve the mailbox in a pending call.
-    Queue,
-    /// The function that takes the GIL and serves the mailbox.
+/// A way to get a request served. The stub has a function for each, which a detour calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Ask the interpreter to serve it in a pending call.
+    PendingCall,
+    /// Take the GIL and serve it.
     Direct,
-    /// The function that starts a helper thread, which waits for the GIL and serves the mailbox.
-    StartHelper,
-    /// A function that only returns.
-    Nothing,
+    /// Start a thread that waits for the GIL and serves it.
+    HelperThread,
 }
 
-impl Entry {
-    pub(super) fn offset(self) -> usize {
-        offset(match self {
-            Self::Queue => &raw const perftramp_stub_queue,
-            Self::Direct => &raw const perftramp_stub_direct,
-            Self::StartHelper => &raw const perftramp_stub_helper,
-            Self::Nothing => &raw const perftramp_stub_nothing,
+/// The stub's place in the target process.
+#[derive(Clone, Copy)]
+pub struct Stub {
+    pub address: u64,
+    /// The address of the process's `__errno_location`.
+    pub errno_location: u64,
+}
+
+impl Stub {
+    pub fn function_for(self, route: Route) -> u64 {
+        self.address_of(match route {
+            Route::PendingCall => &raw const perftramp_stub_pending_call,
+            Route::Direct => &raw const perftramp_stub_direct,
+            Route::HelperThread => &raw const perftramp_stub_helper_thread,
         })
+    }
+
+    pub(super) fn entry_without_call(self) -> u64 {
+        self.address_of(&raw const perftramp_stub_without_call)
+    }
+
+    fn address_of(self, label: *const u8) -> u64 {
+        self.address + offset_of_label(label) as u64
     }
 }
 
-/// `None` if this processor cannot run it.
-pub fn code() -> Option<&'static [u8]> {
-    let length = offset(&raw const perftramp_stub_end);
-    // SAFETY: the two labels enclose read-only data.
-    let code = unsafe { std::slice::from_raw_parts(&raw const perftramp_stub, length) };
-    is_x86_feature_detected!("xsave").then_some(code)
+pub fn stub_code() -> &'static [u8] {
+    let length = offset_of_label(&raw const perftramp_stub_end);
+    // SAFETY: the assembly above puts both labels in one read-only section, with the stub between them.
+    unsafe { std::slice::from_raw_parts(&raw const perftramp_stub, length) }
 }
 
-fn offset(label: *const u8) -> usize {
+fn offset_of_label(label: *const u8) -> usize {
     label.addr() - (&raw const perftramp_stub).addr()
 }

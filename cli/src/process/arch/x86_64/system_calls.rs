@@ -1,183 +1,151 @@
 //! What an interruption does to each system call.
 //!
-//! Stopping a thread ends its system call as a signal would. The kernel repeats most calls afterwards. But
-//! one that has transferred some of its bytes returns the short count, which many programs take for all.
-//! We never stop a thread that we see blocked in such a call. A running thread may enter one just as we
-//! stop it, and then its detour ends by transferring the [`Remainder`].
+//! Stopping a thread ends its system call as a signal would. The kernel restarts most calls afterwards.
+//! But a call that has transferred some of its bytes returns that short count, and many programs assume
+//! that all were transferred. Such a call is a [`Transfer`].
 
-use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+#![expect(non_upper_case_globals, reason = "libc spells system call numbers in this way")]
 
-use crate::process::handle::{Process, SystemCall};
+use libc::*;
 
-/// The calls that wait for the outside world, and have done nothing when they are interrupted.
+/// The calls that wait for an event, and have done nothing if they are interrupted.
+#[rustfmt::skip]
 const WAITS: &[i64] = &[
-    libc::SYS_accept,
-    libc::SYS_accept4,
-    libc::SYS_clock_nanosleep,
-    libc::SYS_connect,
-    libc::SYS_epoll_pwait,
-    libc::SYS_epoll_pwait2,
-    libc::SYS_epoll_wait,
-    libc::SYS_fcntl,
-    libc::SYS_flock,
-    libc::SYS_futex,
-    libc::SYS_mq_timedreceive,
-    libc::SYS_msgrcv,
-    libc::SYS_nanosleep,
-    libc::SYS_openat,
-    libc::SYS_pause,
-    libc::SYS_poll,
-    libc::SYS_ppoll,
-    libc::SYS_pselect6,
-    libc::SYS_read,
-    libc::SYS_readv,
-    libc::SYS_recvfrom,
-    libc::SYS_recvmsg,
-    libc::SYS_restart_syscall,
-    libc::SYS_rt_sigsuspend,
-    libc::SYS_rt_sigtimedwait,
-    libc::SYS_select,
-    libc::SYS_semop,
-    libc::SYS_semtimedop,
-    libc::SYS_wait4,
-    libc::SYS_waitid,
+    SYS_accept, SYS_accept4, SYS_clock_nanosleep, SYS_connect, SYS_epoll_pwait, SYS_epoll_pwait2,
+    SYS_epoll_wait, SYS_fcntl, SYS_flock, SYS_futex, SYS_mq_timedreceive, SYS_msgrcv, SYS_nanosleep,
+    SYS_openat, SYS_pause, SYS_poll, SYS_ppoll, SYS_pselect6, SYS_read, SYS_readv, SYS_recvfrom,
+    SYS_recvmsg, SYS_restart_syscall, SYS_rt_sigsuspend, SYS_rt_sigtimedwait, SYS_select, SYS_semop,
+    SYS_semtimedop, SYS_wait4, SYS_waitid,
 ];
 
-/// The most entries that the kernel takes in an array of `struct iovec`.
-const MOST_BUFFERS: u64 = 1024;
-/// The offsets of `msg_iov` and `msg_iovlen` in `struct msghdr`, and its size in words.
-const MESSAGE_BUFFERS: u64 = 16;
-const MESSAGE_BUFFER_COUNT: u64 = 24;
-const MESSAGE_WORDS: u64 = 7;
-
-/// Whether a thread that is blocked in `call` can be stopped without losing anything.
-pub fn can_be_interrupted(call: SystemCall) -> bool {
-    WAITS.contains(&call.number) && !waits_for_all(call)
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SystemCall {
+    pub number: i64,
+    pub arguments: [u64; 6],
 }
 
-/// Whether `call`, which the kernel has ended with `EINTR`, should be repeated instead. One whose time
-/// limit is an argument is not: it would start counting again, and make the program's timers late.
-pub fn should_be_repeated(call: SystemCall) -> bool {
-    let [_, _, third, fourth, ..] = call.arguments;
-    match call.number {
-        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => (fourth as i32) < 0,
-        libc::SYS_epoll_pwait2 | libc::SYS_semtimedop => fourth == 0,
-        libc::SYS_rt_sigtimedwait => third == 0,
-        // These end in this way on a socket that has a time limit.
-        libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg => true,
-        number => WAITS.contains(&number) && number != libc::SYS_restart_syscall,
+/// A system call that transfers all of its data, unless it is interrupted or fails.
+pub struct Transfer {
+    /// The call, with the changes that it needs to continue a transfer that has started.
+    pub continuation: SystemCall,
+    pub buffers: Buffers,
+    /// The index of the argument that is a file offset, or -1 for the file's own.
+    pub offset_argument: Option<usize>,
+    pub condition: Condition,
+}
+
+/// How a transfer's arguments describe its data.
+#[derive(Clone, Copy)]
+pub enum Buffers {
+    /// The argument with this index is an address, and the next a length.
+    One(usize),
+    /// The second argument is an array of `struct iovec`, and the third its length.
+    Array,
+    /// The second argument points to a `struct msghdr`.
+    Message,
+    /// The second argument is an array of `struct mmsghdr`, and the third its length.
+    Messages,
+    /// The data moves between two files. The argument with this index is its length.
+    InKernel(usize),
+}
+
+/// What must hold of a call's file descriptors. Otherwise a short count is a normal result.
+#[derive(Clone, Copy)]
+pub enum Condition {
+    Always,
+    /// It is a device that fills any buffer, such as `/dev/zero`.
+    IsEndlessDevice(u64),
+    IsStreamSocket(u64),
+    /// The kernel moves no more data into a pipe than the pipe has room for.
+    IsNotPipe(u64),
+}
+
+impl SystemCall {
+    /// Whether a thread that is blocked in this call can be stopped without losing anything.
+    pub fn can_be_interrupted(self) -> bool {
+        WAITS.contains(&self.number) && self.receive_flags() & MSG_WAITALL == 0
     }
-}
 
-fn waits_for_all(call: SystemCall) -> bool {
-    receive_flags(call).is_some_and(|flags| flags & libc::MSG_WAITALL != 0)
-}
-
-fn receive_flags(call: SystemCall) -> Option<i32> {
-    match call.number {
-        libc::SYS_recvfrom => Some(call.arguments[3] as i32),
-        libc::SYS_recvmsg => Some(call.arguments[2] as i32),
-        _ => None,
+    /// Whether this call should be restarted after the kernel has ended it with `EINTR`. A call whose
+    /// timeout is an argument is not: it would start counting again, and make the program's timers late.
+    pub fn should_be_restarted(self) -> bool {
+        let [_, _, third, fourth, ..] = self.arguments;
+        match self.number {
+            SYS_epoll_wait | SYS_epoll_pwait => (fourth as i32) < 0,
+            SYS_epoll_pwait2 | SYS_semtimedop => fourth == 0,
+            SYS_rt_sigtimedwait => third == 0,
+            SYS_restart_syscall => false,
+            // A transfer ends with `EINTR` on a socket that has a timeout.
+            number => WAITS.contains(&number) || self.as_transfer().is_some(),
+        }
     }
-}
 
-/// The system call that transfers what an interrupted one has not.
-pub struct Remainder {
-    call: SystemCall,
-    /// For a call that takes an array of buffers: the address and the length of each.
-    buffers: Vec<[u64; 2]>,
-}
+    /// Whether this call can be a `vfork`, which blocks until the child calls `exec`.
+    pub fn creates_process(self) -> bool {
+        [SYS_vfork, SYS_clone, SYS_clone3].contains(&self.number)
+    }
 
-impl Remainder {
-    /// `None` if `call` is complete after `done` bytes, or is expected to return short counts.
-    pub fn of(process: &Process, mut call: SystemCall, done: u64) -> Option<Self> {
-        let [descriptor, second, third, ..] = call.arguments;
-        let is_whole_transfer = match call.number {
-            libc::SYS_read => is_endless_device(process, descriptor),
-            libc::SYS_recvfrom | libc::SYS_recvmsg => {
-                waits_for_all(call)
-                    && receive_flags(call)? & libc::MSG_PEEK == 0
-                    && is_stream_socket(process, descriptor)
+    /// The address of the futex that this call may be waiting for. A sleep with a timeout that has been
+    /// interrupted before shows as `restart_syscall`, with the arguments of the first call.
+    pub fn futex_address(self) -> Option<u64> {
+        [SYS_futex, SYS_restart_syscall].contains(&self.number).then_some(self.arguments[0])
+    }
+
+    /// Whether this call waits for a mutex or for one of glibc's own locks. glibc waits for those in this
+    /// way and in no other.
+    pub fn waits_for_lock(self) -> bool {
+        let [_, operation, value, ..] = self.arguments;
+        self.number == SYS_futex
+            && operation as i32 & FUTEX_CMD_MASK == FUTEX_WAIT
+            && value as u32 >= 2
+    }
+
+    pub fn as_transfer(self) -> Option<Transfer> {
+        let [first, _, third, ..] = self.arguments;
+        let receives_all = self.receive_flags() & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL;
+        let (buffers, condition) = match self.number {
+            SYS_write | SYS_pwrite64 | SYS_sendto => (Buffers::One(1), Condition::Always),
+            SYS_writev | SYS_pwritev | SYS_pwritev2 => (Buffers::Array, Condition::Always),
+            SYS_sendmsg => (Buffers::Message, Condition::Always),
+            SYS_sendmmsg => (Buffers::Messages, Condition::Always),
+            SYS_getrandom => (Buffers::One(0), Condition::Always),
+            SYS_read | SYS_pread64 => (Buffers::One(1), Condition::IsEndlessDevice(first)),
+            SYS_readv | SYS_preadv | SYS_preadv2 => {
+                (Buffers::Array, Condition::IsEndlessDevice(first))
             }
-            _ => true,
-        };
-        let mut buffers = Vec::new();
-        match call.number {
-            _ if !is_whole_transfer => return None,
-            libc::SYS_read | libc::SYS_write | libc::SYS_sendto | libc::SYS_recvfrom => {
-                [call.arguments[1], call.arguments[2]] = rest_of([second, third], done)?;
-                // The peer's address has been dealt with.
-                call.arguments[4..].fill(0);
-            }
-            libc::SYS_getrandom => {
-                [call.arguments[0], call.arguments[1]] = rest_of([descriptor, second], done)?;
-            }
-            // The kernel has advanced the file's offset.
-            libc::SYS_sendfile => [_, call.arguments[3]] = rest_of([0, call.arguments[3]], done)?,
-            libc::SYS_writev => buffers = remaining_buffers(process, second, third, done)?,
-            libc::SYS_sendmsg | libc::SYS_recvmsg => {
-                let array = process.read_word(second + MESSAGE_BUFFERS).ok()?;
-                let count = process.read_word(second + MESSAGE_BUFFER_COUNT).ok()?;
-                buffers = remaining_buffers(process, array, count, done)?;
-            }
+            SYS_recvfrom if receives_all => (Buffers::One(1), Condition::IsStreamSocket(first)),
+            SYS_recvmsg if receives_all => (Buffers::Message, Condition::IsStreamSocket(first)),
+            // The kernel has advanced the offsets of these three.
+            SYS_sendfile => (Buffers::InKernel(3), Condition::IsNotPipe(first)),
+            SYS_splice => (Buffers::InKernel(4), Condition::IsNotPipe(third)),
+            SYS_copy_file_range => (Buffers::InKernel(4), Condition::Always),
             _ => return None,
+        };
+        let (mut continuation, mut offset_argument) = (self, None);
+        match self.number {
+            SYS_pread64 | SYS_preadv | SYS_preadv2 | SYS_pwrite64 | SYS_pwritev | SYS_pwritev2 => {
+                offset_argument = Some(3)
+            }
+            // The first part has dealt with the peer's address.
+            SYS_sendto | SYS_recvfrom => continuation.arguments[4..].fill(0),
+            // Once it has moved some data, `splice` does not wait for more to arrive in the pipe.
+            SYS_splice => continuation.arguments[5] |= u64::from(SPLICE_F_NONBLOCK),
+            _ => {}
         }
-        Some(Self { call, buffers })
+        Some(Transfer { continuation, buffers, offset_argument, condition })
     }
 
-    /// The call, and the words that it needs to find at `address`. Their number does not depend on that.
-    pub fn placed_at(&self, address: u64) -> (SystemCall, Vec<u64>) {
-        let (mut call, mut words, count) = (self.call, Vec::new(), self.buffers.len() as u64);
-        if call.number == libc::SYS_writev {
-            [call.arguments[1], call.arguments[2]] = [address, count];
-        } else if count > 0 {
-            // The address and the control data went with the first part.
-            call.arguments[1] = address;
-            words.extend([0, 0, address + 8 * MESSAGE_WORDS, count, 0, 0, 0]);
+    /// For a `sendmmsg`: the call that sends only the `struct msghdr` at `message`.
+    pub fn for_one_message(self, message: u64) -> Self {
+        let [socket, _, _, flags, ..] = self.arguments;
+        Self { number: SYS_sendmsg, arguments: [socket, message, flags, 0, 0, 0] }
+    }
+
+    fn receive_flags(self) -> i32 {
+        match self.number {
+            SYS_recvfrom => self.arguments[3] as i32,
+            SYS_recvmsg => self.arguments[2] as i32,
+            _ => 0,
         }
-        words.extend(self.buffers.as_flattened());
-        (call, words)
     }
-}
-
-fn rest_of([address, length]: [u64; 2], done: u64) -> Option<[u64; 2]> {
-    (done < length).then(|| [address + done, length - done])
-}
-
-fn remaining_buffers(
-    process: &Process,
-    array: u64,
-    count: u64,
-    mut done: u64,
-) -> Option<Vec<[u64; 2]>> {
-    let mut remaining = Vec::new();
-    for entry in (0..count.min(MOST_BUFFERS)).map(|index| array + 16 * index) {
-        let buffer = [process.read_word(entry).ok()?, process.read_word(entry + 8).ok()?];
-        remaining.extend(rest_of(buffer, done));
-        done = done.saturating_sub(buffer[1]);
-    }
-    Some(remaining).filter(|remaining| !remaining.is_empty())
-}
-
-/// `/dev/zero`, `/dev/random` and `/dev/urandom` fill any buffer, unless they are interrupted.
-fn is_endless_device(process: &Process, descriptor: u64) -> bool {
-    fs::metadata(process.path(&format!("fd/{}", descriptor as i32))).is_ok_and(|file| {
-        file.file_type().is_char_device()
-            && [5, 8, 9].map(|it| libc::makedev(1, it)).contains(&file.rdev())
-    })
-}
-
-/// On any other socket, a short count is the end of a datagram.
-fn is_stream_socket(process: &Process, descriptor: u64) -> bool {
-    let path = process.path(&format!("fd/{}", descriptor as i32));
-    let Ok(path) = std::ffi::CString::new(path.into_os_string().into_encoded_bytes()) else {
-        return false;
-    };
-    let (attribute, mut name) = (c"system.sockprotoname", [0_u8; 32]);
-    // SAFETY: both strings end in NUL, and the length is that of the buffer.
-    unsafe {
-        libc::getxattr(path.as_ptr(), attribute.as_ptr(), name.as_mut_ptr().cast(), name.len())
-    };
-    ["TCP", "MPTCP", "UNIX-STREAM"].iter().any(|protocol| name.starts_with(protocol.as_bytes()))
 }

@@ -1,0 +1,40 @@
+//! Finding the descendants of a process.
+
+use std::collections::BTreeSet;
+
+use super::info;
+
+/// A process and its descendants. They stay members when their parents end. This command is never one.
+pub struct Descendants {
+    members: BTreeSet<u32>,
+    /// Every process that existed at the last update, so that each one's parent is read only once.
+    known: BTreeSet<u32>,
+}
+
+impl Descendants {
+    pub fn of(root: u32) -> Self {
+        let mut descendants =
+            Self { members: [root].into(), known: [root, std::process::id()].into() };
+        descendants.update();
+        descendants
+    }
+
+    /// Adds the new descendants, removes those that have ended, and returns the members.
+    pub fn update(&mut self) -> &BTreeSet<u32> {
+        let living: BTreeSet<_> = info::all().collect();
+        let with_parent = |&pid| Some((pid, info::parent(pid)?));
+        let mut new: Vec<_> = living.difference(&self.known).filter_map(with_parent).collect();
+        while let Some(index) = new.iter().position(|(_, parent)| self.members.contains(parent)) {
+            self.members.insert(new.swap_remove(index).0);
+        }
+        self.members.retain(|pid| living.contains(pid));
+        self.known = living;
+        &self.members
+    }
+}
+
+/// `root`, and then its living descendants.
+pub fn family(root: u32) -> Vec<u32> {
+    let others = Descendants::of(root).members.into_iter();
+    std::iter::once(root).chain(others.filter(|&pid| pid != root && info::is_alive(pid))).collect()
+}

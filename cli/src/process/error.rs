@@ -1,0 +1,25 @@
+//! The reasons for a failed attach that callers treat differently from others.
+
+/// The process has no running interpreter, so there is nothing in which to enable or disable names.
+#[derive(Debug, thiserror::Error)]
+pub enum NoInterpreter {
+    #[error("process {0} is not running; check the process id")]
+    Ended(u32),
+    #[error(
+        "process {pid} ({name}) contains no CPython that exports its API; if it is a launcher, give the \
+         id of the Python process that it has started"
+    )]
+    NotPython { pid: u32, name: String },
+    #[error("process {0} is starting a program or loading a library; try again")]
+    Loading(u32),
+    #[error(
+        "process {0} has not finished starting its interpreter, or has shut it down; try again while it \
+         runs Python code"
+    )]
+    NotInitialized(u32),
+}
+
+/// A signal, such as that of Ctrl-C, has ended the wait for the process.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted; process {0} is unchanged")]
+pub struct Interrupted(pub u32);
