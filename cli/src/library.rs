@@ -30,7 +30,7 @@ fn installed_with(program: &Path) -> Option<PathBuf> {
     let versions = versions.flatten().flatten().map(|entry| entry.path());
     let packages =
         versions.flat_map(|it| ["site-packages", "dist-packages"].map(|end| it.join(end)));
-    // The prefix itself is for `pip install --target`, and the last for `cargo build`.
+    // `pip install --target` uses the prefix itself, and `cargo build` the program's own folder.
     let places =
         packages.chain([prefix.to_owned()]).map(|folder| folder.join("perftramp").join(LIBRARY));
     let places = places.chain([program.with_file_name("libperftramp.so")]);

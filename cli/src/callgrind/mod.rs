@@ -1,9 +1,9 @@
 //! Running a command under valgrind's callgrind with Python function names enabled, and merging the files
 //! that callgrind writes for each process into one profile that shows Python functions.
 
-mod fold;
 mod graph;
 mod read;
+mod rewrite;
 mod trampolines;
 
 use std::collections::BTreeMap;
@@ -27,13 +27,13 @@ use crate::text::{command_line, quoted, tell};
 use crate::{exit, library, scratch, signals};
 
 /// The name of callgrind's own files. It appends `.PID`, and also `.PART` to all but a process's last file.
-const RAW_NAME: &str = "counts";
-const OPTIONS: &[&str] = &[
+const FILE_STEM: &str = "counts";
+const VALGRIND_OPTIONS: &[&str] = &[
     "--tool=callgrind",
     "--quiet",
     "--trace-children=yes",
     "--separate-recs=1",
-    // These fix the format that we read, whatever VALGRIND_OPTS or a .valgrindrc may say.
+    // These set the format that we read, whatever VALGRIND_OPTS or a .valgrindrc may say.
     "--dump-line=yes",
     "--dump-instr=no",
     "--collect-jumps=no",
@@ -80,9 +80,9 @@ pub fn profile(command: &[OsString], path: &Path) -> Result<ExitCode> {
     });
     match &written {
         Ok(true) => {}
-        Ok(false) => {
-            tell("error: callgrind counted nothing; the command did not start, or was killed")
-        }
+        Ok(false) => tell(
+            "error: callgrind counted nothing; the command did not start, or was killed by SIGKILL",
+        ),
         Err(error) => tell(format_args!(
             "error: {error:#}. callgrind's own files have been kept in {}",
             quoted(folder.keep())
@@ -96,13 +96,13 @@ fn run_valgrind(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
     // valgrind expands what follows a percent sign.
     let escaped = folder.as_os_str().as_bytes().split(|&byte| byte == b'%').collect::<Vec<_>>();
     let file =
-        [b"--callgrind-out-file=", &*escaped.join(&b"%%"[..]), b"/", RAW_NAME.as_bytes(), b".%p"];
+        [b"--callgrind-out-file=", &*escaped.join(&b"%%"[..]), b"/", FILE_STEM.as_bytes(), b".%p"];
     let mut valgrind = Command::new("valgrind");
     valgrind
-        .args(OPTIONS)
+        .args(VALGRIND_OPTIONS)
         .args(FORKING_FUNCTIONS.iter().map(|function| format!("--dump-before={function}")))
-        .arg(format!("--separate-callers={}", fold::CALLER_DEPTH))
-        .args(fold::CALL_HELPERS.iter().map(|start| format!("--fn-skip={start}*")))
+        .arg(format!("--separate-callers={}", rewrite::CALLER_DEPTH))
+        .args(rewrite::CALL_HELPERS.iter().map(|start| format!("--fn-skip={start}*")))
         .arg(OsString::from_vec(file.concat()))
         .arg("--")
         .args(command)
@@ -125,7 +125,7 @@ fn merge_processes(folder: &Path) -> Result<(Graph, bool)> {
     for entry in fs::read_dir(folder)? {
         let (path, name) =
             entry.map(|it| (it.path(), it.file_name().to_string_lossy().into_owned()))?;
-        if let [RAW_NAME, pid, ..] = name.split('.').collect::<Vec<_>>()[..] {
+        if let [FILE_STEM, pid, ..] = name.split('.').collect::<Vec<_>>()[..] {
             parts.entry(pid.parse()?).or_default().push(path);
         } else if let Some((FileKind::JitDump, pid)) = FileKind::parse(&name) {
             dumps.insert(pid, trampolines::from_dump(&fs::read(path)?));
@@ -151,7 +151,8 @@ fn merge_processes(folder: &Path) -> Result<(Graph, bool)> {
             ));
             continue;
         }
-        functions += fold::fold(&raw, dumps.get(&pid).unwrap_or_else(|| &inherited), &mut result);
+        functions +=
+            rewrite::add_process(&raw, dumps.get(&pid).unwrap_or_else(|| &inherited), &mut result);
     }
     Ok((result, functions > 0))
 }

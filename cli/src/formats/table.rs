@@ -88,7 +88,7 @@ fn write_nested(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     Ok(())
 }
 
-/// One row for each function. A stack with no Python frame counts under its outermost frame, which names its thread.
+/// One row for each function. A stack with no Python frame counts under its thread's name.
 fn rows(profile: &Profile, functions: &[usize]) -> Vec<Row> {
     let mut rows = vec![Row::default(); functions.len()];
     for (index, stack) in profile.stacks.iter().enumerate() {

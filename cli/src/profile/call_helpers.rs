@@ -87,7 +87,7 @@ pub fn is_call_helper(frame: &Frame) -> bool {
     ((is_api || in_interpreter(frame)) && has_helpers_name) || is_runtime_call_helper(frame)
 }
 
-/// Whether this is the runtime's function that comes between two Python calls when a thread runs short of stack.
+/// Whether this is the function through which the runtime makes calls when a thread runs short of stack.
 fn is_runtime_call_helper(frame: &Frame) -> bool {
     frame.name.starts_with(RUNTIME_PREFIX) && frame.name.contains("::wrapped_evaluator")
 }

@@ -83,7 +83,7 @@ impl Profile {
         self.interval.is_some()
     }
 
-    /// Converts `weight` to the unit of a flame graph: sampling intervals for a clock, and otherwise events. A
+    /// Converts `weight` to a flame graph's unit: sampling intervals for a clock, and otherwise events. A
     /// sample is usually one interval, but if its timer fires late, a recent kernel adds the missed ones.
     pub fn count(&self, weight: u64) -> u64 {
         self.interval

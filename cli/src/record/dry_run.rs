@@ -21,8 +21,8 @@ pub fn perf_command(plan: Plan, flags: &[OsString], options: &Options) -> Result
         let attach = command_line(std::mem::take(&mut words));
         attach_commands = family.iter().map(|pid| format!("{attach} {pid}; ")).collect();
     } else {
-        // `perftramp run` goes before perf. After it, its exec would leave perf with two mappings of libc,
-        // which breaks unwinding: see `perf::execs`.
+        // If perf started `perftramp run`, the exec would leave it with two mappings of libc, which breaks
+        // unwinding: see `perf::execs`.
         words.extend([perftramp, "run".into(), "--".into()]);
     }
     words.extend(["perf".into(), "record".into()]);

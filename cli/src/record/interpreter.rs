@@ -20,8 +20,8 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    /// Describes `program` if it is an interpreter, or else the interpreter on its `#!` line. No other program
-    /// is ever run, since it could have side effects.
+    /// Describes `program` if it is an interpreter, or else the interpreter on its `#!` line. No other
+    /// program is ever run, since it could have side effects.
     pub fn of(program: &OsStr) -> Option<Self> {
         let program = find_on_path(program)?;
         let python = if is_python(&program) { program } else { interpreter_in_shebang(&program)? };

@@ -70,9 +70,9 @@ fn trimmed_copy(rate: Option<u32>) -> u64 {
     (TRIMMED_COPY / u64::from(thousands)).next_multiple_of(8).max(DEFAULT_COPY)
 }
 
-/// Trimming needs a single clock event: other events come in bursts, in which large copies would overflow the
-/// buffer. It also needs perf to write to a pipe, which many of perf's options rule out. And a user who sets
-/// the size of the copy should get all of it.
+/// Trimming needs a single clock event: other events come in bursts, in which large copies would overflow
+/// the buffer. It also needs perf to write to a pipe, which many of perf's options rule out. And a user who
+/// sets the size of the copy should get all of it.
 fn can_trim(options: &Options) -> bool {
     let is_buffer_size = |word: &OsString| word.as_encoded_bytes().starts_with(b"--mmap-pages=");
     (is_clock(&options.event) && !options.event.contains(','))

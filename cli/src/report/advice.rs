@@ -49,8 +49,8 @@ impl Advice {
         let size = if is_clock(&event.name) { "16M" } else { "64M" };
         let prefix = if self.tool == Tool::Perf { "" } else { "--perf-arg=" };
         format!(
-            "lower the rate with -F, or enlarge perf's buffer with {prefix}--mmap-pages={size} if \
-             `ulimit -l` allows that much"
+            "lower the rate with -F (or raise the count, if you gave -c), or enlarge perf's buffer with \
+             {prefix}--mmap-pages={size} if `ulimit -l` allows that much"
         )
     }
 

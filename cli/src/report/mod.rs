@@ -1,8 +1,8 @@
 //! Turning a perf recording into a profile in the chosen format. Both `report` and `record` end here.
 
 mod advice;
+mod perf_script;
 mod prepare;
-mod read_samples;
 mod warnings;
 
 use std::io::{self, IsTerminal};
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueHint;
 
 pub use self::advice::{Advice, Tool};
-use self::prepare::Prepared;
+use self::prepare::PreparedRecording;
 use crate::formats::Format;
 use crate::output::Output;
 use crate::perf::Perf;
@@ -56,17 +56,18 @@ pub struct Recording<'a> {
 }
 
 impl Report {
+    /// The defaults apply where the user has given neither `--format` nor `-o`.
     pub fn new(
-        arguments: &OutputOptions,
+        options: &OutputOptions,
         default_format: Format,
         default_file: fn(Format) -> Option<String>,
     ) -> Result<Self> {
-        let format = match (arguments.format, &arguments.output) {
+        let format = match (options.format, &options.output) {
             (Some(format), _) => format,
             (None, Some(path)) if path.as_os_str() != "-" => Format::of_file(path)?,
             (None, _) => default_format,
         };
-        let path = arguments.output.clone().or_else(|| default_file(format).map(PathBuf::from));
+        let path = options.output.clone().or_else(|| default_file(format).map(PathBuf::from));
         let output = Output::prepare(path.as_deref())?;
         ensure!(
             !(format == Format::Pprof
@@ -74,7 +75,7 @@ impl Report {
                 && io::stdout().is_terminal()),
             "pprof's format is binary and cannot be shown on a terminal; name a file with -o"
         );
-        let view = match (arguments.all_frames, arguments.python_only) {
+        let view = match (options.all_frames, options.python_only) {
             (true, _) => View::All,
             (_, true) => View::Python,
             _ => View::WithoutCallHelpers,
@@ -82,17 +83,18 @@ impl Report {
         Ok(Self { output, format, view })
     }
 
+    /// Reads the recording, writes its profile, and prints any warnings about it.
     pub fn write(&self, perf: &Perf, recording: &Recording) -> Result<()> {
         // perf takes the name `-` for its standard input.
         let path = std::path::absolute(recording.path)?;
         let events = events::list(perf, &path)?;
         let event = choose_event(&events, recording.event)?;
-        let prepared = Prepared::new(perf, &path, recording.survey, event)?;
+        let prepared = PreparedRecording::new(perf, &path, recording.survey, event)?;
 
         let mut builder = Builder::new(self.view, event, self.format.has_timeline());
         let is_wanted = |other: &Event| other.is_called(&event.name);
         let mut parser = Parser::new(&events, is_wanted);
-        read_samples::read_samples(perf, &prepared.path, recording, &mut parser, &mut builder)?;
+        perf_script::read_samples(perf, &prepared.path, recording, &mut parser, &mut builder)?;
         let (quality, dropped) = (builder.stack_quality(), builder.dropped);
         let profile = builder.finish(recording.title, event);
         let samples = profile.total().samples;
@@ -116,7 +118,7 @@ impl Report {
         if let Output::File { given, .. } = &self.output {
             tell(format_args!("wrote {}: {}", quoted(given), profile.summary()));
         }
-        // The kernel also counts as lost the missed intervals that it has added to the weight of a later sample.
+        // The kernel also counts as lost the missed intervals that it has added to a later sample.
         let recovered = profile
             .interval
             .map_or(0, |_| profile.count(profile.total().weight).saturating_sub(samples));

@@ -18,14 +18,15 @@ use crate::perf::{Log, Perf, Unwinder, execs};
 use crate::text::{last_lines, quoted, tell};
 use crate::{leftovers, progress, scratch, signals};
 
-pub struct Prepared {
+pub struct PreparedRecording {
+    /// The file to give to `perf script`: the recording itself, or its latest copy.
     pub path: PathBuf,
     /// The files that `perf inject` has created beside the jitdumps. They are removed on drop.
     injected_files: Vec<PathBuf>,
     scratch: TempDir,
 }
 
-impl Prepared {
+impl PreparedRecording {
     pub fn new(perf: &Perf, path: &Path, survey: &Survey, event: &Event) -> Result<Self> {
         let scratch = scratch::folder("report")?;
         let mut prepared = Self { path: path.into(), injected_files: Vec::new(), scratch };
@@ -55,6 +56,7 @@ impl Prepared {
         Ok(prepared)
     }
 
+    /// Runs `perf inject --jit`, which makes an ELF file for each function in the jitdumps.
     fn inject(&mut self, perf: &Perf, survey: &Survey, event: &Event) -> Result<()> {
         ensure!(
             event.has_clock,
@@ -103,7 +105,7 @@ fn injected_files(survey: &Survey) -> BTreeSet<PathBuf> {
         .collect()
 }
 
-impl Drop for Prepared {
+impl Drop for PreparedRecording {
     fn drop(&mut self) {
         self.injected_files.iter().for_each(|path| _ = fs::remove_file(path));
     }

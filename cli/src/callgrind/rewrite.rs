@@ -71,8 +71,8 @@ enum Role<'a> {
     Native,
 }
 
-/// Adds `raw` to `result`, and returns the number of Python functions that ran.
-pub fn fold(raw: &Graph, trampolines: &Trampolines, result: &mut Graph) -> usize {
+/// Adds `raw`, callgrind's graph of one process, to `result`. Returns the number of Python functions that ran.
+pub fn add_process(raw: &Graph, trampolines: &Trampolines, result: &mut Graph) -> usize {
     let roles = roles(raw, trampolines);
     let own_name = |function| frames(raw, function).next().unwrap_or_default();
     let natives = roles.iter().filter(|(_, role)| matches!(role, Role::Native));
@@ -176,7 +176,7 @@ fn frames(raw: &Graph, function: Function) -> impl Iterator<Item = &[u8]> {
     raw.names.get(function.name).split(|&byte| byte == b'\'')
 }
 
-/// callgrind names a function that has no symbol after its address.
+/// callgrind uses the address as the name of a function that has no symbol.
 fn address(name: &[u8]) -> Option<u64> {
     u64::from_str_radix(str::from_utf8(name.strip_prefix(b"0x")?).ok()?, 16).ok()
 }
