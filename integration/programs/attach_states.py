@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 NATIVE = ctypes.CDLL(sys.argv[2])
@@ -26,6 +27,8 @@ NATIVE = ctypes.CDLL(sys.argv[2])
 PAYLOAD = bytes(range(251)) * 4000
 #: Long enough for a thread to count as asleep.
 PAUSE = 0.02
+#: The numbers of select, pselect6 and clock_nanosleep, one of which `time.sleep` uses.
+SLEEPING_CALLS = ["23", "270", "230"]
 #: The audit events that `being_traced` causes itself.
 OWN_EVENTS = ["sys.setprofile", "object.__getattr__"]
 
@@ -93,12 +96,11 @@ def woken_by_signals():
         raise Tick
 
     signal.signal(signal.SIGUSR1, handler)
-    try:
+    start = time.monotonic()
+    with suppress(Tick):
         os.write(to_signaller, b"x")
         time.sleep(30)
-    except Tick:
-        return
-    raise AssertionError("the signal did not end the sleep")
+    assert time.monotonic() - start < 30, "the signal did not end the sleep"
 
 
 def pausing():
@@ -297,8 +299,16 @@ def echo_slowly(peer):
         peer.send(b"x")
 
 
+def is_in_time_sleep(pid):
+    with open(f"/proc/{pid}/syscall") as file:
+        return file.read().split()[0] in SLEEPING_CALLS
+
+
 def signal_slowly(peer):
+    """CPython itself misses a signal that arrives just before the sleep, so this waits for that."""
     while peer.recv(1):
+        while not is_in_time_sleep(os.getppid()):
+            time.sleep(0.001)
         time.sleep(PAUSE)
         os.kill(os.getppid(), signal.SIGUSR1)
 

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::arch::{self, Call, Route, Stub};
+use super::arch::{self, Call, Route, Stub, SystemCall};
 use super::deadline::{Deadline, wait};
 use super::error::Interrupted;
 use super::handle::{Activity, Process};
@@ -266,20 +266,29 @@ impl<'a> RequestSender<'a> {
         has_returned: impl Fn() -> Result<bool>,
     ) -> Result<bool> {
         self.first_sleep_counts.remove(&thread);
+        let (process, target) = (self.process, self.target);
         let is_transferring = round.state_of(thread) == Some(ThreadState::Transferring);
+        let can_lose_signals = thread == process.pid && round.threads.len() > 1;
+        let watches_signals = can_lose_signals && self.is_main_thread_asleep();
+        // The main thread may fall asleep just before it is stopped.
+        let is_unwatched_sleep =
+            |call| can_lose_signals && !watches_signals && target.is_safe_sleep(call);
+        let may_stop_in = |call: SystemCall| match call.can_be_interrupted() {
+            true => !is_unwatched_sleep(call),
+            false => is_transferring && transfer::as_whole_transfer(process, call).is_some(),
+        };
+        let decide = |stopped: &StoppedThread| match stopped.interrupted_call() {
+            Some(call) if is_unwatched_sleep(call) => Ok(Action::Nothing),
+            _ => decide(stopped),
+        };
+        let deadline = self.deadline;
         let call = |sender: &mut Self| {
             let has_called =
-                sender.stopper.interrupt(thread, is_transferring, sender.deadline.time, decide)?;
-            sender
-                .deadline
-                .wait(|| Ok(!has_called || has_returned()? || info::has_ended(thread)))?;
+                sender.stopper.interrupt(thread, may_stop_in, deadline.time, decide)?;
+            deadline.wait(|| Ok(!has_called || has_returned()? || info::has_ended(thread)))?;
             Ok(has_called)
         };
-        if thread == self.process.pid && round.threads.len() > 1 && self.is_main_thread_asleep() {
-            self.without_losing_signals(call)
-        } else {
-            call(self)
-        }
+        if watches_signals { self.without_losing_signals(call) } else { call(self) }
     }
 
     /// Runs `call`, which stops the sleeping main thread, unless other threads are active.
@@ -307,8 +316,9 @@ impl<'a> RequestSender<'a> {
             let has_handled = || process.activity(receiver) != Some(Activity::Running);
             wait(SCHEDULING_DELAY, || Ok(has_handled() && self.is_main_thread_asleep()))?;
             if self.is_main_thread_asleep() {
-                self.stopper
-                    .interrupt(main, false, Instant::now() + GRACE_PERIOD, |_| Ok(Action::Wake))?;
+                let (may_stop_in, deadline) =
+                    (SystemCall::can_be_interrupted, Instant::now() + GRACE_PERIOD);
+                self.stopper.interrupt(main, may_stop_in, deadline, |_| Ok(Action::Wake))?;
             }
         }
         result

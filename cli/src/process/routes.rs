@@ -89,10 +89,11 @@ impl Round {
             |&(thread, state)| thread != self.main_thread && state == ThreadState::Asleep;
         let has_sleeper = self.threads.iter().any(is_other_asleep);
         let thread = self.take_turns(|thread, state| match state {
-            ThreadState::Asleep => {
-                thread != self.main_thread || self.number >= ROUND_FOR_LAST_RESORT
+            ThreadState::Asleep | ThreadState::BrieflyAsleep if thread == self.main_thread => {
+                self.number >= ROUND_FOR_LAST_RESORT
             }
             _ if thread == self.main_thread => false,
+            ThreadState::Asleep => true,
             ThreadState::Running => is_late || !has_sleeper,
             ThreadState::BrieflyAsleep | ThreadState::Transferring => is_late,
             ThreadState::WaitingForLock | ThreadState::Uninterruptible => false,

@@ -42,8 +42,8 @@ pub struct ThreadStopper<'a> {
     stub: Stub,
     /// What has prevented a call, unless a later call has been made.
     pub obstacle: Option<Obstacle>,
-    /// The [`Detour::running_mark`] of each thread that was last sent only to complete a transfer.
-    completing: HashMap<u32, (u64, u64)>,
+    /// The [`Detour::running_mark`] of each thread that was last sent on a detour without a call.
+    running_marks: HashMap<u32, (u64, u64)>,
 }
 
 pub struct StoppedThread<'a> {
@@ -60,38 +60,40 @@ pub struct StoppedThread<'a> {
 
 impl<'a> ThreadStopper<'a> {
     pub fn new(process: &'a Process, stub: Stub) -> Self {
-        Self { process, stub, obstacle: None, completing: HashMap::new() }
+        Self { process, stub, obstacle: None, running_marks: HashMap::new() }
     }
 
     /// Stops `thread`, and resumes it with the action that `decide` chooses. Returns whether it takes an
     /// action: the thread may have ended, may not stop by `deadline`, or may be unable to make a call now.
+    /// If it is blocked in a system call, `may_stop_in` is asked at the last moment before the stop.
     pub fn interrupt(
         &mut self,
         thread: u32,
-        may_stop_transfer: bool,
+        may_stop_in: impl FnOnce(SystemCall) -> bool + Send,
         deadline: Instant,
         decide: impl FnOnce(&StoppedThread) -> Result<Action> + Send,
     ) -> Result<bool> {
         let process = self.process;
         // Each stop during one transfer would add a frame, to a stack that may be small.
         let is_running = |&(address, value)| process.read_word(address).is_ok_and(|it| it == value);
-        if self.completing.get(&thread).is_some_and(is_running) {
+        if self.running_marks.get(&thread).is_some_and(is_running) {
             return Ok(false);
         }
-        self.completing.remove(&thread);
+        self.running_marks.remove(&thread);
         // All that is slow to find out is read before the thread is stopped.
-        let (mappings, caught) = (process.mappings()?, process.status()?.sigcgt);
+        let (mappings, main) = (process.mappings()?, process.status()?);
+        let has_other_main = thread != process.pid && !info::has_ended(process.pid);
+        let for_main_thread = if has_other_main { main.sigcgt & !main.sigblk } else { 0 };
+        let signals = SignalMasks { blocked: 0, caught: main.sigcgt, for_main_thread };
         let main_stack_size = process.stack_size_limit();
         as_tracer(|| {
             let may_stop = match process.activity(thread) {
-                Some(Activity::Blocked(call)) if !call.can_be_interrupted() => {
-                    may_stop_transfer && transfer::as_whole_transfer(process, call).is_some()
-                }
+                Some(Activity::Blocked(call)) => may_stop_in(call),
                 activity => activity.is_some(),
             };
             let tracee = if may_stop { Tracee::stop(process.pid, thread, deadline)? } else { None };
             let Some(stopped) =
-                tracee.and_then(|it| StoppedThread::new(process, it, mappings, caught))
+                tracee.and_then(|it| StoppedThread::new(process, it, mappings, signals))
             else {
                 return Ok(false);
             };
@@ -101,8 +103,8 @@ impl<'a> ThreadStopper<'a> {
                 Ok(Action::Wake) => stopped.wake(),
                 _ => false,
             };
-            if !has_acted && !stopped.steps.is_empty() {
-                self.complete_transfer(&stopped);
+            if !has_acted {
+                self.resume_without_call(&stopped, main_stack_size);
             }
             action.map(|_| has_acted)
         })
@@ -110,22 +112,28 @@ impl<'a> ThreadStopper<'a> {
 
     fn start_call(&mut self, stopped: &StoppedThread, call: &Call, main_stack_size: u64) -> bool {
         let detour = stopped.detour(self.stub, Some(call));
-        self.obstacle = match stopped.stack_start(main_stack_size) {
-            None => Some(Obstacle::UnknownStack),
-            Some(start) if detour.stack_limit < start => Some(Obstacle::FullStack),
-            _ => stopped.is_in_restartable_sequence().then_some(Obstacle::RestartableSequence),
-        };
+        self.obstacle = stopped.obstacle_to(&detour, main_stack_size);
         self.obstacle.is_none() && stopped.start(self.stub, &detour).is_some()
     }
 
-    /// This is done on a stack of unknown size too, since the program would otherwise lose data. The frame
-    /// takes less than a kilobyte, which is a fraction of what a signal handler would.
-    fn complete_transfer(&mut self, stopped: &StoppedThread) {
+    /// A thread that makes no call may still need a detour: to complete a transfer, or so that it does
+    /// not take a signal from the main thread as it resumes.
+    ///
+    /// A transfer is completed on a stack of unknown size too, since the program would otherwise lose data.
+    /// The frame takes less than a kilobyte, which is a fraction of what a signal handler would.
+    fn resume_without_call(&mut self, stopped: &StoppedThread, main_stack_size: u64) {
         let detour = stopped.detour(self.stub, None);
         let fits =
             |stack: &Mapping| stack.is_main_stack || stack.addresses.contains(&detour.address);
-        if stopped.stack.as_ref().is_some_and(fits) && stopped.start(self.stub, &detour).is_some() {
-            self.completing.insert(stopped.tracee.id, detour.running_mark);
+        let takes_detour = match stopped.steps.is_empty() {
+            true => {
+                stopped.signals.for_main_thread != 0
+                    && stopped.obstacle_to(&detour, main_stack_size).is_none()
+            }
+            false => stopped.stack.as_ref().is_some_and(fits),
+        };
+        if takes_detour && stopped.start(self.stub, &detour).is_some() {
+            self.running_marks.insert(stopped.tracee.id, detour.running_mark);
         }
     }
 }
@@ -136,10 +144,10 @@ impl<'a> StoppedThread<'a> {
         process: &'a Process,
         tracee: Tracee,
         mappings: Vec<Mapping>,
-        caught: u64,
+        mut signals: SignalMasks,
     ) -> Option<Self> {
         let mut registers = tracee.registers()?;
-        let signals = SignalMasks { blocked: sys::signal_mask(tracee.id)?, caught };
+        signals.blocked = sys::signal_mask(tracee.id)?;
         if let Some(restarted) = registers.with_call_restarted() {
             tracee.set_registers(restarted)?;
             registers = restarted;
@@ -186,6 +194,14 @@ impl<'a> StoppedThread<'a> {
         };
         self.signals.blocked & self.signals.caught != 0
             && self.stack.as_ref().is_some_and(has_frame)
+    }
+
+    fn obstacle_to(&self, detour: &Detour, main_stack_size: u64) -> Option<Obstacle> {
+        match self.stack_start(main_stack_size) {
+            None => Some(Obstacle::UnknownStack),
+            Some(start) if detour.stack_limit < start => Some(Obstacle::FullStack),
+            _ => self.is_in_restartable_sequence().then_some(Obstacle::RestartableSequence),
+        }
     }
 
     /// The lowest address that the stack may reach. `None` for a coroutine's stack, or a signal handler's:

@@ -47,6 +47,8 @@ pub struct SignalMasks {
     pub blocked: u64,
     /// The signals for which the process has a handler.
     pub caught: u64,
+    /// Those of them that the kernel gives to the main thread, if that is another thread.
+    pub for_main_thread: u64,
 }
 
 /// A detour's frame while it is being built. It grows towards lower addresses.
@@ -125,6 +127,7 @@ impl Frame {
         let result = self.registers.system_call().map(|(_, result)| result);
         let mut header = [0; word::STEPS];
         header[word::SIGNAL_MASK] = signals.blocked;
+        header[word::MAIN_THREAD_SIGNALS] = signals.for_main_thread & !signals.blocked;
         header[word::SAVED_REGISTERS] = self.saved_registers;
         if !steps.is_empty()
             || matches!(result, Some(ERESTARTSYS | ERESTARTNOHAND | ERESTART_RESTARTBLOCK))

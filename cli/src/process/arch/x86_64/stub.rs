@@ -31,13 +31,17 @@ pub mod word {
     pub const RESTART_FLAG: usize = 2;
     /// The address of the registers to restore: `rax` is the first, and `rip` the last.
     pub const SAVED_REGISTERS: usize = 3;
+    /// The signals that this thread should leave to the main thread.
+    pub const MAIN_THREAD_SIGNALS: usize = 4;
     /// Room for the kernel's `struct sigaction`.
-    pub const SCRATCH: usize = 4;
+    pub const SCRATCH: usize = 5;
     /// Each step is a system call's number, six arguments, the expected result and the address of the
     /// counter. The number -1 follows the last.
-    pub const STEPS: usize = 8;
+    pub const STEPS: usize = 9;
 }
 const SAVED_RIP: usize = 16;
+/// How many milliseconds a detour waits for the main thread to take a pending signal.
+const MAX_WAITS_FOR_MAIN_THREAD: u32 = 100;
 
 global_asm!(
     r"
@@ -75,20 +79,40 @@ perftramp_stub:
     xrstor64 [rsp]
     mov rax, [rbx + 8*{returned_flag}]
     test rax, rax
-    jz .Lfind_signals
+    jz .Lafter_call
     mov byte ptr [rax], 1
 
     // The rest of every detour. It uses no vector registers, and no stack outside the frame.
-    // A handled signal that arrived meanwhile would have ended the thread's system call, so it still must.
-    // r13 holds the pending signals that are left to check, and r14 counts those that end the call.
+    // The kernel may have woken the main thread for a signal that is still pending. This thread would take
+    // that signal as it unblocks it, and the main thread would sleep on. So it first waits a little.
 perftramp_stub_without_call:
-.Lfind_signals:
+.Lafter_call:
+    mov r14d, {max_waits}
+.Lread_pending_signals:
     lea rdi, [rbx + 8*{scratch}]
     mov esi, 8
     mov eax, {sigpending}
     syscall
-    mov r13, [rbx + 8*{interrupting_signals}]
-    and r13, [rdi]
+    mov r13, [rdi]
+    test r13, [rbx + 8*{main_thread_signals}]
+    jz .Lcheck_signals
+    dec r14d
+    js .Lcheck_signals
+    // Unlike nanosleep, this leaves the kernel's record of the thread's own interrupted sleep intact.
+    mov r8, rdi
+    and qword ptr [r8], 0
+    mov qword ptr [r8 + 8], 1000000
+    .irp register, edi, esi, edx, r10d, r9d
+    xor \register, \register
+    .endr
+    mov eax, {pselect}
+    syscall
+    jmp .Lread_pending_signals
+
+    // A handled signal that arrived meanwhile would have ended the thread's system call, so it still must.
+    // r13 holds the pending signals that are left to check, and r14 counts those that end the call.
+.Lcheck_signals:
+    and r13, [rbx + 8*{interrupting_signals}]
     mov rdx, rdi
     xor r14d, r14d
     mov r10d, 8
@@ -312,6 +336,9 @@ perftramp_stub_end:
     interrupting_signals = const word::INTERRUPTING_SIGNALS,
     restart_flag = const word::RESTART_FLAG,
     saved_registers = const word::SAVED_REGISTERS,
+    main_thread_signals = const word::MAIN_THREAD_SIGNALS,
+    max_waits = const MAX_WAITS_FOR_MAIN_THREAD,
+    pselect = const libc::SYS_pselect6,
     scratch = const word::SCRATCH,
     steps = const word::STEPS,
     saved_rip = const SAVED_RIP,
