@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import socket
 import sys
 import threading
 
@@ -120,6 +121,41 @@ def call_library(path, function):
     assert has_left_the_stack(DEEP)
     native = getattr(ctypes.CDLL(path), function)
     return descend(DEEP, lambda: native(0))
+
+
+def descend_while_a_library_loads(path):
+    ours, theirs = socket.socketpair()
+    os.environ["CONSTRUCTOR_SOCKET"] = str(theirs.fileno())
+    dlopen = ctypes.CDLL(None).dlopen
+    threading.Thread(target=dlopen, args=[path.encode(), os.RTLD_NOW]).start()
+    ours.recv(1)
+    has_left = has_left_the_stack(DEEP)
+    ours.send(b"x")
+    return has_left
+
+
+def descend_after_lowering_the_limit():
+    descend(1000, int)
+    resource.setrlimit(resource.RLIMIT_STACK, (512 << 10, 512 << 10))
+    return descend(DEEP, int)
+
+
+def descend_after_starting_a_jvm(path):
+    """HotSpot puts guard pages into the main thread's stack, at the size that -Xss gives."""
+
+    class Arguments(ctypes.Structure):
+        _fields_ = [
+            ("version", ctypes.c_int),
+            ("count", ctypes.c_int),
+            ("options", ctypes.POINTER(ctypes.c_char_p)),
+            ("ignores_unknown", ctypes.c_bool),
+        ]
+
+    descend(DEEP, int)
+    arguments = Arguments(0x10008, 1, (ctypes.c_char_p * 2)(b"-Xss256k", None))
+    places = [ctypes.byref(it) for it in (ctypes.c_void_p(), ctypes.c_void_p(), arguments)]
+    assert ctypes.CDLL(path).JNI_CreateJavaVM(*places) == 0
+    return descend(DEEP, int)
 
 
 def use_room():

@@ -136,6 +136,31 @@ def exception_inside_is_active(backend):
     new_function("named")()
 
 
+def trial_frame_at_the_recursion_limit(backend):
+    """The frame that is_active() evaluates can fail, and that is not the program's exception."""
+    import hooks
+    from perftramp import _native
+
+    def ask_from(depth):
+        # The answer is stored by C code, before the interpreter can raise anything.
+        answer = itertools.islice(iter(_native.is_active, None), 1)
+        return ask_from(depth - 1) if depth else answers.extend(answer)
+
+    answers = []
+    perftramp.activate(backend)
+    hooks.install()
+    for depth in range(sys.getrecursionlimit()):
+        count = len(answers)
+        try:
+            ask_from(depth)
+            for _ in range(10):
+                pass
+        except RecursionError:
+            assert len(answers) == count, "the error came after the call had returned"
+    assert answers
+    new_function("named")()
+
+
 def random_changes(seed):
     """perftramp and two other tools install and remove their hooks in any order, at any depth."""
     import hooks

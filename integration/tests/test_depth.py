@@ -2,11 +2,13 @@
 
 import re
 import resource
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from support.command import Command, warnings
-from support.install import PROGRAMS, compiled, python_with_wheel
+from support.install import PROGRAMS, check, compiled, need, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, MAP
 from support.matrix import by_default
 from support.perf import Perf, assert_nearly_all
@@ -124,11 +126,32 @@ class TestNativeCode:
         nested = library("nested_function.c", "-Wl,-z,execstack")
         assert run("call_library", nested, "add_one").result == 1
 
+    def test_whose_headers_cannot_be_found_runs_on_the_threads_own_stack(self, run, lab):
+        nested, source = lab.folder / "prelinked.so", PROGRAMS / "nested_function.c"
+        flags = ["-shared", "-fPIC", "-Wl,-z,execstack", "-Wl,-Ttext-segment=0x10000000"]
+        check(["gcc", *flags, source, "-o", nested])
+        assert run("call_library", nested, "add_one").result == 1
+
+    def test_that_holds_the_loaders_lock_does_not_hold_up_deep_calls(self, run):
+        assert run("descend_while_a_library_loads", library("slow_constructor.c")).result is True
+
+    def test_that_shrinks_the_main_stack_leaves_room_for_deep_calls(self, run):
+        java = shutil.which("java")
+        need(java, "a Java runtime")
+        jvm = Path(java).resolve().parents[1] / "lib/server/libjvm.so"
+        assert run("descend_after_starting_a_jvm", jvm).result == 0
+
     def test_has_the_room_that_it_would_have_had(self, run):
         run("use_room")
 
     def test_that_overflows_the_extra_stack_meets_a_guard(self, run):
         run("overflow", status=-signal.SIGSEGV)
+
+
+@pytest.mark.parametrize("version", ["3.11"])
+@both_kinds_of_trampoline
+def test_deep_calls_fit_a_stack_limit_that_the_program_has_lowered(run):
+    assert run("descend_after_lowering_the_limit").result == 0
 
 
 @pytest.mark.parametrize("version", ["3.11"])

@@ -38,6 +38,7 @@ def run_check(lab, python, version, setup, check):
         "later_hook_passes_only_some_frames_on",
         "mode_changes_behind_a_debugger",
         "exception_inside_is_active",
+        "trial_frame_at_the_recursion_limit",
         "no_index_left",
         "sub_interpreter",
         "profilers",
