@@ -149,6 +149,7 @@ def trial_frame_at_the_recursion_limit(backend):
     answers = []
     perftramp.activate(backend)
     hooks.install()
+    hooks.set_callback(lambda: (lambda: None)())
     for depth in range(sys.getrecursionlimit()):
         count = len(answers)
         try:

@@ -1,50 +1,56 @@
-//! Switching names on and off, and saying how things stand. Every entry point comes through here.
+//! Enabling and disabling names, and reporting their state. Every entry point comes through here.
 
-use crate::cpython::{self, Code, Python, RawObject, Value};
-use crate::hook::Trial;
+use protocol::settings::Mode;
+
+use crate::automatic;
+use crate::cpython::{self, Code, Python};
+use crate::intercept::{self, Trial};
 use crate::problem::{self, Kind, Problem};
-use crate::registry::{self, Insist, Registry, Summary};
-use crate::settings::{Mode, Request, Settings};
-use crate::{allocator, automatic, hook, stderr};
+use crate::registry::{self, OnFileError, Registry, Summary};
+use crate::settings::{Request, Settings};
+use crate::sys::{allocator, stderr};
 
 const IN_SUB_INTERPRETER: &str = "only the main interpreter can be named; activate it there";
 
 pub struct Status {
     /// `None` while calls get names.
-    pub why_off: Option<String>,
+    pub reason_for_no_names: Option<String>,
     pub summary: Summary,
     pub problems: Vec<String>,
 }
 
 /// An explicit activation. On failure nothing has changed, and nothing is printed.
 pub fn activate(py: Python, request: Request) -> Result<(), Problem> {
-    let attempt = || switch_on(py, request, Insist::OnEveryFile, Trial::RunEmptyFrame);
-    let result = problem::unless_failed(attempt).inspect(|()| problem::set_printing(true));
-    problem::announce();
+    let attempt = || enable(py, request, OnFileError::Fail, Trial::RunEmptyFrame);
+    let result = problem::roll_back_on_error(attempt).inspect(|()| problem::allow_printing(true));
+    problem::print_new();
     result.map(|()| advise())
 }
 
 /// Activation by `perftramp attach`, at a moment that the program has not chosen. It runs no Python
 /// code, and from now on nothing is printed: the command reports problems instead.
-pub fn activate_from_outside(py: Python, request: Request) -> Result<(), Problem> {
-    problem::unless_failed(|| {
-        problem::forget_all();
-        problem::set_printing(false);
-        switch_on(py, request, Insist::OnEveryFile, Trial::Skip)
+pub fn activate_for_attach(py: Python, request: Request) -> Result<(), Problem> {
+    problem::roll_back_on_error(|| {
+        problem::clear();
+        problem::allow_printing(false);
+        enable(py, request, OnFileError::Fail, Trial::Skip)
     })
 }
 
-/// Activation by a switch at start-up. A failure is one line on stderr.
-pub fn start(py: Python, request: Request) {
-    if py.in_main_interpreter()
-        && hook::or_give_up(py, switch_on(py, request, Insist::OnNames, Trial::RunEmptyFrame))
-            .is_some()
-    {
-        advise();
+/// Activation by an environment variable or `-X perf`. A failure is one line on stderr.
+pub fn activate_at_start_up(py: Python, request: Request) {
+    if py.in_main_interpreter() {
+        match enable(py, request, OnFileError::ContinueWithImage, Trial::RunEmptyFrame) {
+            Err(problem) => intercept::disable_after_failure(py, problem),
+            Ok(()) => {
+                problem::print_new();
+                advise();
+            }
+        }
     }
 }
 
-/// Names a better perf command, if the mode that is now in force is a poor automatic choice.
+/// Suggests a better perf command, if the automatic choice of mode costs the user something.
 fn advise() {
     if let Ok(Some(settings)) = registry::lock().as_deref().map(Registry::settings) {
         automatic::advise_at_activation(settings);
@@ -56,71 +62,60 @@ pub fn require_main_interpreter(py: Python) -> Result<(), Problem> {
     is_main.then_some(()).ok_or_else(|| Problem::new(Kind::Interpreter, IN_SUB_INTERPRETER))
 }
 
-fn switch_on(py: Python, request: Request, insist: Insist, trial: Trial) -> Result<(), Problem> {
+fn enable(
+    py: Python,
+    request: Request,
+    on_file_error: OnFileError,
+    trial: Trial,
+) -> Result<(), Problem> {
     require_main_interpreter(py)?;
-    py.check_hook_place()?;
-    stderr::remember();
-    allocator::forget_shortage();
-    let mut settings = Settings::read(request, |flavor| automatic::choose_mode(py, flavor))?;
+    py.check_hook_offset()?;
+    stderr::remember_identity();
+    allocator::reset_ran_out();
+    let mut settings = Settings::read(request, |options| automatic::choose_mode(py, options))?;
     // This can run Python code, which must not happen while the mode is changing.
-    let was_reachable = hook::is_reachable(py, trial);
+    let was_reachable = intercept::is_reachable(py, trial);
     cpython::expect_unseen_code();
-    hook::notice_fork(py);
-    if settings.flavor.lines && settings.flavor.mode != Mode::Deep {
+    intercept::handle_fork(py);
+    if settings.options.lines && settings.options.mode != Mode::Deep {
         let text = "line numbers need deep mode; set PERFTRAMP_MODE=deep, and record with \
                     --call-graph dwarf,2048";
-        Problem::new(Kind::Setting, text).so("Going on without them.").note();
-        settings.flavor.lines = false;
+        Problem::new(Kind::Setting, text).with_consequence("Continuing without them.").record();
+        settings.options.lines = false;
     }
-    let tag = registry::lock()?.select(py, settings, insist)?;
-    hook::switch_on(py, tag, was_reachable)
+    registry::lock()?.select(py, settings, on_file_error)?;
+    intercept::enable(py, was_reachable)
 }
 
 pub fn deactivate(py: Python) {
     if py.in_main_interpreter() {
-        hook::switch_off(py);
+        intercept::disable(py);
     }
 }
 
-pub fn why_off(py: Python) -> Option<String> {
-    hook::notice_fork(py);
-    if py.in_main_interpreter() {
-        hook::why_off(py, Trial::RunEmptyFrame)
-    } else {
-        Some(IN_SUB_INTERPRETER.into())
+pub fn reason_for_no_names(py: Python) -> Option<String> {
+    intercept::handle_fork(py);
+    match py.in_main_interpreter() {
+        true => intercept::reason_for_no_names(py, Trial::RunEmptyFrame),
+        false => Some(IN_SUB_INTERPRETER.into()),
     }
 }
 
 /// The settings in force, if names are enabled. Unlike [`status`], this runs no Python code.
 pub fn settings_in_force(py: Python) -> Result<Option<Settings>, Problem> {
-    hook::notice_fork(py);
-    let is_enabled = hook::why_off(py, Trial::Skip).is_none();
-    Ok(registry::lock()?.summary().settings.filter(|_| is_enabled))
+    intercept::handle_fork(py);
+    let is_enabled = intercept::reason_for_no_names(py, Trial::Skip).is_none();
+    Ok(registry::lock()?.settings().filter(|_| is_enabled).cloned())
 }
 
 pub fn status(py: Python) -> Result<Status, Problem> {
-    let why_off = why_off(py);
-    let (summary, mut problems) = (registry::lock()?.summary(), problem::noted());
-    problems.extend(summary.missing.as_ref().map(Problem::to_string));
-    Ok(Status { why_off, summary, problems })
+    let reason_for_no_names = reason_for_no_names(py);
+    let (summary, mut problems) = (registry::lock()?.summary(), problem::recorded());
+    problems.extend(summary.deleted_file.as_ref().map(Problem::to_string));
+    Ok(Status { reason_for_no_names, summary, problems })
 }
 
 /// Names `code` ahead of its first call, and says whether it has a name now.
 pub fn precompile(py: Python, code: Code) -> bool {
-    py.in_main_interpreter() && hook::trampoline_for(py, code).is_some()
-}
-
-/// For every entry point that does not come through the package, before it activates.
-pub fn move_in(py: Python) {
-    /// A child makes its files at its first Python call, but may only go on with inherited frames.
-    unsafe extern "C" fn in_child(_: RawObject, _: RawObject) -> RawObject {
-        // SAFETY: CPython calls a method with the GIL held.
-        unsafe { Python::loaded() }.map_or(std::ptr::null_mut(), |py| {
-            hook::notice_fork(py);
-            Value::None.into_raw(py)
-        })
-    }
-    if !py.is_moved_in() {
-        py.move_in(in_child);
-    }
+    py.in_main_interpreter() && intercept::name_in_advance(py, code)
 }

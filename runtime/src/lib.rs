@@ -1,4 +1,4 @@
-//! The library that perftramp loads into CPython 3.6-3.11.
+//! The library that perftramp loads into CPython.
 //!
 //! Every Python function runs in the same C function, so a native profiler cannot tell them apart.
 //! We set the interpreter's frame evaluation hook (PEP 523), and send each call through a few bytes of
@@ -14,38 +14,47 @@
 //!                                      PyEval_EvalCode
 //! ```
 //!
-//! To follow one call, read `arch/x86_64/entry.rs` (every call), `hook/mod.rs` (a function's first
-//! call), `registry/mod.rs`, and then `memory/mod.rs` and `files/outputs.rs`.
-//!
-//! Deep mode starts at `registry/tree.rs`, and flat mode at `flat/mod.rs`. `automatic/mod.rs` chooses
-//! among the modes. For calls that are too deep for their thread's stack, read `hook/stack/mod.rs`.
+//! Every call runs `arch/x86_64/hook.rs`. A function's first call goes on to `intercept/mod.rs`, gets its
+//! trampoline in `naming/mod.rs`, and is written to the perf map by `sinks/backend_file.rs`.
 //!
 //! This code runs in other people's processes. It never panics, starts no thread, handles no signal,
 //! and holds no lock and no value with a destructor while Python code runs.
+//!
+//! A module imports only from the layers before its own:
+//!
+//! 1. `arch`, `cpython`, `sys`: machine code, the interpreter and the operating system.
+//! 2. `problem`: errors, and reporting them to the user.
+//! 3. `settings`: what the user has asked for.
+//! 4. `automatic`, `sinks`: choosing a mode, and the outputs that tell perf and gdb of a name.
+//! 5. `code_memory`: executable memory.
+//! 6. `naming`: the trampoline for each function.
+//! 7. `modes`: mixed, deep and flat mode.
+//! 8. `registry`: the settings in force, and all that has been made for them.
+//! 9. `intercept`: the hook's state and its slow path.
+//! 10. `activation`: enabling and disabling names.
+//! 11. `entry`: the Python module, the C API and preloading.
 
+#![deny(unsafe_code)]
 #![cfg_attr(
     not(test),
     deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)
 )]
 
 mod activation;
-mod allocator;
+#[expect(unsafe_code)]
 mod arch;
 mod automatic;
-mod c_api;
+mod code_memory;
+#[expect(unsafe_code)]
 mod cpython;
-mod files;
-mod flat;
-mod hook;
-mod limits;
-mod loaded;
-mod loaded_module;
-mod memory;
-mod preload;
+#[expect(unsafe_code)]
+mod entry;
+mod intercept;
+mod modes;
+mod naming;
 mod problem;
-mod python_module;
 mod registry;
 mod settings;
-mod stderr;
-#[cfg(panic = "abort")]
-mod unwinder_stubs;
+mod sinks;
+#[expect(unsafe_code)]
+mod sys;

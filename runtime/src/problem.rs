@@ -1,19 +1,20 @@
-//! What went wrong, and telling the user once.
+//! Errors, and telling the user about them once.
 //!
-//! Problems are noted as they arise, and [`announce`] prints them when the operation is over. One cause,
-//! such as a full disk, tends to break several things, so a process prints at most one line on each
-//! [`Topic`]: the last noted, which is the one that had the last word. `status()` lists them all.
+//! A problem is recorded when it arises, and [`print_new`] prints it when the operation is over. One
+//! cause, such as a full disk, tends to break several things. So a process prints at most one line on
+//! each [`Topic`]: the latest problem, which has the final outcome. `status()` lists them all.
 
 use std::fmt::{self, Display};
 use std::io;
 use std::path::Path;
 
-use parking_lot::Mutex;
+use crate::cpython::UnsupportedInterpreter;
+use crate::sys::{Lock, stderr};
 
-/// The most that `status()` lists.
-const MOST_KEPT: usize = 32;
+/// The most problems that `status()` lists.
+const MAX_RECORDED: usize = 32;
 
-/// Which exception an explicit `activate()` raises.
+/// Where the cause lies. This decides which exception an explicit `activate()` raises.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Setting,
@@ -23,13 +24,13 @@ pub enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
-    /// Names are off, or some cannot be written.
+    /// Names are disabled, or some cannot be written.
     Failure,
     NameLimit,
     NodeLimit,
     CopyLimit,
-    /// For `status()` alone: the program does nothing wrong, and its output must stay as it is.
-    Unannounced,
+    /// It is never printed: the program does nothing wrong, and its output must stay as it is.
+    StatusOnly,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,52 +46,64 @@ impl Problem {
         Self { kind, topic: Topic::Failure, text: text.to_string() }
     }
 
-    pub fn unsupported(cause: impl Display) -> Self {
-        Self::new(
-            Kind::Interpreter,
-            format_args!("{cause}; use a release build of CPython 3.6-3.11"),
-        )
-    }
-
     pub fn out_of_memory() -> Self {
         Self::new(Kind::System, "out of memory; raise the process's memory limit")
     }
 
-    /// A failure to `verb` the file at `path`. `movable` says that `PERFTRAMP_DIR` decides its place.
-    pub fn file(verb: &str, path: &Path, error: &io::Error, movable: bool) -> Self {
+    /// A failure to `verb` a file in the folder that `PERFTRAMP_DIR` names.
+    pub fn file(verb: &str, path: &Path, error: &io::Error) -> Self {
+        let remedy = "; set PERFTRAMP_DIR to a writable folder that is not mounted noexec";
+        Self::file_with_default_remedy(verb, path, error, remedy)
+    }
+
+    /// A failure to `verb` the perf map, which is always in `/tmp`.
+    pub fn map_file(verb: &str, path: &Path, error: &io::Error) -> Self {
+        Self::file_with_default_remedy(verb, path, error, "; make /tmp writable for this user")
+    }
+
+    fn file_with_default_remedy(verb: &str, path: &Path, error: &io::Error, default: &str) -> Self {
         let remedy = match error.raw_os_error() {
-            // Our own errors carry their remedy.
+            // The text of our own errors includes the remedy.
             None => "",
-            Some(libc::ENOSPC | libc::EDQUOT) => "; free some space there",
+            Some(libc::ENOSPC | libc::EDQUOT) => "; free some space on that file system",
             Some(libc::EFBIG) => "; raise the file size limit (ulimit -f)",
             Some(libc::EMFILE | libc::ENFILE) => "; raise the open file limit (ulimit -n)",
             Some(libc::ENOMEM) => "; raise the process's memory limit",
-            Some(_) if movable => {
-                "; set PERFTRAMP_DIR to a writable folder that is not mounted noexec"
-            }
-            Some(_) => "; make /tmp writable for this user",
+            Some(_) => default,
         };
         Self::new(Kind::System, format_args!("cannot {verb} {path:?}: {error}{remedy}"))
     }
 
-    pub fn about(self, topic: Topic) -> Self {
+    pub fn with_topic(self, topic: Topic) -> Self {
         Self { topic, ..self }
     }
 
-    /// Adds what happens now.
-    pub fn so(mut self, consequence: &str) -> Self {
+    /// Adds a sentence that says what happens now.
+    pub fn with_consequence(mut self, consequence: &str) -> Self {
         self.text.extend([". ", consequence]);
         self
     }
 
-    pub fn note(self) {
-        if let Some(mut log) = LOG.try_lock() {
-            log.noted.retain(|earlier| *earlier != self);
-            if log.noted.len() == MOST_KEPT {
-                log.noted.remove(0);
+    /// Records this as the reason that the program has no names.
+    pub fn record_as_fatal(self) {
+        self.with_consequence("Continuing without Python function names.").record();
+    }
+
+    pub fn record(self) {
+        if let Some(mut log) = LOG.lock() {
+            log.recorded.retain(|earlier| *earlier != self);
+            if log.recorded.len() == MAX_RECORDED {
+                log.recorded.remove(0);
             }
-            log.noted.push(self);
+            log.recorded.push(self);
         }
+    }
+}
+
+impl From<UnsupportedInterpreter> for Problem {
+    fn from(UnsupportedInterpreter(cause): UnsupportedInterpreter) -> Self {
+        let versions = cpython_layout::supported_versions();
+        Self::new(Kind::Interpreter, format_args!("{cause}; use a release build of {versions}"))
     }
 }
 
@@ -100,49 +113,46 @@ impl Display for Problem {
     }
 }
 
-/// A forked child inherits this, so a pool of workers does not repeat what its parent has said.
-static LOG: Mutex<Log> =
-    Mutex::new(Log { noted: Vec::new(), announced: Vec::new(), may_print: true });
+/// A forked child inherits this, so a pool of workers does not repeat what its parent has printed.
+static LOG: Lock<Log> =
+    Lock::new(Log { recorded: Vec::new(), printed: Vec::new(), may_print: true });
 
 struct Log {
-    noted: Vec<Problem>,
-    announced: Vec<Topic>,
+    recorded: Vec<Problem>,
+    printed: Vec<Topic>,
     may_print: bool,
 }
 
-pub fn set_printing(may_print: bool) {
-    if let Some(mut log) = LOG.try_lock() {
-        log.may_print = may_print;
-    }
+pub fn allow_printing(may_print: bool) {
+    LOG.lock().into_iter().for_each(|mut log| log.may_print = may_print);
 }
 
-pub fn forget_all() {
-    if let Some(mut log) = LOG.try_lock() {
-        log.noted.clear();
-    }
+pub fn clear() {
+    LOG.lock().into_iter().for_each(|mut log| log.recorded.clear());
 }
 
-pub fn noted() -> Vec<String> {
-    LOG.try_lock().map(|log| log.noted.iter().map(Problem::to_string).collect()).unwrap_or_default()
+pub fn recorded() -> Vec<String> {
+    LOG.lock().map(|log| log.recorded.iter().map(Problem::to_string).collect()).unwrap_or_default()
 }
 
-/// Runs `attempt`, and forgets what it has noted if it fails: its error tells the user.
-pub fn unless_failed<T>(attempt: impl FnOnce() -> Result<T, Problem>) -> Result<T, Problem> {
-    let before = LOG.try_lock().map(|log| log.noted.clone());
+/// Runs `attempt`. If it fails, the problems that it has recorded are dropped: its error replaces them.
+pub fn roll_back_on_error<T>(attempt: impl FnOnce() -> Result<T, Problem>) -> Result<T, Problem> {
+    let before = LOG.lock().map(|log| log.recorded.clone());
     attempt().inspect_err(|_| {
-        if let (Some(mut log), Some(before)) = (LOG.try_lock(), before) {
-            log.noted = before;
+        if let (Some(mut log), Some(before)) = (LOG.lock(), before) {
+            log.recorded = before;
         }
     })
 }
 
-pub fn announce() {
-    let Some(mut log) = LOG.try_lock() else { return };
-    let Log { noted, announced, may_print: true } = &mut *log else { return };
-    for problem in noted.iter().rev() {
-        if problem.topic != Topic::Unannounced && !announced.contains(&problem.topic) {
-            announced.push(problem.topic);
-            crate::stderr::write(format!("perftramp: {problem}\n").as_bytes());
+/// Prints the latest problem of each topic that has had no line yet.
+pub fn print_new() {
+    let Some(mut log) = LOG.lock() else { return };
+    let Log { recorded, printed, may_print: true } = &mut *log else { return };
+    for problem in recorded.iter().rev() {
+        if problem.topic != Topic::StatusOnly && !printed.contains(&problem.topic) {
+            printed.push(problem.topic);
+            stderr::write(format!("perftramp: {problem}\n").as_bytes());
         }
     }
 }

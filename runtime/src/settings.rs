@@ -1,37 +1,27 @@
 //! What the user asked for: arguments of `activate()`, and our own environment variables, which are
-//! read anew at each activation. Case and surrounding spaces do not matter, and empty means unset.
+//! read again at each activation. Case and surrounding spaces do not matter, and empty means unset.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
+use protocol::settings::{self as names, Backend, Mode};
+
 use crate::problem::{Kind, Problem};
+use crate::sys;
 
 const DEFAULT_MAX_NAMES: u32 = 100_000;
 const DEFAULT_MAX_NODES: u32 = 500_000;
 const DEFAULT_FLAT_MB: u32 = 64;
 /// Copies must lie within 2 GB of the interpreter.
-const MOST_FLAT_MB: u32 = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    Map,
-    JitDump,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Mixed,
-    Deep,
-    Flat,
-}
+const MAX_FLAT_MB: u32 = 1024;
 
 /// Why a mode is in force.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ModeReason {
     Argument,
     Variable,
-    /// Mixed mode stands in for another one.
+    /// Mixed mode is used because another one has failed.
     Fallback,
     // The rest are automatic choices.
     NoPerf,
@@ -48,7 +38,7 @@ pub enum ModeReason {
     NoImage,
 }
 
-/// As `status()` words them.
+/// The text that `status()` gives for each reason.
 const MODE_REASONS: [(&str, ModeReason); 15] = [
     ("it was given as an argument", ModeReason::Argument),
     ("PERFTRAMP_MODE names it", ModeReason::Variable),
@@ -72,15 +62,7 @@ const MODE_REASONS: [(&str, ModeReason); 15] = [
     ),
     ("deep mode needs an image, and PERFTRAMP_IMAGE is off", ModeReason::NoImage),
 ];
-const BACKENDS: [(&str, Backend); 2] = [("perf", Backend::Map), ("perf_jit", Backend::JitDump)];
-/// `None` leaves the choice to us.
-const MODES: [(&str, Option<Mode>); 4] = [
-    ("mixed", Some(Mode::Mixed)),
-    ("deep", Some(Mode::Deep)),
-    ("flat", Some(Mode::Flat)),
-    ("auto", None),
-];
-const SWITCH: [(&str, bool); 8] = [
+const BOOLEANS: [(&str, bool); 8] = [
     ("1", true),
     ("yes", true),
     ("true", true),
@@ -91,39 +73,15 @@ const SWITCH: [(&str, bool); 8] = [
     ("off", false),
 ];
 
-fn word_for<T: PartialEq>(value: T, choices: &[(&'static str, T)]) -> &'static str {
-    choices.iter().find(|(_, choice)| *choice == value).map_or("", |(word, _)| word)
-}
-
-impl Backend {
-    /// CPython takes only the exact words, and this is its message.
-    pub fn parse(word: &str) -> Result<Self, Problem> {
-        let found = BACKENDS.iter().find(|(name, _)| *name == word).map(|&(_, backend)| backend);
-        found.ok_or_else(|| Problem::new(Kind::Setting, format_args!("invalid backend: {word}")))
-    }
-
-    /// The one that CPython's two variables ask for. Each is on if it is a C int other than zero.
-    pub fn asked_for(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
-        let number = |name| variable(name)?.to_str()?.trim_ascii_start().parse::<i32>().ok();
-        [("PYTHON_PERF_JIT_SUPPORT", Self::JitDump), ("PYTHONPERFSUPPORT", Self::Map)]
-            .into_iter()
-            .find_map(|(name, backend)| (number(name)? != 0).then_some(backend))
-    }
-
-    pub fn word(self) -> &'static str {
-        word_for(self, &BACKENDS)
-    }
-}
-
-impl Mode {
-    pub fn word(self) -> &'static str {
-        word_for(Some(self), &MODES)
-    }
+/// The error has the wording of CPython's own.
+pub fn parse_backend(word: &str) -> Result<Backend, Problem> {
+    let invalid = || Problem::new(Kind::Setting, format_args!("invalid backend: {word}"));
+    Backend::from_word(word).ok_or_else(invalid)
 }
 
 impl ModeReason {
     pub fn text(self) -> &'static str {
-        word_for(self, &MODE_REASONS)
+        MODE_REASONS.iter().find(|(_, reason)| *reason == self).map_or("", |(text, _)| text)
     }
 
     pub fn from_text(text: &str) -> Option<Self> {
@@ -131,9 +89,9 @@ impl ModeReason {
     }
 }
 
-/// The settings that a trampoline is made for. Under others, a function gets another trampoline.
+/// The settings that a trampoline is made for. With other options, a function gets another one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Flavor {
+pub struct NamingOptions {
     pub backend: Backend,
     pub mode: Mode,
     pub lines: bool,
@@ -142,7 +100,7 @@ pub struct Flavor {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
-    pub flavor: Flavor,
+    pub options: NamingOptions,
     pub mode_reason: ModeReason,
     /// Absolute, so that a later `chdir` changes nothing.
     pub directory: PathBuf,
@@ -156,83 +114,80 @@ pub struct Settings {
 pub struct Request<'a> {
     pub backend: Backend,
     pub mode: Option<&'a str>,
-    /// Why `mode` is asked for. The end of a `with` block restores an earlier mode with its reason.
+    /// The reason to report for `mode`. The end of a `with` block restores an earlier mode with its reason.
     pub mode_reason: ModeReason,
     pub lines: Option<bool>,
-    /// Each is `NAME=VALUE`, and comes before the environment.
+    /// Each is `NAME=VALUE`, and overrides the environment.
     pub variables: &'a [&'a [u8]],
 }
 
 impl Request<'_> {
-    pub fn of(backend: Backend) -> Self {
+    pub fn new(backend: Backend) -> Self {
         Self { backend, mode: None, mode_reason: ModeReason::Argument, lines: None, variables: &[] }
     }
 
-    pub fn given(&self, name: &str) -> Option<OsString> {
+    pub fn variable(&self, name: &str) -> Option<OsString> {
         let mut values = self.variables.iter().filter_map(|it| it.strip_prefix(name.as_bytes()));
         values.find_map(|it| it.strip_prefix(b"=")).map(|it| OsString::from_vec(it.into()))
     }
 }
 
 pub fn from_environment(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|_| environment_is_trusted())
-}
-
-/// False in a setuid or setgid program, or one with file capabilities: whoever set its environment
-/// has fewer rights than it has.
-pub fn environment_is_trusted() -> bool {
-    // SAFETY: getauxval has no preconditions.
-    unsafe { libc::getauxval(libc::AT_SECURE) == 0 }
+    std::env::var_os(name).filter(|_| sys::environment_is_trusted())
 }
 
 impl Settings {
-    /// The same in mixed mode, which has no lines.
-    pub fn mixed(&self) -> Self {
-        let flavor = Flavor { mode: Mode::Mixed, lines: false, ..self.flavor };
-        Self { flavor, mode_reason: ModeReason::Fallback, ..self.clone() }
+    /// These settings with mixed mode, which has no line numbers.
+    pub fn with_mixed_mode(&self) -> Self {
+        let options = NamingOptions { mode: Mode::Mixed, lines: false, ..self.options };
+        Self { options, mode_reason: ModeReason::Fallback, ..self.clone() }
     }
 
     /// `choose_mode` is given the other settings if the mode is `auto`, as it is by default.
     pub fn read(
         request: Request,
-        choose_mode: impl FnOnce(Flavor) -> (Mode, ModeReason),
+        choose_mode: impl FnOnce(NamingOptions) -> (Mode, ModeReason),
     ) -> Result<Self, Problem> {
-        let variable = |name: &str| request.given(name).or_else(|| from_environment(name));
+        let variable = |name: &str| request.variable(name).or_else(|| from_environment(name));
         let word = |name: &'static str| {
             let word = variable(name)?.to_string_lossy().trim().to_owned();
             (!word.is_empty()).then_some((name, word))
         };
-        let switch = |name| word(name).map(|given| choose(given, &SWITCH)).transpose();
+        let boolean = |name| word(name).map(|given| parse_choice(given, &BOOLEANS)).transpose();
 
-        let mode = request
-            .mode
-            .map(|mode| ("mode", mode.trim().to_owned()))
-            .or_else(|| word("PERFTRAMP_MODE"));
-        let mode = mode.map_or(Ok(None), |given| choose(given, &MODES))?;
+        let mode =
+            request.mode.map(|mode| ("mode", mode.trim().to_owned())).or_else(|| word(names::MODE));
+        let mut modes = Mode::ALL.map(|mode| (mode.word(), Some(mode))).to_vec();
+        modes.push((names::AUTOMATIC_MODE, None));
+        let mode = mode.map_or(Ok(None), |given| parse_choice(given, &modes))?;
         let lines = match request.lines {
             Some(lines) => lines,
-            None => switch("PERFTRAMP_LINES")?.unwrap_or(false),
+            None => boolean(names::LINES)?.unwrap_or(false),
         };
-        let image = switch("PERFTRAMP_IMAGE")?.unwrap_or(true);
+        let image = boolean(names::IMAGE)?.unwrap_or(true);
         let limit =
-            |name, default, most| word(name).map_or(Ok(default), |given| count(given, most));
+            |name, default, max| word(name).map_or(Ok(default), |given| parse_count(given, max));
         let max_names = limit("PERFTRAMP_MAX_NAMES", DEFAULT_MAX_NAMES, u32::MAX)?;
         let max_nodes = limit("PERFTRAMP_MAX_NODES", DEFAULT_MAX_NODES, u32::MAX)?;
-        let flat_mb = limit("PERFTRAMP_FLAT_MB", DEFAULT_FLAT_MB, MOST_FLAT_MB)?;
-        let directory =
-            variable("PERFTRAMP_DIR").filter(|path| !path.is_empty()).unwrap_or("/tmp".into());
+        let flat_mb = limit("PERFTRAMP_FLAT_MB", DEFAULT_FLAT_MB, MAX_FLAT_MB)?;
+        let directory = variable(names::FOLDER)
+            .filter(|path| !path.is_empty())
+            .unwrap_or(protocol::files::MAP_FOLDER.into());
         let directory = std::path::absolute(&directory).unwrap_or(directory.into());
-        let flavor = |mode| Flavor { backend: request.backend, mode, lines, image };
+        let options = |mode| NamingOptions { backend: request.backend, mode, lines, image };
         let (mode, mode_reason) = match mode {
             Some(mode) if request.mode.is_some() => (mode, request.mode_reason),
             Some(mode) => (mode, ModeReason::Variable),
-            None => choose_mode(flavor(Mode::Mixed)),
+            None => choose_mode(options(Mode::Mixed)),
         };
-        Ok(Self { flavor: flavor(mode), mode_reason, directory, max_names, max_nodes, flat_mb })
+        Ok(Self { options: options(mode), mode_reason, directory, max_names, max_nodes, flat_mb })
     }
 }
 
-fn choose<T: Copy>((name, word): (&str, String), choices: &[(&str, T)]) -> Result<T, Problem> {
+fn parse_choice<T: Copy>(
+    (name, word): (&str, String),
+    choices: &[(&str, T)],
+) -> Result<T, Problem> {
     let found = choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(&word));
     found.map(|&(_, value)| value).ok_or_else(|| {
         let choices = choices.iter().map(|&(choice, _)| choice).collect::<Vec<_>>().join(", ");
@@ -240,11 +195,11 @@ fn choose<T: Copy>((name, word): (&str, String), choices: &[(&str, T)]) -> Resul
     })
 }
 
-fn count((name, word): (&str, String), most: u32) -> Result<u32, Problem> {
-    word.replace('_', "").parse().ok().filter(|count| (1..=most).contains(count)).ok_or_else(|| {
+fn parse_count((name, word): (&str, String), max: u32) -> Result<u32, Problem> {
+    word.replace('_', "").parse().ok().filter(|count| (1..=max).contains(count)).ok_or_else(|| {
         Problem::new(
             Kind::Setting,
-            format_args!("{name} is {word:?}; use a whole number from 1 to {most}"),
+            format_args!("{name} is {word:?}; use a whole number from 1 to {max}"),
         )
     })
 }

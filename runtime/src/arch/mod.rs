@@ -1,18 +1,22 @@
-//! The only place that knows machine code. Each architecture provides the hook's entry, the
-//! trampolines, each beside its unwind rules, and the plan for copying an evaluator.
+//! The only code that knows machine instructions. Each architecture provides the hook, the trampolines
+//! with their unwind rules, and the plan for copying the evaluator.
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
 compile_error!("perftramp supports only Linux on x86-64");
 
+pub mod fast_path;
 mod x86_64;
 
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
 use elf_image::UnwindRules;
+use loaded_elf::this_process::PinnedObject;
 pub use x86_64::{
-    LINK_OFFSET, MACHINE, Module, Plan, TRAP, deep_trampoline, entry, plain_trampoline,
+    CopyPlan, HEAP_ADDRESSES, MACHINE, TRAP, deep_trampoline, hook_for, plain_trampoline,
     saved_by_deep_trampoline, sets_up_frame_pointer, wrapped_evaluator,
 };
-
-use crate::cpython::Python;
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.
 pub struct Trampoline {
@@ -20,24 +24,74 @@ pub struct Trampoline {
     pub slot: Vec<u8>,
     /// The length without the padding.
     pub length: usize,
-    /// The true rules for any run of slots, right at every instruction.
+    /// The unwind rules for any run of slots. They are correct at every instruction.
     pub rules: UnwindRules,
-    /// The rules that an image gives perf. In deep mode they lead into the tree.
+    /// The rules that an image gives perf. In deep mode they lead into the call tree instead.
     pub image_rules: UnwindRules,
 }
 
-/// The work of a [`wrapped_evaluator`].
-pub trait Wrapper {
-    fn before(py: Python) -> Callee;
+/// What the hook calls when its fast path cannot tell where to jump.
+pub trait SlowPath {
+    /// # Safety
+    /// Only the hook calls this, with the GIL held. It passes the frame and the flag that it was given,
+    /// and the lowest of the stack words in which it has saved its caller's registers.
+    unsafe extern "C" fn choose_target(
+        frame: *const c_void,
+        throw_flag: c_int,
+        result: &mut MaybeUninit<fast_path::Dispatch>,
+        saved_registers: &usize,
+    );
+}
 
-    /// Gets the address of the frame that has run. It must leave `errno` as it is.
-    fn after(py: Python, frame: usize);
+/// What a [`wrapped_evaluator`] does before and after the evaluator that it runs.
+pub trait Wrapper {
+    /// # Safety
+    /// Only `wrapped_evaluator` calls this, with the GIL held.
+    unsafe fn before() -> Callee;
+
+    /// Gets the evaluator's first two arguments. It must leave `errno` as it is.
+    ///
+    /// # Safety
+    /// Only `wrapped_evaluator` calls this, with the GIL held, back on the stack that it started on.
+    unsafe fn after(first: usize, second: usize);
 }
 
 /// The evaluator that a [`Wrapper`] runs.
 #[repr(C)]
 pub struct Callee {
     pub evaluator: usize,
-    /// The end of an unused stack to run it on, a multiple of 16; zero for the current stack.
+    /// The top of an unused stack to run it on, a multiple of 16, or zero for the current stack.
     pub stack_top: usize,
+}
+
+/// The loaded program or library that holds the evaluator.
+pub trait Module {
+    /// From the start of its first segment to the end of its last.
+    fn span(&self) -> Range<u64>;
+    /// The address of its `.eh_frame_hdr`.
+    fn unwind_index(&self) -> Option<u64>;
+    /// The bytes from `address` on: `max_length` of them, or fewer where a segment ends.
+    fn read(&self, address: u64, max_length: usize) -> Option<&[u8]>;
+    fn is_code(&self, address: u64) -> bool;
+}
+
+impl Module for PinnedObject {
+    fn span(&self) -> Range<u64> {
+        let segments = self.segments(libc::PT_LOAD, 0);
+        segments.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+    }
+
+    fn unwind_index(&self) -> Option<u64> {
+        self.segments(libc::PT_GNU_EH_FRAME, 0).next().map(|segment| segment.start)
+    }
+
+    fn read(&self, address: u64, max_length: usize) -> Option<&[u8]> {
+        // SAFETY: `CopyPlan` and the test for frame pointers keep only code and unwind tables. Of other
+        // data, `CopyPlan` copies one word at a time, to see whether it is part of a jump table.
+        unsafe { self.bytes(address, max_length) }
+    }
+
+    fn is_code(&self, address: u64) -> bool {
+        self.is_code(address)
+    }
 }

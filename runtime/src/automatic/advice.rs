@@ -11,13 +11,16 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use protocol::files::{FileKind, LIBRARY, PRELOAD_LIBRARY};
+use protocol::settings::{self as names, Backend};
+
 use super::process::{Process, read_text};
 use super::recorder::Recorder;
-use crate::settings::{Backend, ModeReason, Settings};
-use crate::stderr;
+use crate::settings::{ModeReason, Settings};
+use crate::sys::stderr;
 
 /// A longer command is described rather than repeated.
-const LONGEST_COMMAND: usize = 1000;
+const MAX_COMMAND_BYTES: usize = 1000;
 const USER_CALLCHAINS: &str = "--user-callchains";
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 const CAP_PERFMON: u64 = 1 << 38;
@@ -25,7 +28,7 @@ const CAP_PERFMON: u64 = 1 << 38;
 /// Whether this process has considered giving advice.
 static HAS_TRIED: AtomicBool = AtomicBool::new(false);
 
-/// Call this once names are on.
+/// Call this once names are enabled.
 pub fn advise_at_activation(settings: &Settings) {
     let cost = match settings.mode_reason {
         ModeReason::NoFramePointers => {
@@ -58,7 +61,7 @@ fn advise(cost: &str, settings: &Settings) {
     if !reaches_the_user(&recorder.process) || !is_first(&recorder.process, &settings.directory) {
         return;
     }
-    let options = better_options(recorder, settings.flavor.backend);
+    let options = better_options(recorder, settings.options.backend);
     let remedy = match better_command(recorder, &options, settings) {
         Some(command) => format!("run: {command}"),
         None => format!("add these after perf record's options: {}", options.join(" ")),
@@ -73,7 +76,7 @@ fn reaches_the_user(perf: &Process) -> bool {
 }
 
 fn is_first(perf: &Process, directory: &Path) -> bool {
-    let path = directory.join(format!("perftramp-{}-{}.advised", perf.id, perf.start_time));
+    let path = directory.join(FileKind::AdviceGiven.name(perf.id, &perf.start_time.to_string()));
     let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
     !created.is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
 }
@@ -106,16 +109,17 @@ fn needs_user_callchains(perf: &Process) -> bool {
     !(is_open_to_all || is_privileged || is_old_kernel)
 }
 
-/// The user's own command with `options` added, if it fits on one line. They come last, and so win.
+/// The user's own command with `options` added, if it fits on one line. They come last, so they override
+/// the earlier ones.
 fn better_command(recorder: &Recorder, options: &[&str], settings: &Settings) -> Option<String> {
     let (perf, command) = recorder.words.split_at_checked(recorder.recording?.options_end)?;
     let sudo = sudo_words(recorder);
     let mut variables = recorder.process.environment();
     variables.retain(|(name, value)| {
-        switches_names_on(name, value) && !sudo.contains(&format!("{name}={value}"))
+        enables_names(name, value) && !sudo.contains(&format!("{name}={value}"))
     });
     // perf cannot unwind through a trampoline without an image.
-    let needs_image = !settings.flavor.image && settings.flavor.backend == Backend::Map;
+    let needs_image = !settings.options.image && settings.options.backend == Backend::Map;
 
     let mut words: Vec<_> =
         variables.iter().map(|(name, value)| format!("{name}={}", quote(value))).collect();
@@ -128,18 +132,18 @@ fn better_command(recorder: &Recorder, options: &[&str], settings: &Settings) ->
     words.extend(options.iter().map(|word| quote(word)));
     words.extend(command.iter().map(|word| quote(word)));
     let is_untypeable = |it: char| it.is_control() || it == char::REPLACEMENT_CHARACTER;
-    Some(words.join(" ")).filter(|it| it.len() <= LONGEST_COMMAND && !it.contains(is_untypeable))
+    Some(words.join(" ")).filter(|it| it.len() <= MAX_COMMAND_BYTES && !it.contains(is_untypeable))
 }
 
 /// Whether the user may have set this variable for the one command, to get names.
-fn switches_names_on(name: &str, value: &str) -> bool {
+fn enables_names(name: &str, value: &str) -> bool {
     match name {
-        "PYTHONPERFSUPPORT" | "PYTHON_PERF_JIT_SUPPORT" => true,
+        names::PERF_SUPPORT | names::PERF_JIT_SUPPORT => true,
         // As `perftramp run` sets them.
-        "LD_PRELOAD" => value.contains("_preload.so") || value.contains("_native.so"),
+        "LD_PRELOAD" => value.contains(PRELOAD_LIBRARY) || value.contains(LIBRARY),
         "LD_LIBRARY_PATH" => value.ends_with("/perftramp"),
         "ASAN_OPTIONS" => value.ends_with("verify_asan_link_order=0"),
-        _ => name.starts_with("PERFTRAMP_"),
+        _ => name.starts_with(names::PREFIX),
     }
 }
 

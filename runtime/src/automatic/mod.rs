@@ -20,29 +20,32 @@ mod frame_pointers;
 mod process;
 mod recorder;
 
+use protocol::settings::{Backend, Mode};
+
 pub use self::advice::{advise_at_activation, advise_on_slowness};
 use self::call_graph::{CallGraph, DEFAULT_STACK_BYTES, Method};
 use self::recorder::Recorder;
 use crate::cpython::Python;
-use crate::settings::{self, Backend, Flavor, Mode, ModeReason};
+use crate::settings::{ModeReason, NamingOptions};
+use crate::sys;
 
-/// The mode that goes with the other settings in `flavor`.
-pub fn choose_mode(py: Python, flavor: Flavor) -> (Mode, ModeReason) {
+/// The mode that goes with the other settings in `options`.
+pub fn choose_mode(py: Python, options: NamingOptions) -> (Mode, ModeReason) {
     // Whoever starts a setuid program also decides what its ancestors look like.
-    let recorder = settings::environment_is_trusted().then(Recorder::of_this_process).flatten();
+    let recorder = sys::environment_is_trusted().then(Recorder::of_this_process).flatten();
     match recorder.map(|recorder| recorder.recording) {
         None => (Mode::Mixed, ModeReason::NoPerf),
         Some(None) => (Mode::Mixed, ModeReason::UnknownOptions),
-        Some(Some(recording)) => mode_for(recording.call_graph, flavor, || {
-            frame_pointers::are_kept_by(py.default_evaluator() as usize)
-        }),
+        Some(Some(recording)) => {
+            mode_for(recording.call_graph, options, || frame_pointers::are_kept_by(py))
+        }
     }
 }
 
-/// Never gives a mode that the other settings in `flavor` rule out.
+/// Never gives a mode that the other settings in `options` rule out.
 fn mode_for(
     call_graph: CallGraph,
-    flavor: Flavor,
+    options: NamingOptions,
     has_frame_pointers: impl FnOnce() -> bool,
 ) -> (Mode, ModeReason) {
     let best = match call_graph {
@@ -55,13 +58,13 @@ fn mode_for(
         CallGraph::On(Method::Dwarf { stack_bytes }) if stack_bytes < DEFAULT_STACK_BYTES => {
             (Mode::Deep, ModeReason::SmallStackCopy)
         }
-        CallGraph::On(Method::Dwarf { .. }) if flavor.lines => (Mode::Deep, ModeReason::Lines),
+        CallGraph::On(Method::Dwarf { .. }) if options.lines => (Mode::Deep, ModeReason::Lines),
         CallGraph::On(Method::Dwarf { .. }) => (Mode::Mixed, ModeReason::LargeStackCopy),
     };
-    match (best.0, flavor.backend) {
+    match (best.0, options.backend) {
         (Mode::Flat, Backend::JitDump) => (Mode::Mixed, ModeReason::JitDumpWithoutCallers),
         (Mode::Deep, Backend::JitDump) => (Mode::Mixed, ModeReason::JitDump),
-        (Mode::Deep, Backend::Map) if !flavor.image => (Mode::Mixed, ModeReason::NoImage),
+        (Mode::Deep, Backend::Map) if !options.image => (Mode::Mixed, ModeReason::NoImage),
         _ => best,
     }
 }

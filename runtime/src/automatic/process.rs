@@ -5,11 +5,11 @@ use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 /// The most that we read of any file.
-const MOST_BYTES: u64 = 256 << 10;
+const MAX_BYTES: u64 = 256 << 10;
 /// The most that we keep of a command line. perf's own options come first.
-const MOST_WORDS: usize = 2000;
+const MAX_WORDS: usize = 2000;
 /// A process id that is reused during the walk could otherwise make it endless.
-const MOST_ANCESTORS: usize = 256;
+const MAX_ANCESTORS: usize = 256;
 
 /// Process ids are as `/proc` shows them, which may be for another namespace than that of `getpid`.
 #[derive(Clone, Debug)]
@@ -50,7 +50,7 @@ impl Process {
 
     /// The parent first.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
-        std::iter::successors(self.parent(), Self::parent).take(MOST_ANCESTORS)
+        std::iter::successors(self.parent(), Self::parent).take(MAX_ANCESTORS)
     }
 
     pub fn still_exists(&self) -> bool {
@@ -63,14 +63,14 @@ impl Process {
 
     pub fn command_line(&self) -> Vec<String> {
         let text = self.read("cmdline").unwrap_or_default();
-        text.split_terminator('\0').take(MOST_WORDS).map(String::from).collect()
+        text.split_terminator('\0').take(MAX_WORDS).map(String::from).collect()
     }
 
-    /// The variables that the process started with. Only its own user may read those, so for others
-    /// our own stand in, which we have most likely inherited from it.
+    /// The variables that the process started with. Only its own user may read those, so for another
+    /// user's process this returns ours, which we have most likely inherited from it.
     pub fn environment(&self) -> Vec<(String, String)> {
         let text = self.read("environ").or_else(|| read_text("/proc/self/environ"));
-        let entries = text.iter().flat_map(|text| text.split('\0')).take(MOST_WORDS);
+        let entries = text.iter().flat_map(|text| text.split('\0')).take(MAX_WORDS);
         entries.filter_map(|it| it.split_once('=')).map(|it| (it.0.into(), it.1.into())).collect()
     }
 
@@ -94,7 +94,7 @@ pub fn read_text(path: &str) -> Option<String> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
     let mut bytes = Vec::new();
-    file.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
+    file.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
     Some(
         String::from_utf8(bytes).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()),
     )

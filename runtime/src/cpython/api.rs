@@ -12,7 +12,7 @@ pub type RawObject = *mut c_void;
 /// Looks up one symbol of the running interpreter.
 ///
 /// # Safety
-/// `T` is pointer-sized, and is the type of the symbol's address.
+/// The caller gives as `T` the type of the symbol's address.
 pub unsafe fn find<T>(name: &CStr) -> Option<T> {
     // SAFETY: the caller promises the type.
     unsafe { Exports::of_running_interpreter().find(name) }
@@ -73,6 +73,8 @@ api! {
         PyType_Type: usize,
         PyUnicode_Type: usize,
         _Py_NoneStruct: usize,
+        PyExc_MemoryError: usize,
+        PyExc_RecursionError: usize,
 
         _PyEval_EvalFrameDefault: Evaluator,
         Py_AddPendingCall: unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void) -> c_int,
@@ -85,6 +87,7 @@ api! {
         PyDict_GetItemString: unsafe extern "C" fn(RawObject, *const c_char) -> RawObject,
         PyDict_New: unsafe extern "C" fn() -> RawObject,
         PyDict_SetItemString: unsafe extern "C" fn(RawObject, *const c_char, RawObject) -> c_int,
+        PyErr_ExceptionMatches: unsafe extern "C" fn(RawObject) -> c_int,
         PyErr_Fetch: unsafe extern "C" fn(*mut RawObject, *mut RawObject, *mut RawObject),
         PyErr_Restore: unsafe extern "C" fn(RawObject, RawObject, RawObject),
         PyEval_EvalCode: unsafe extern "C" fn(RawObject, RawObject, RawObject) -> RawObject,

@@ -10,7 +10,7 @@ pub struct Instruction {
     /// In bytes, from the start of the code.
     pub offset: usize,
     pub opcode: u8,
-    /// With that of any `EXTENDED_ARG` before it.
+    /// It includes the bits of any `EXTENDED_ARG` before the instruction.
     pub argument: usize,
 }
 
@@ -18,7 +18,7 @@ impl Code {
     /// The bytes object that holds the instructions, in versions that have one.
     pub(super) fn bytecode_object(self) -> Option<Object> {
         match self.0.py.layout().bytecode {
-            // SAFETY: the layout says so.
+            // SAFETY: the layout gives this field of a code object.
             Bytecode::InObject { field, .. } => unsafe { self.0.field(field) },
             Bytecode::Inline { .. } => None,
         }
@@ -28,11 +28,11 @@ impl Code {
     /// before has the interpreter's caches among them.
     pub(super) fn with_bytecode<T>(self, read: impl FnOnce(&[u8]) -> T) -> T {
         match self.0.py.layout().bytecode {
-            // SAFETY: the layout says so. The size of such a code object counts its two-byte
+            // SAFETY: the layout gives the start. The size of such a code object counts its two-byte
             // instructions, which change only while it runs.
             Bytecode::Inline { start } => read(unsafe {
                 std::slice::from_raw_parts(
-                    self.0.place(start),
+                    self.0.field_pointer(start),
                     2 * self.0.read::<usize>(OBJECT_SIZE),
                 )
             }),

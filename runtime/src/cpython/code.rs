@@ -2,9 +2,10 @@
 
 use std::ffi::c_int;
 
+use protocol::names::Name;
+
 use super::layout::Qualname;
 use super::{Object, qualname};
-use protocol::names::Name;
 
 const CO_OPTIMIZED: c_int = 1;
 /// `CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`.
@@ -27,7 +28,7 @@ impl Code {
     pub fn name(self) -> Option<Name> {
         let mut name = Name::start()?;
         match self.0.py.layout().qualname {
-            // SAFETY: the layout says so.
+            // SAFETY: the layout gives this field of a code object.
             Qualname::Field(at) => name.push(unsafe { self.0.field(at) }?.as_text()?),
             Qualname::Derived { .. } => qualname::push(self, &mut name)?,
         }
@@ -35,27 +36,27 @@ impl Code {
     }
 
     pub(super) fn bare_name(self) -> Option<Object> {
-        // SAFETY: the layout says so.
+        // SAFETY: the layout gives this field of a code object.
         unsafe { self.0.field(self.0.py.layout().code_name) }
     }
 
     pub(super) fn filename(self) -> Option<Object> {
-        // SAFETY: the layout says so.
+        // SAFETY: the layout gives this field of a code object.
         unsafe { self.0.field(self.0.py.layout().code_filename) }
     }
 
     pub(super) fn constants(self) -> Option<Object> {
-        // SAFETY: the layout says so.
+        // SAFETY: the layout gives this field of a code object.
         unsafe { self.0.field(self.0.py.layout().code_constants) }
     }
 
-    pub(super) fn first_line(self) -> u32 {
-        // SAFETY: the layout says so.
+    pub fn first_line(self) -> u32 {
+        // SAFETY: the layout gives this field of a code object.
         unsafe { self.0.read::<c_int>(self.0.py.layout().code_first_line) }.max(1).unsigned_abs()
     }
 
     fn flags(self) -> c_int {
-        // SAFETY: the layout says so.
+        // SAFETY: the layout gives this field of a code object.
         unsafe { self.0.read(self.0.py.layout().code_flags) }
     }
 

@@ -61,7 +61,7 @@ impl Collector {
     /// the program's finalisers. `work` must not run Python code, which could see the change.
     pub fn while_disabled<T>(self, work: impl FnOnce() -> T) -> T {
         let threshold = self.youngest.wrapping_byte_add(self.entry_size).cast::<c_int>();
-        // SAFETY: the threshold follows the list head, and the GIL guards it. Zero means never.
+        // SAFETY: CPython keeps the threshold after the list head, and we hold the GIL. Zero means never.
         let original = unsafe { threshold.replace(0) };
         let result = work();
         // SAFETY: as above.

@@ -18,10 +18,10 @@ impl Python {
     }
 
     /// # Safety
-    /// `thread` is a thread state.
+    /// The caller passes a live thread state.
     unsafe fn innermost_frame(self, thread: *const c_void) -> Option<Frame> {
         let follow = |at: *const c_void, offset| {
-            // SAFETY: the layout says so. A state that is still being set up holds null.
+            // SAFETY: the layout gives this field of the thread state. One that is still being set up holds null.
             (!at.is_null()).then(|| unsafe { at.byte_add(offset).cast::<*const c_void>().read() })
         };
         self.frame(match self.layout().inlining {
@@ -34,12 +34,12 @@ impl Python {
     pub fn running_frames(self) -> impl Iterator<Item = Frame> {
         let (api, some) =
             (self.api(), |thread: *mut c_void| Some(thread).filter(|it| !it.is_null()));
-        // SAFETY: threads leave the list, and frames end, only under the GIL.
+        // SAFETY: CPython frees thread states and frames only with the GIL held, as we hold it.
         unsafe {
             let first = some((api.PyInterpreterState_ThreadHead)(self.main_interpreter()));
             std::iter::successors(first, move |&thread| some((api.PyThreadState_Next)(thread)))
                 .flat_map(move |thread| {
-                    std::iter::successors(self.innermost_frame(thread), |it| it.back())
+                    std::iter::successors(self.innermost_frame(thread), |it| it.caller())
                 })
         }
     }
@@ -47,7 +47,7 @@ impl Python {
 
 impl Frame {
     /// # Safety
-    /// `address` is a frame that outlives every use of the result.
+    /// The caller passes a frame that outlives every use of the result.
     pub unsafe fn borrow(py: Python, address: *const c_void) -> Self {
         Self { py, address }
     }
@@ -57,9 +57,9 @@ impl Frame {
     }
 
     /// # Safety
-    /// The frame has a `T` at `offset`.
+    /// The caller knows from the layout that a frame has a `T` at `offset`.
     pub(super) unsafe fn read<T>(self, offset: usize) -> T {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the frame is alive, and our caller promises the field.
         unsafe { self.address.byte_add(offset).cast::<T>().read() }
     }
 
@@ -68,24 +68,24 @@ impl Frame {
         unsafe { Object::borrow(self.py, self.read(self.py.layout().frame_code)).map(Code) }
     }
 
-    /// The caller of a running frame, which runs for longer still.
-    pub fn back(self) -> Option<Self> {
-        // SAFETY: the layout says so.
+    /// The caller of a running frame. It outlives this frame.
+    pub fn caller(self) -> Option<Self> {
+        // SAFETY: the layout gives this field of a frame.
         self.py.frame(unsafe { self.read(self.py.layout().frame_back) })
     }
 
-    /// The caller of the frame that the hook has just been given. On 3.11 that is not linked yet.
-    pub fn starter(self) -> Option<Self> {
+    /// The caller of the frame that the hook has just been given. Some versions have not linked it yet.
+    pub fn caller_before_start(self) -> Option<Self> {
         match self.py.layout().inlining {
             // SAFETY: a thread that holds the GIL has a state.
             Some(_) => unsafe { self.py.innermost_frame((self.py.api().PyThreadState_Get)()) },
-            None => self.back(),
+            None => self.caller(),
         }
     }
 
     /// Tells this frame's current instruction from the others of its code.
     pub fn position(self) -> u32 {
-        // SAFETY: the layout says so. Of a pointer, this is the low half.
+        // SAFETY: the layout gives this field of a frame. If it is a pointer, this is the low half.
         unsafe { self.read(self.py.layout().frame_position) }
     }
 
@@ -107,11 +107,12 @@ impl Frame {
     }
 
     /// Whether a frame like this one can become a caller without passing the hook. `throw()` puts the
-    /// generators that it passes through into the chain, and for `__getitem__` see `subscripts`.
-    pub fn may_start_unhooked(self) -> bool {
+    /// generators that it passes through into the chain, and for `__getitem__` see `getitem`.
+    pub fn may_start_without_hook(self) -> bool {
         let Some(code) = self.code() else { return true };
-        let inlining = self.py.layout().inlining.filter(|_| self.py.loaded.bypasses_subscripts);
-        // SAFETY: the layout says so.
+        let inlining =
+            self.py.layout().inlining.filter(|_| self.py.interpreter.getitem_bypasses_hook);
+        // SAFETY: the layout gives these fields of a frame and of a code object.
         code.is_resumable()
             || inlining.is_some_and(|it| unsafe {
                 self.read::<u8>(it.frame_is_entry) == 0

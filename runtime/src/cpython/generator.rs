@@ -1,18 +1,19 @@
 //! Generators, coroutines and asynchronous generators, which share one layout, and which of them
-//! waits for which.
+//! awaits which.
 
 use std::ffi::{c_int, c_void};
+
+use loaded_elf::Memory;
 
 use super::layout::{
     FRAME_EXECUTING, GENERATOR_FRAME, Generators, OBJECT_REFERENCES, OBJECT_TYPE, WRAPPED_GENERATOR,
 };
 use super::{Frame, Python};
-use crate::memory::CheckedReader;
 
 const WORD: usize = size_of::<usize>();
 
 /// A generator that `throw()` or `close()` is passing through: it counts as running, but its frame
-/// still stands at a `yield from` or an `await`.
+/// is still at a `yield from` or an `await`.
 #[derive(Clone, Copy)]
 pub struct Awaiter {
     pub generator: usize,
@@ -22,26 +23,29 @@ pub struct Awaiter {
     awaited: [usize; 2],
 }
 
-impl Awaiter {
-    /// The awaiters among the objects at `addresses`, which may be any numbers.
-    pub fn among<const COUNT: usize>(
-        py: Python,
-        addresses: [usize; COUNT],
-        memory: &CheckedReader,
-    ) -> impl Iterator<Item = Self> {
-        let generator_types = [py.api().PyGen_Type, py.api().PyCoro_Type, py.api().PyAsyncGen_Type];
-        let types = memory.words(addresses.map(|address| address.wrapping_add(OBJECT_TYPE)));
-        let generators =
-            addresses.into_iter().zip(types).filter(move |(_, it)| generator_types.contains(it));
-        generators.filter_map(move |(address, _)| Self::read(py, address, memory))
+impl Python {
+    pub fn is_generator_type(self, address: usize) -> bool {
+        [self.api().PyGen_Type, self.api().PyCoro_Type, self.api().PyAsyncGen_Type]
+            .contains(&address)
     }
+}
 
+fn read_bytes<const LENGTH: usize>(
+    memory: &impl Memory,
+    base: usize,
+    offset: usize,
+) -> Option<[u8; LENGTH]> {
+    let mut bytes = [0; LENGTH];
+    memory.read(base.checked_add(offset)? as u64, &mut bytes).map(|()| bytes)
+}
+
+impl Awaiter {
     /// `address` looks like a generator's, but may be stale. `None` if no awaiter is there.
-    fn read(py: Python, address: usize, memory: &CheckedReader) -> Option<Self> {
-        let word = |base: usize, offset| memory.word(base.checked_add(offset)?);
-        let byte = |base: usize, offset| Some(memory.bytes::<1>(base.checked_add(offset)?)?[0]);
-        let count = |base: usize, offset| {
-            usize::try_from(c_int::from_ne_bytes(memory.bytes(base.checked_add(offset)?)?)).ok()
+    pub fn read(py: Python, address: usize, memory: &impl Memory) -> Option<Self> {
+        let word = |base, offset| read_bytes(memory, base, offset).map(usize::from_ne_bytes);
+        let byte = |base, offset| read_bytes(memory, base, offset).map(u8::from_ne_bytes);
+        let count = |base, offset| {
+            usize::try_from(c_int::from_ne_bytes(read_bytes(memory, base, offset)?)).ok()
         };
         let (frame, values_end) = match py.layout().generators {
             Generators::RunningFlag { is_running, frame_values_end, .. } => {
@@ -61,7 +65,7 @@ impl Awaiter {
                 (frame, frame + frame_values + count(frame, frame_value_count)? * WORD)
             }
         };
-        let awaited = memory.word(values_end.checked_sub(WORD)?)?;
+        let awaited = word(values_end.checked_sub(WORD)?, 0)?;
         let wrapped = word(awaited, WRAPPED_GENERATOR).unwrap_or(0);
         Some(Self { generator: address, frame, awaited: [awaited, wrapped] })
     }
@@ -74,7 +78,7 @@ impl Awaiter {
     /// The caller has seen that this [waits for](Self::waits_for) a generator that is running on this
     /// thread. That shows it to be a real one, which the interpreter keeps alive until the other stops.
     pub unsafe fn frame(&self, py: Python) -> Frame {
-        // SAFETY: by the caller's promise.
+        // SAFETY: our caller has shown that the generator is real, and it owns this frame.
         unsafe { Frame::borrow(py, self.frame as *const c_void) }
     }
 }
@@ -97,9 +101,9 @@ impl Frame {
                 }
             };
             let field = |offset: usize| ((generator + offset) as *const usize).read();
-            // A throw that passes through an awaiter adds a reference to the awaiter's own, unless a
-            // wrapper stands between them, which plain generators do not have. So this rules out the
-            // commonest throw, into a generator that is being freed.
+            // An awaited generator has one reference from its awaiter, and one from the throw. Only a
+            // wrapper object changes that, and plain generators have none. So this test skips the most
+            // common throw, which is into a generator that is being freed.
             let is_unshared =
                 || field(OBJECT_TYPE) == self.py.api().PyGen_Type && field(OBJECT_REFERENCES) == 1;
             (generator != 0 && !is_unshared()).then_some(generator)
@@ -107,7 +111,7 @@ impl Frame {
     }
 
     fn is_inside_generator(self) -> bool {
-        // SAFETY: the layout says so.
+        // SAFETY: the layout gives this field of a frame.
         self.py.layout().inlining.is_some_and(|it| unsafe {
             self.read::<u8>(it.frame_owner) == super::layout::FRAME_OWNED_BY_GENERATOR
         })
@@ -116,7 +120,7 @@ impl Frame {
     /// Whether this is a generator's frame that the evaluator is not running. Such a frame is among
     /// the callers only while a throw passes through it.
     pub fn is_suspended(self) -> bool {
-        // SAFETY: the layout says so. The evaluator overwrites these fields while it runs the frame.
+        // SAFETY: the layout gives these fields of a frame. The evaluator overwrites these fields while it runs the frame.
         let has_saved_values = unsafe {
             match self.py.layout().generators {
                 Generators::RunningFlag { frame_values_end, .. } => {
@@ -131,9 +135,9 @@ impl Frame {
         has_saved_values && self.code().is_some_and(|code| code.is_resumable())
     }
 
-    /// Whether this frame has callers that [`Frame::back`] does not lead to. 3.9 and 3.10 make an
+    /// Whether this frame has callers that [`Frame::caller`] does not lead to. 3.9 and 3.10 make an
     /// awaiter the thread's current frame during a throw, without linking it to the frame before.
     pub fn hides_its_callers(self) -> bool {
-        self.back().is_none() && self.is_suspended()
+        self.caller().is_none() && self.is_suspended()
     }
 }

@@ -2,8 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::{Python, layout};
-use crate::problem::Problem;
+use super::{Python, UnsupportedInterpreter, layout};
 
 /// A PEP 523 evaluator. Its arguments differ between versions, and we only pass them on: up to three
 /// words in, and an object out.
@@ -13,7 +12,7 @@ impl Python {
     /// The interpreter that was made first, and so is last in the list.
     pub(super) fn main_interpreter(self) -> *mut c_void {
         let api = self.api();
-        // SAFETY: the list changes only under the GIL.
+        // SAFETY: CPython frees an interpreter only with the GIL held, and `self` stands for the GIL.
         let interpreters = unsafe {
             std::iter::successors(Some((api.PyInterpreterState_Head)()), |&interpreter| {
                 (!interpreter.is_null()).then(|| (api.PyInterpreterState_Next)(interpreter))
@@ -37,10 +36,10 @@ impl Python {
         self.api()._PyEval_EvalFrameDefault
     }
 
-    /// Checks that the hook is where we think it is, as far as that can be told.
-    pub fn check_hook_place(self) -> Result<(), Problem> {
+    /// Checks, as far as that is possible, that the hook is where the layout says.
+    pub fn check_hook_offset(self) -> Result<(), UnsupportedInterpreter> {
         let api = self.api();
-        let sound = match self.layout().interpreter_hook {
+        let is_plausible = match self.layout().interpreter_hook {
             None => api
                 ._PyInterpreterState_GetEvalFrameFunc
                 .and(api._PyInterpreterState_SetEvalFrameFunc)
@@ -49,16 +48,16 @@ impl Python {
             // earlier word holds the default.
             Some(offset) => {
                 let words = self.main_interpreter().cast::<usize>();
-                // SAFETY: the state is at least this long, and other threads write to it under the GIL.
+                // SAFETY: the layout puts the hook inside the state, and we read no further.
                 let word = |index| unsafe { words.add(index).read() };
-                let place = offset / size_of::<usize>();
-                word(place) != 0
-                    && (0..place).all(|index| word(index) != self.default_evaluator() as usize)
+                let hook_index = offset / size_of::<usize>();
+                word(hook_index) != 0
+                    && (0..hook_index).all(|index| word(index) != self.default_evaluator() as usize)
             }
         };
-        sound
-            .then_some(())
-            .ok_or_else(|| Problem::unsupported("this interpreter's state has an unknown layout"))
+        is_plausible.then_some(()).ok_or_else(|| {
+            UnsupportedInterpreter("this interpreter's state has an unknown layout".into())
+        })
     }
 
     /// The evaluator that the main interpreter calls; `None` once it is gone.

@@ -1,15 +1,16 @@
 //! What flat mode asks about a call before it runs: whether it can take long, and whether it is part
 //! of an import.
 
+use protocol::names::Text;
+
 use super::bytecode::{Instruction, instructions};
 use super::layout::Jumps;
 use super::{Code, Frame};
-use protocol::names::Text;
 
 const IMPORTER: &[u8] = b"<frozen importlib._bootstrap>";
 
 impl Code {
-    /// Whether the bytecode jumps backwards. On 3.11, code that has run before may seem to: the
+    /// Whether the bytecode jumps backwards. On 3.11, code that has run before may wrongly seem to: the
     /// interpreter keeps caches among its instructions.
     pub fn has_loop(self) -> bool {
         let jumps = self.0.py.layout().jumps;
@@ -20,7 +21,7 @@ impl Code {
 impl Frame {
     /// Whether an import statement is among the callers of the frame that the hook has just been given.
     pub fn is_in_import(self) -> bool {
-        std::iter::successors(self.starter(), |frame| frame.back())
+        std::iter::successors(self.caller_before_start(), |frame| frame.caller())
             .filter_map(|frame| frame.code()?.filename())
             .any(|file| matches!(file.as_text(), Some(Text::Ascii(IMPORTER))))
     }

@@ -1,21 +1,29 @@
-//! The only place that knows CPython's versions, symbols and offsets. Everything here needs the GIL,
-//! for which a [`Python`] stands.
+//! The interpreter in this process. Everything here needs the GIL, for which a [`Python`] stands.
+//!
+//! Three facts make the unsafe code here sound, and the safety notes refer to them:
+//!
+//! - *The layout* is the row of `cpython_layout` for this version. `Python::find` accepts no other
+//!   version, and the tests compare each row with the interpreter's headers.
+//! - `Code` and `Frame` only ever wrap objects of those types.
+//! - A borrowed `Object`, `Code` or `Frame` is valid until Python code next runs. The types do not
+//!   enforce that. The modules above keep none beyond the call that they were given it in, and
+//!   `run_empty_frame` is the only function here that runs Python code.
 
 mod api;
 mod bytecode;
 mod code;
+mod code_extra;
 mod collector;
+pub mod embedding;
 mod exports;
 mod frame;
 mod generator;
-pub mod host;
+mod getitem;
 mod interpreter;
 mod loops;
 mod module;
-mod note;
 mod object;
 mod qualname;
-mod subscripts;
 mod trial_frame;
 
 use std::marker::PhantomData;
@@ -23,31 +31,34 @@ use std::sync::OnceLock;
 
 pub use api::RawObject;
 pub use code::Code;
-pub use cpython_layout::{LAYOUTS, Layout};
-use cpython_layout::{Support, Version, layout};
+use cpython_layout::{Layout, Support, Version, layout};
+pub use embedding::{may_be_initialised, may_hold_gil};
 pub use frame::Frame;
 pub use generator::Awaiter;
 pub use interpreter::Evaluator;
-pub use module::{Method, ModuleDefinition, Value};
-pub use note::Note;
+use loaded_elf::this_process::PinnedObject;
+pub use module::{Method, ModuleDefinition, Value, raise};
 pub use object::Object;
 pub use qualname::expect_unseen_code;
 
-use crate::problem::Problem;
+/// Why we cannot work with the interpreter.
+pub struct UnsupportedInterpreter(pub String);
 
-struct Loaded {
+struct Interpreter {
     api: api::Api,
     layout: &'static Layout,
-    /// See `subscripts`.
-    bypasses_subscripts: bool,
+    /// The program or library that holds the evaluator.
+    object: Option<PinnedObject>,
+    /// See [`getitem`].
+    getitem_bypasses_hook: bool,
 }
 
-static LOADED: OnceLock<Loaded> = OnceLock::new();
+static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
 
 /// A supported interpreter, whose GIL this thread holds.
 #[derive(Clone, Copy)]
 pub struct Python {
-    loaded: &'static Loaded,
+    interpreter: &'static Interpreter,
     not_send: PhantomData<*const ()>,
 }
 
@@ -55,50 +66,62 @@ impl Python {
     /// Finds the interpreter in this process, and checks that we know its layout.
     ///
     /// # Safety
-    /// The thread holds the GIL for as long as it uses the result.
-    pub unsafe fn load() -> Result<Self, Problem> {
-        let loaded = match LOADED.get() {
-            Some(loaded) => loaded,
+    /// The caller holds the GIL for as long as it uses the result.
+    pub unsafe fn find() -> Result<Self, UnsupportedInterpreter> {
+        let interpreter = match INTERPRETER.get() {
+            Some(interpreter) => interpreter,
             None => {
-                let (layout, version) = identify()?;
-                let api = api::Api::load().map_err(|name| {
-                    Problem::unsupported(format_args!("this interpreter does not export {name:?}"))
-                })?;
-                // We keep its addresses, so the host's `dlclose` must not unload it.
-                crate::loaded::pin(api._PyEval_EvalFrameDefault as usize);
-                let bypasses_subscripts = version.subscript_bypass_fixed_in().is_some();
-                LOADED.get_or_init(|| Loaded { api, layout, bypasses_subscripts })
+                let (layout, version) = identify().map_err(UnsupportedInterpreter)?;
+                let missing = |name| {
+                    UnsupportedInterpreter(format!("this interpreter does not export {name:?}"))
+                };
+                let api = api::Api::load().map_err(missing)?;
+                // We keep its addresses, so the program's `dlclose` must not unload it.
+                // SAFETY: our caller holds the interpreter's GIL, so it is not being unloaded now.
+                let object =
+                    unsafe { PinnedObject::containing(api._PyEval_EvalFrameDefault as usize) };
+                let getitem_bypasses_hook = version.subscript_bypass_fixed_in().is_some();
+                INTERPRETER.get_or_init(|| Interpreter {
+                    api,
+                    layout,
+                    object,
+                    getitem_bypasses_hook,
+                })
             }
         };
-        Ok(Self { loaded, not_send: PhantomData })
+        Ok(Self { interpreter, not_send: PhantomData })
     }
 
-    /// The interpreter that [`Python::load`] found.
+    /// The interpreter, if [`Python::find`] has found it.
     ///
     /// # Safety
-    /// As for `load`.
-    pub unsafe fn loaded() -> Option<Self> {
-        LOADED.get().map(|loaded| Self { loaded, not_send: PhantomData })
+    /// As for `find`.
+    pub unsafe fn if_found() -> Option<Self> {
+        INTERPRETER.get().map(|interpreter| Self { interpreter, not_send: PhantomData })
     }
 
     pub fn layout(self) -> &'static Layout {
-        self.loaded.layout
+        self.interpreter.layout
+    }
+
+    pub fn loaded_object(self) -> Option<&'static PinnedObject> {
+        self.interpreter.object.as_ref()
     }
 
     fn api(self) -> &'static api::Api {
-        &self.loaded.api
+        &self.interpreter.api
     }
 }
 
-fn identify() -> Result<(&'static Layout, Version), Problem> {
+fn identify() -> Result<(&'static Layout, Version), String> {
     let version = api::version().and_then(|text| Version::parse(&text.to_string_lossy()));
-    let version = version.ok_or_else(|| Problem::unsupported("this process holds no CPython"))?;
+    let version = version.ok_or("this process has not loaded CPython")?;
     let Support::Hook(layout) = version.support() else {
-        return Err(Problem::unsupported(format_args!("this is Python {version}")));
+        return Err(format!("this is Python {version}"));
     };
     // Such a build has a longer object header, which moves every field.
     if api::exports(c"_Py_ForgetReference") {
-        return Err(Problem::unsupported("this interpreter was built with Py_TRACE_REFS"));
+        return Err("this interpreter was built with Py_TRACE_REFS".into());
     }
     Ok((layout, version))
 }

@@ -7,7 +7,6 @@ use std::ptr::{null, null_mut};
 
 use super::object::Owned;
 use super::{Object, Python, RawObject, api};
-use crate::problem::{Kind, Problem};
 
 const METH_VARARGS: c_int = 1;
 const PYTHON_API_VERSION: c_int = 1013;
@@ -55,7 +54,7 @@ impl ModuleDefinition {
             methods,
             rest: [0; 4],
         };
-        // SAFETY: the definition is complete, and lives for ever.
+        // SAFETY: the definition is complete, and is never freed.
         unsafe {
             (py.api().PyModule_Create2)(
                 Box::into_raw(Box::new(definition)).cast(),
@@ -63,27 +62,20 @@ impl ModuleDefinition {
             )
         }
     }
+}
 
-    /// Raises `problem`, also on an interpreter that we do not support, and returns null.
-    ///
-    /// # Safety
-    /// The thread holds the GIL.
-    pub unsafe fn raise(problem: &Problem) -> RawObject {
-        let class = match problem.kind {
-            Kind::Setting => c"PyExc_ValueError",
-            Kind::System => c"PyExc_OSError",
-            Kind::Interpreter => c"PyExc_RuntimeError",
-        };
-        let message = CString::new(problem.to_string()).unwrap_or_default();
-        // SAFETY: both have these types in every version.
-        unsafe {
-            let set =
-                api::find::<unsafe extern "C" fn(RawObject, *const c_char)>(c"PyErr_SetString");
-            if let (Some(set), Some(class)) = (set, api::find::<*const RawObject>(class)) {
-                set(*class, message.as_ptr());
-            }
+/// Raises an exception, even on an interpreter that we do not support.
+///
+/// # Safety
+/// The caller holds the GIL, and `class` is the symbol of an exception class.
+pub unsafe fn raise(class: &CStr, message: String) {
+    let message = CString::new(message).unwrap_or_default();
+    // SAFETY: both symbols have these types in every version.
+    unsafe {
+        let set = api::find::<unsafe extern "C" fn(RawObject, *const c_char)>(c"PyErr_SetString");
+        if let (Some(set), Some(class)) = (set, api::find::<*const RawObject>(class)) {
+            set(*class, message.as_ptr());
         }
-        null_mut()
     }
 }
 
@@ -93,7 +85,7 @@ impl Object {
     pub fn parse_options(&self) -> Option<(&str, Option<&str>, c_int, Option<&str>)> {
         let mut last = null::<c_char>();
         let (mut first, mut second, mut number) = (null::<c_char>(), null::<c_char>(), 0);
-        // SAFETY: the places match the format. The strings are UTF-8, and live as long as the tuple.
+        // SAFETY: the variables match the format. The strings are UTF-8, and live as long as the tuple.
         unsafe {
             let parsed = (self.py.api().PyArg_ParseTuple)(
                 self.raw(),
@@ -117,7 +109,7 @@ impl Object {
     }
 }
 
-/// A result on its way to Python.
+/// A result that is to be returned to Python.
 pub enum Value {
     None,
     Bool(bool),

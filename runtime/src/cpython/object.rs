@@ -3,11 +3,12 @@
 
 use std::ptr::NonNull;
 
-use super::collector::Collector;
-use super::{Python, RawObject, layout};
 use protocol::names::Text;
 
-/// A borrowed object, alive until Python code next runs or its owner lets go of it.
+use super::collector::Collector;
+use super::{Python, RawObject, layout};
+
+/// A borrowed object, alive until Python code next runs or its owner releases it.
 #[derive(Clone, Copy)]
 pub struct Object {
     pub(super) py: Python,
@@ -16,7 +17,7 @@ pub struct Object {
 
 impl Object {
     /// # Safety
-    /// `raw` is null, or an object that outlives every use of the result.
+    /// The caller passes null, or an object that outlives every use of the result.
     pub unsafe fn borrow(py: Python, raw: RawObject) -> Option<Self> {
         NonNull::new(raw.cast()).map(|address| Self { py, address })
     }
@@ -26,21 +27,21 @@ impl Object {
     }
 
     /// # Safety
-    /// The object has a `T` at `offset`.
-    pub(super) unsafe fn place<T>(self, offset: usize) -> *mut T {
-        // SAFETY: the offset lies within the object.
+    /// The caller knows the object's type, and that this has a `T` at `offset`.
+    pub(super) unsafe fn field_pointer<T>(self, offset: usize) -> *mut T {
+        // SAFETY: our caller promises that the offset lies within the object.
         unsafe { self.address.add(offset).cast().as_ptr() }
     }
 
     /// # Safety
-    /// The object has a `T` at `offset`.
+    /// The caller knows the object's type, and that this has a `T` at `offset`.
     pub(super) unsafe fn read<T: Copy>(self, offset: usize) -> T {
-        // SAFETY: by the caller's promise.
-        unsafe { self.place::<T>(offset).read() }
+        // SAFETY: the object is alive, and our caller promises the field.
+        unsafe { self.field_pointer::<T>(offset).read() }
     }
 
     /// # Safety
-    /// The object has a reference, or null, at `offset`.
+    /// The caller knows the object's type, and that this has a reference or null at `offset`.
     pub(super) unsafe fn field(self, offset: usize) -> Option<Self> {
         // SAFETY: the object keeps what it refers to alive.
         unsafe { Self::borrow(self.py, self.read(offset)) }
@@ -67,9 +68,9 @@ impl Object {
     pub(super) fn item(self, index: usize) -> Option<Self> {
         // SAFETY: a tuple has a size, and that many items.
         unsafe {
-            let held =
+            let is_in_range =
                 self.is_a(self.py.api().PyTuple_Type) && index < self.read(layout::OBJECT_SIZE);
-            if held {
+            if is_in_range {
                 self.field(layout::TUPLE_ITEMS + index * size_of::<RawObject>())
             } else {
                 None
@@ -78,7 +79,7 @@ impl Object {
     }
 
     /// # Safety
-    /// This is a list, which nothing changes meanwhile.
+    /// The caller knows that this is a list, and does not change it during the iteration.
     pub(super) unsafe fn list_items(self) -> impl Iterator<Item = Self> {
         let api = self.py.api();
         // SAFETY: the list keeps its items alive.
@@ -99,7 +100,7 @@ impl Object {
         // SAFETY: a bytes object holds its size and then its data, which never changes.
         self.is_a(self.py.api().PyBytes_Type).then(|| unsafe {
             std::slice::from_raw_parts(
-                self.place(layout::BYTES_DATA),
+                self.field_pointer(layout::BYTES_DATA),
                 self.read(layout::OBJECT_SIZE),
             )
         })
@@ -118,7 +119,7 @@ impl Object {
                 == layout::STR_COMPACT_ASCII
             {
                 let (data, length) =
-                    (self.place(layout::STR_ASCII_DATA), self.read(layout::STR_LENGTH));
+                    (self.field_pointer(layout::STR_ASCII_DATA), self.read(layout::STR_LENGTH));
                 return Some(Text::Ascii(std::slice::from_raw_parts(data, length)));
             }
             let indexes = 0..(api.PyUnicode_GetLength)(raw);
@@ -132,7 +133,7 @@ pub(super) struct Owned(pub Object);
 
 impl Owned {
     /// # Safety
-    /// `raw` is null, or a reference that is ours to release.
+    /// The caller passes null, or a reference that it owns and gives up.
     pub unsafe fn new(py: Python, raw: RawObject) -> Option<Self> {
         // SAFETY: our reference keeps it alive.
         unsafe { Object::borrow(py, raw) }.map(Self)
@@ -157,8 +158,8 @@ impl Drop for Owned {
 }
 
 impl Python {
-    /// Runs `work`, which may allocate objects but must call no Python code, so that the program cannot
-    /// tell: the garbage collector does not run, and a pending exception stays as it is.
+    /// Runs `work`, which may allocate objects but must call no Python code, in a way that the program cannot
+    /// notice: the garbage collector does not run, and a pending exception stays as it is.
     pub(super) fn without_side_effects<T>(self, work: impl FnOnce() -> Option<T>) -> Option<T> {
         self.with_exception_saved(|| Collector::find(self)?.while_disabled(work))
     }

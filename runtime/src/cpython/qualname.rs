@@ -3,28 +3,28 @@
 //!
 //! The compiler leaves each function's qualified name in the bytecode that defines it. A definition
 //! runs before the function does, so we read the children's names whenever we name their parent. Code
-//! defined while we were off is found by one walk over the heap's function objects, at the first name
-//! that we miss. If that fails too, the bare name is used.
+//! that was defined while names were disabled is found by one walk over the heap's function objects, when
+//! a name is first missing. If that fails too, the bare name is used.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
+use protocol::names::{NameBuilder, escaped};
 
 use super::bytecode::{Instruction, instructions};
 use super::collector::Collector;
 use super::layout::Qualname;
 use super::object::Owned;
 use super::{Code, Object, Python};
-use protocol::names::{NameBuilder, escaped};
 
 const LOAD_CONST: u8 = 100;
 const MAKE_FUNCTION: u8 = 132;
 
 /// Entries for dead code are dropped when the table has doubled, and has at least this many.
-const FEWEST_TO_PRUNE: usize = 1 << 10;
-/// Deeper nesting than the parser allows can only be made by hand.
-const MOST_NESTING: u32 = 100;
+const MIN_ENTRIES_TO_PRUNE: usize = 1 << 10;
+/// Deeper nesting than the parser allows occurs only in code objects that a program has constructed.
+const MAX_NESTING: u32 = 100;
 
 /// The address of a code object's bytecode, and its first line. Unlike the object's own address, these
 /// survive `code.replace()`, which decorators such as `types.coroutine` use.
@@ -33,7 +33,7 @@ type Key = (usize, u32);
 struct Known {
     /// Held so that no other code can get its address. Freeing bytes runs no Python code.
     bytecode: Owned,
-    /// From the addresses of the bare name and the file name, since functions can share bytecode.
+    /// A hash of the addresses of the bare name and the file name, since functions can share bytecode.
     check: usize,
     /// Escaped; `None` if it is the bare name.
     qualname: Option<Box<[u8]>>,
@@ -45,9 +45,10 @@ struct Table {
     prune_at: usize,
 }
 
-// SAFETY: the table is used only with the GIL held.
+// SAFETY: only functions that take a `Code` or a `Python` use the table, so the GIL is held.
 unsafe impl Send for Table {}
 
+/// The versions that need this always have a GIL, so the lock is never waited for.
 static TABLE: Mutex<Option<Table>> = Mutex::new(None);
 /// Whether the heap may hold functions that are not in the table.
 static HAS_UNSEEN_CODE: AtomicBool = AtomicBool::new(false);
@@ -99,8 +100,8 @@ fn walk_heap(py: Python) -> Option<()> {
     };
     let api = py.api();
     let collector = py.with_exception_saved(|| Collector::find(py))?;
-    // SAFETY: a function object has both fields. The table holds only bytes objects, which the
-    // collector does not track.
+    // SAFETY: the layout gives both fields of a function. The table holds only bytes objects, which the
+    // collector does not track, so its lists do not change during the walk.
     let functions = || unsafe {
         collector.objects().filter(|object| object.is_exactly(api.PyFunction_Type)).filter_map(
             |it| Some((Code::from_object(it.field(function_code)?)?, it.field(function_qualname)?)),
@@ -108,7 +109,7 @@ fn walk_heap(py: Python) -> Option<()> {
     };
     with_table(|table| {
         // Bytecode first: `functools.wraps` gives a function another's `__qualname__`.
-        functions().for_each(|(code, _)| table.learn_children(code, MOST_NESTING));
+        functions().for_each(|(code, _)| table.learn_children(code, MAX_NESTING));
         for (code, qualname) in functions() {
             if table.get(code).is_none() && qualifies(qualname, code) {
                 table.insert(code, qualname);
@@ -129,7 +130,7 @@ impl Table {
         let qualname = if is_bare { None } else { Some(escaped(qualname.as_text()?)?.into()) };
         if self.known.len() >= self.prune_at {
             self.known.retain(|_, known| known.bytecode.is_shared());
-            self.prune_at = (self.known.len() * 2).max(FEWEST_TO_PRUNE);
+            self.prune_at = (self.known.len() * 2).max(MIN_ENTRIES_TO_PRUNE);
         }
         self.known.try_reserve(1).ok()?;
         let bytecode = code

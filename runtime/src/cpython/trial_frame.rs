@@ -17,28 +17,35 @@ type Exception = [RawObject; 3];
 impl Python {
     pub fn run_empty_frame(self) {
         let api = self.api();
-        // SAFETY: each function returns a new reference or null, and `Owned` releases it.
+        // SAFETY: each function returns a new reference or null, and `Owned` releases it. The two
+        // symbols of exceptions are variables that point to their classes.
         self.with_exception_saved(|| unsafe {
             let globals = Owned::new(self, (api.PyDict_New)())?;
             let (source, file) = (c"None".as_ptr(), c"<perftramp>".as_ptr());
             let code = (api.Py_CompileStringExFlags)(source, file, PY_EVAL_INPUT, null_mut(), -1);
             let (code, names) = (Owned::new(self, code)?, globals.0.raw());
-            if Owned::new(self, (api.PyEval_EvalCode)(code.0.raw(), names, names)).is_none() {
+            let has_failed =
+                Owned::new(self, (api.PyEval_EvalCode)(code.0.raw(), names, names)).is_none();
+            let is_raised = |class| (api.PyErr_ExceptionMatches)(*(class as *const RawObject)) != 0;
+            if has_failed
+                && !is_raised(api.PyExc_RecursionError)
+                && !is_raised(api.PyExc_MemoryError)
+            {
                 self.raise_later();
             }
             Some(())
         });
     }
 
-    /// The empty frame raises nothing itself, so its exception is meant for the program, as a
-    /// `KeyboardInterrupt` is. This has the interpreter raise it in the program's next instructions.
+    /// The empty frame can only run out of stack or memory. Any other exception is meant for the program,
+    /// as a `KeyboardInterrupt` is. This has the interpreter raise it in the program's next instructions.
     fn raise_later(self) {
         unsafe extern "C" fn raise(exception: *mut c_void) -> c_int {
             // SAFETY: `raise_later` made this box, and the interpreter makes each pending call once,
             // with the GIL held.
             unsafe {
                 let [class, value, traceback] = *Box::from_raw(exception.cast::<Exception>());
-                Python::loaded().inspect(|py| (py.api().PyErr_Restore)(class, value, traceback));
+                Python::if_found().inspect(|py| (py.api().PyErr_Restore)(class, value, traceback));
             }
             -1
         }
@@ -50,7 +57,7 @@ impl Python {
                 let exception: Box<Exception> = Box::new([class, value, traceback]);
                 (api.Py_AddPendingCall)(raise, Box::into_raw(exception).cast());
             } else {
-                // Only the main thread makes pending calls. Another one gets exceptions only in this way.
+                // Only the main thread makes pending calls. This is the only way to raise in another one.
                 (api.PyThreadState_SetAsyncExc)(libc::pthread_self(), class);
                 (api.PyErr_Restore)(class, value, traceback);
             }

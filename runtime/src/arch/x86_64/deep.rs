@@ -1,6 +1,6 @@
-//! Deep mode's trampoline, and the unwind rules that make perf read its callers from the tree.
+//! Deep mode's trampoline, and the unwind rules that make perf read its callers from the call tree.
 //!
-//! It is entered like the plain one, with two more values: in `r8` the tree node of its caller, which it
+//! It is entered like the plain one, with two more values: in `r8` the node for its callers, which it
 //! keeps on the stack for perf to find, and in `r9` its entry among the running frames, which it clears
 //! on the way out.
 //!
@@ -13,17 +13,11 @@ use dynasmrt::{DynasmApi, dynasm};
 use elf_image::UnwindRules;
 use gimli::write::{CallFrameInstruction as Rule, Expression};
 use gimli::{X86_64, constants as dw};
+use protocol::arch::{DEEP_SLOT_SIZE as SLOT_SIZE, is_deep_return_address};
 
 use super::frame::{Builder, look_up, push_constant};
 use crate::arch::Trampoline;
-use crate::memory::Node;
 
-const SLOT_SIZE: usize = 32;
-/// Where in a slot the nodes' return addresses point. perf looks up the byte before a return address,
-/// which must be padding too.
-pub const LINK_OFFSET: usize = SLOT_SIZE - 4;
-/// Where in a slot the call returns to.
-const RETURN_OFFSET: usize = 10;
 /// The node is the third word pushed.
 const NODE_DEPTH: u8 = 3;
 
@@ -34,8 +28,7 @@ pub fn deep_trampoline() -> Trampoline {
     code.step(2, |ops| dynasm!(ops; .arch x64; push r9));
     code.step(3, |ops| dynasm!(ops; .arch x64; push r8));
     code.step(3, |ops| dynasm!(ops; .arch x64; call rax));
-    // Wipes the return address, by which `perftramp record` knows a running call: see
-    // `cli/src/perf/trim.rs`.
+    // This overwrites the return address, because `perftramp record` takes one for a running call.
     code.step(3, |ops| dynasm!(ops; .arch x64; mov [rsp - 8], rax));
     code.step(2, |ops| dynasm!(ops; .arch x64; pop r8));
     code.step(1, |ops| dynasm!(ops; .arch x64; pop rcx));
@@ -51,7 +44,7 @@ pub fn deep_trampoline() -> Trampoline {
     let mut next_node = node.clone();
     next_node.op_plus_uconst(8);
     next_node.op(dw::DW_OP_deref);
-    // No stack is read from here on, but unwinders insist that it grows at each step.
+    // No stack is read from here on, but unwinders require the frame's address to rise at each step.
     let rules = [
         Rule::Cfa(X86_64::RSP, 8),
         Rule::Expression(X86_64::RA, node),
@@ -62,14 +55,15 @@ pub fn deep_trampoline() -> Trampoline {
     Trampoline { image_rules, ..trampoline }
 }
 
-/// If these `words` of a stack, from the lowest address up, can be those of a trampoline whose call is
-/// running: the node of its callers, and the address of its entry among the running frames.
-pub fn saved_by_deep_trampoline(words: [usize; 3]) -> Option<(Node, usize)> {
+/// Takes three `words` of a stack, from the lowest address up. If they can be those of a trampoline
+/// whose call is running, returns its node and the address of its entry among the running frames.
+pub fn saved_by_deep_trampoline(words: [usize; 3]) -> Option<(usize, usize)> {
     let [return_address, callers, entry] = words;
-    (return_address % SLOT_SIZE == RETURN_OFFSET).then_some((Node(callers), entry))
+    is_deep_return_address(return_address as u64).then_some((callers, entry))
 }
 
-/// The node's address: `rbx` in the padding, else on top of the stack or in `r8`. It branches, since
+/// An expression for the node's address. That is in `rbx` if the instruction pointer is in the padding,
+/// and otherwise on top of the stack or in `r8`. The expression branches, because
 /// reading `r8` is an error in any frame but the innermost.
 fn node(on_stack: &[u8], length: usize) -> Expression {
     let mut node = Expression::new();
@@ -100,18 +94,17 @@ fn node(on_stack: &[u8], length: usize) -> Expression {
 
 #[cfg(test)]
 mod tests {
+    use protocol::arch::{CALL_TREE_RETURN_OFFSET, DEEP_RETURN_OFFSET};
+
     use super::*;
 
     #[test]
     fn the_call_returns_to_where_the_command_expects_it() {
-        let (slot, call_rax) = (deep_trampoline().slot, [0xff, 0xd0]);
-        assert!(
-            slot.len() == 32 && RETURN_OFFSET == 10 && slot[..RETURN_OFFSET].ends_with(&call_rax)
-        );
+        assert!(deep_trampoline().slot[..DEEP_RETURN_OFFSET].ends_with(&[0xff, 0xd0]), "call rax");
     }
 
     #[test]
-    fn a_link_and_the_byte_before_it_lie_in_the_padding() {
-        assert!(deep_trampoline().length < LINK_OFFSET);
+    fn a_nodes_return_address_and_the_byte_before_it_lie_in_the_padding() {
+        assert!(deep_trampoline().length < CALL_TREE_RETURN_OFFSET);
     }
 }

@@ -2,18 +2,20 @@
 
 mod copy;
 mod deep;
-mod entry;
 mod frame;
 mod frame_pointer;
+mod hook;
 mod trampoline;
 mod wrapper;
 
-pub use copy::{Module, Plan};
-pub use deep::{LINK_OFFSET, deep_trampoline, saved_by_deep_trampoline};
-pub use entry::entry;
+pub use copy::CopyPlan;
+pub use deep::{deep_trampoline, saved_by_deep_trampoline};
 pub use frame::TRAP;
 pub use frame_pointer::sets_up_frame_pointer;
+pub use hook::hook_for;
 pub use trampoline::plain_trampoline;
 pub use wrapper::wrapped_evaluator;
 
 pub const MACHINE: elf_image::Machine = elf_image::Machine::X86_64;
+/// Linux maps nothing outside these addresses unless it is asked to.
+pub const HEAP_ADDRESSES: std::ops::Range<usize> = 1 << 16..1 << 47;

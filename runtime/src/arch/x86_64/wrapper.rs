@@ -6,7 +6,6 @@
 use std::arch::naked_asm;
 
 use crate::arch::{Callee, Wrapper};
-use crate::cpython::Python;
 
 /// The evaluator that `W` describes. Its frame is an ordinary one on the caller's stack, so every
 /// unwinder finds its way back there.
@@ -54,12 +53,11 @@ pub unsafe extern "C" fn wrapped_evaluator<W: Wrapper>(_: usize, _: usize, _: us
 }
 
 unsafe extern "C" fn before<W: Wrapper>() -> Callee {
-    // SAFETY: only an interpreter that has been loaded gets our hook, and it calls that with the GIL.
-    W::before(unsafe { Python::loaded().unwrap_unchecked() })
+    // SAFETY: the caller of `wrapped_evaluator` holds the GIL.
+    unsafe { W::before() }
 }
 
 unsafe extern "C" fn after<W: Wrapper>(first: usize, second: usize) {
-    // SAFETY: as in `before`. An evaluator returns with the GIL held.
-    let py = unsafe { Python::loaded().unwrap_unchecked() };
-    W::after(py, if py.layout().hook_takes_thread { second } else { first });
+    // SAFETY: an evaluator returns with the GIL held, and the assembly has restored the stack pointer.
+    unsafe { W::after(first, second) }
 }

@@ -117,17 +117,17 @@ fn read_options(
     total_words: usize,
     configured: impl FnOnce() -> Option<Method>,
 ) -> CommandLine {
-    let mut seen = Seen::default();
+    let mut options = OptionsSoFar::default();
     while let [word, rest @ ..] = words
         && word.starts_with('-')
         && !["-", "--"].contains(word)
     {
         words = rest;
-        if seen.read_word(word, &mut words).is_none() {
+        if options.read_word(word, &mut words).is_none() {
             return CommandLine::NotUnderstood;
         }
     }
-    if seen.has_other_target {
+    if options.has_other_target {
         return CommandLine::Unrelated;
     }
     // A perf that has started a process has a command, so we have mistaken it for a value.
@@ -135,13 +135,12 @@ fn read_options(
         return CommandLine::NotUnderstood;
     }
     let options_end = total_words - words.len();
-    let call_graph = seen.call_graph(configured);
-    CommandLine::Record(Recording { call_graph, names_a_clock: seen.names_a_clock, options_end })
+    let call_graph = options.call_graph(configured);
+    CommandLine::Record(Recording { call_graph, names_a_clock: options.names_a_clock, options_end })
 }
 
-/// The effect of the options so far.
 #[derive(Default)]
-struct Seen {
+struct OptionsSoFar {
     is_enabled: bool,
     /// `None` until an option has replaced the configured method.
     method: Option<Method>,
@@ -150,7 +149,7 @@ struct Seen {
     names_a_clock: bool,
 }
 
-impl Seen {
+impl OptionsSoFar {
     /// Reads the options in `word`, and takes a value from `following` if one needs it. `None` if they
     /// are not understood.
     fn read_word(&mut self, word: &str, following: &mut &[&str]) -> Option<()> {
@@ -189,7 +188,7 @@ impl Seen {
             Meaning::NoCallGraph => {
                 (self.is_enabled, self.method) = (false, Some(Method::FramePointers));
             }
-            Meaning::KernelCallersOnly(is_on) => self.has_kernel_callers_only = is_on,
+            Meaning::KernelCallersOnly(is_set) => self.has_kernel_callers_only = is_set,
             Meaning::OtherTarget => self.has_other_target = true,
             Meaning::Clock => self.names_a_clock = true,
             // Each event may then have a call graph of another kind.

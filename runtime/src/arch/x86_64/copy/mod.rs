@@ -8,7 +8,7 @@
 //! ```
 //!
 //! Every instruction keeps its length, so a copy has the original's stack frame and unwind rules. That
-//! also makes a jump that we have missed harmless: it lands on the same instruction of the original, which
+//! also makes a jump harmless if it was not redirected: it lands on the same instruction of the original, which
 //! gives the same result without the name.
 
 mod parts;
@@ -26,6 +26,7 @@ use gimli::X86_64;
 use self::parts::{Parts, Reference, Use};
 use self::tables::Table;
 use super::frame::TRAP;
+use crate::arch::Module;
 
 /// How far a 32-bit displacement reaches.
 const REACH: u64 = 1 << 31;
@@ -33,30 +34,19 @@ const CACHE_LINE: usize = 64;
 /// Compilers align loops to this.
 const CODE_ALIGN: u64 = 16;
 
-/// The loaded program or library that holds the evaluator.
-pub trait Module {
-    /// From the start of its first segment to the end of its last.
-    fn span(&self) -> Range<u64>;
-    /// The address of its `.eh_frame_hdr`.
-    fn unwind_index(&self) -> Option<u64>;
-    /// The bytes from `address` on: `most`, or fewer where a segment ends.
-    fn read(&self, address: u64, most: usize) -> Option<&[u8]>;
-    fn is_code(&self, address: u64) -> bool;
-}
-
-/// What we do not understand, and where.
+/// What prevents a copy, and its address.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Refusal(&'static str, u64);
+pub struct CopyError(&'static str, u64);
 
-const NO_MEMORY: Refusal = Refusal("no memory", 0);
+const NO_MEMORY: CopyError = CopyError("no memory", 0);
 
-impl Refusal {
-    pub fn is_for_memory(&self) -> bool {
+impl CopyError {
+    pub fn is_out_of_memory(&self) -> bool {
         *self == NO_MEMORY
     }
 }
 
-impl Display for Refusal {
+impl Display for CopyError {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{} at {:#x}", self.0, self.1)
     }
@@ -65,38 +55,43 @@ impl Display for Refusal {
 /// A number in a copy that depends on where the copy is.
 #[derive(Clone, Copy)]
 enum Fixup {
-    /// 32 bits: the distance to something in the interpreter.
-    Outward,
+    /// The 32-bit distance to something in the interpreter.
+    ToInterpreter,
     /// The address of something in the copy.
     Address32,
     Address64,
 }
 
-pub struct Plan {
-    /// A copy that would run at `home`. The evaluator starts at its first byte.
+pub struct CopyPlan {
+    /// A copy that would run at `template_address`. The evaluator starts at its first byte.
     template: Vec<u8>,
-    home: u64,
+    template_address: u64,
     fixups: Vec<(usize, Fixup)>,
-    /// For one copy.
+    /// The unwind rules for one copy.
     pub rules: UnwindRules,
     /// Where copies can lie: below the interpreter, and above it.
-    pub places: [Range<usize>; 2],
+    pub reachable: [Range<usize>; 2],
 }
 
-impl Plan {
-    pub fn new(module: &impl Module, entry: u64) -> Result<Self, Refusal> {
+impl CopyPlan {
+    pub fn new(module: &impl Module, entry: u64) -> Result<Self, CopyError> {
         let mut parts = Parts::find(module, entry)?;
         let tables = tables::find(module, &mut parts)?;
-        let (layout, places) = (Layout::new(&parts, &tables), places(module.span()));
+        let (layout, reachable) = (Layout::new(&parts, &tables), reachable(module.span()));
         let rules = UnwindRules { return_address: X86_64::RA, rows: Vec::new() };
-        let mut plan =
-            Self { template: Vec::new(), home: entry, fixups: Vec::new(), rules, places };
+        let mut plan = Self {
+            template: Vec::new(),
+            template_address: entry,
+            fixups: Vec::new(),
+            rules,
+            reachable,
+        };
         plan.template.try_reserve_exact(layout.size).map_err(|_| NO_MEMORY)?;
         plan.template.resize(layout.size, TRAP);
 
         for (part, &at) in parts.all.iter().zip(&layout.parts_at) {
             plan.put(at, part.code)?;
-            plan.rules.rows.extend(unwind::moved(&part.rows, at));
+            plan.rules.rows.extend(unwind::rules_at_offset(&part.rows, at));
         }
         for reference in &parts.references {
             plan.redirect(reference, &layout)?;
@@ -112,9 +107,10 @@ impl Plan {
         self.template.len()
     }
 
-    /// Appends a copy that runs at `address`. `None` if that is out of the interpreter's reach.
+    /// Appends a copy that runs at `address`. `None` if that is too far from the interpreter.
     pub fn copy_to(&self, address: usize, code: &mut Vec<u8>) -> Option<()> {
-        let (start, shift) = (code.len(), (address as u64).wrapping_sub(self.home).cast_signed());
+        let (start, shift) =
+            (code.len(), (address as u64).wrapping_sub(self.template_address).cast_signed());
         code.extend_from_slice(&self.template);
         for &(at, fixup) in &self.fixups {
             let place = code.get_mut(start + at..)?;
@@ -122,7 +118,7 @@ impl Plan {
                 let place = place.first_chunk_mut()?;
                 *place = i64::from_le_bytes(*place).checked_add(shift)?.to_le_bytes();
             } else {
-                let addition = if let Fixup::Outward = fixup { -shift } else { shift };
+                let addition = if let Fixup::ToInterpreter = fixup { -shift } else { shift };
                 let place = place.first_chunk_mut()?;
                 let sum = i64::from(i32::from_le_bytes(*place)) + addition;
                 *place = i32::try_from(sum).ok()?.to_le_bytes();
@@ -132,10 +128,10 @@ impl Plan {
     }
 
     /// Makes an operand lead to the copy of what it named, or else to the same thing as before.
-    fn redirect(&mut self, reference: &Reference, layout: &Layout) -> Result<(), Refusal> {
+    fn redirect(&mut self, reference: &Reference, layout: &Layout) -> Result<(), CopyError> {
         let Reference { usage, target, field, next } = *reference;
-        let lost = || Refusal("an operand outside the function", field);
-        let at = layout.code(field).ok_or_else(lost)?;
+        let outside = || CopyError("an operand outside the function", field);
+        let at = layout.code(field).ok_or_else(outside)?;
         let copied = match usage {
             Use::Jump => layout.code(target),
             // The function's own address is compared and stored, and so is kept.
@@ -143,23 +139,23 @@ impl Plan {
             Use::Absolute => layout.table(target),
             Use::Call | Use::Data => None,
         };
-        let from = self.home + at as u64 + (next - field);
-        match (usage, copied.map(|offset| self.home + offset as u64)) {
+        let from = self.template_address + at as u64 + (next - field);
+        match (usage, copied.map(|offset| self.template_address + offset as u64)) {
             (Use::Absolute, None) => Ok(()),
             (Use::Absolute, Some(target)) => self.put_32(at, target, Some(Fixup::Address32)),
             (_, Some(target)) => self.put_32(at, target.wrapping_sub(from), None),
-            (_, None) => self.put_32(at, target.wrapping_sub(from), Some(Fixup::Outward)),
+            (_, None) => self.put_32(at, target.wrapping_sub(from), Some(Fixup::ToInterpreter)),
         }
     }
 
-    fn add_table(&mut self, table: &Table, start: usize, layout: &Layout) -> Result<(), Refusal> {
+    fn add_table(&mut self, table: &Table, start: usize, layout: &Layout) -> Result<(), CopyError> {
         for (index, &original) in table.targets.iter().enumerate() {
             let at = start + index * table.entry_size();
-            let copied = layout.code(original).map(|offset| self.home + offset as u64);
+            let copied = layout.code(original).map(|offset| self.template_address + offset as u64);
             let target = copied.unwrap_or(original);
             if table.is_relative {
-                let distance = target.wrapping_sub(self.home + start as u64);
-                self.put_32(at, distance, copied.is_none().then_some(Fixup::Outward))?;
+                let distance = target.wrapping_sub(self.template_address + start as u64);
+                self.put_32(at, distance, copied.is_none().then_some(Fixup::ToInterpreter))?;
             } else {
                 self.put(at, &target.to_le_bytes())?;
                 self.fixups.extend(copied.map(|_| (at, Fixup::Address64)));
@@ -168,17 +164,20 @@ impl Plan {
         Ok(())
     }
 
-    fn put_32(&mut self, at: usize, value: u64, fixup: Option<Fixup>) -> Result<(), Refusal> {
-        let too_far = |_| Refusal("an operand that reaches too far", self.home + at as u64);
+    fn put_32(&mut self, at: usize, value: u64, fixup: Option<Fixup>) -> Result<(), CopyError> {
+        let too_far =
+            |_| CopyError("an operand that reaches too far", self.template_address + at as u64);
         self.put(at, &i32::try_from(value.cast_signed()).map_err(too_far)?.to_le_bytes())?;
         self.fixups.try_reserve(1).map_err(|_| NO_MEMORY)?;
         self.fixups.extend(fixup.map(|fixup| (at, fixup)));
         Ok(())
     }
 
-    fn put(&mut self, at: usize, bytes: &[u8]) -> Result<(), Refusal> {
+    fn put(&mut self, at: usize, bytes: &[u8]) -> Result<(), CopyError> {
         let place = self.template.get_mut(at..at + bytes.len());
-        place.ok_or(Refusal("an operand outside the function", self.home))?.copy_from_slice(bytes);
+        place
+            .ok_or(CopyError("an operand outside the function", self.template_address))?
+            .copy_from_slice(bytes);
         Ok(())
     }
 }
@@ -207,7 +206,7 @@ impl<'a> Layout<'a> {
             .collect();
         let tables_at =
             tables.iter().map(|it| place(it.targets.len() * it.entry_size(), 0, 8)).collect();
-        // An odd number of lines, so that the hot lines of successive copies fall in different sets.
+        // An odd number of cache lines puts the hot code of successive copies in different cache sets.
         let size = (end.div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
         Self { parts, tables, parts_at, tables_at, size }
     }
@@ -223,12 +222,12 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// Within reach of all of `module`. A program that is not position-independent has no room below it,
+/// The addresses that can reach all of `module`. A program that is not position-independent has no room below it,
 /// and holds 32-bit addresses.
-fn places(module: Range<u64>) -> [Range<usize>; 2] {
-    let places = match module.end < REACH {
+fn reachable(module: Range<u64>) -> [Range<usize>; 2] {
+    let reachable = match module.end < REACH {
         true => [0..0, module.end..REACH],
         false => [module.end - REACH + 1..module.start, module.end..module.start + REACH - 1],
     };
-    places.map(|place| place.start as usize..place.end as usize)
+    reachable.map(|place| place.start as usize..place.end as usize)
 }

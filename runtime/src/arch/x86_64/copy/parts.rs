@@ -6,14 +6,14 @@
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
-use super::unwind::{Frames, Row};
-use super::{Module, NO_MEMORY, REACH, Refusal};
+use super::unwind::{Row, UnwindTables};
+use super::{CopyError, Module, NO_MEMORY, REACH};
 
 /// Real evaluators have two parts, and under 200 KB.
-const MOST_PARTS: usize = 8;
-const MOST_BYTES: u64 = 384 << 10;
+const MAX_PARTS: usize = 8;
+const MAX_BYTES: u64 = 384 << 10;
 
-/// One run of instructions.
+/// A contiguous range of instructions.
 pub struct Part<'a> {
     pub start: u64,
     pub code: &'a [u8],
@@ -48,7 +48,7 @@ pub struct Parts<'a> {
     /// The first starts with the function's entry.
     pub all: Vec<Part<'a>>,
     pub references: Vec<Reference>,
-    frames: Frames<'a>,
+    unwind_tables: UnwindTables<'a>,
 }
 
 impl Part<'_> {
@@ -62,31 +62,32 @@ impl Part<'_> {
 }
 
 impl<'a> Parts<'a> {
-    pub fn find(module: &'a impl Module, entry: u64) -> Result<Self, Refusal> {
-        let frames = Frames::of(module).ok_or(Refusal("no unwind tables for the code", entry))?;
-        let mut parts = Self { all: Vec::new(), references: Vec::new(), frames };
+    pub fn find(module: &'a impl Module, entry: u64) -> Result<Self, CopyError> {
+        let unwind_tables =
+            UnwindTables::of(module).ok_or(CopyError("no unwind tables for the code", entry))?;
+        let mut parts = Self { all: Vec::new(), references: Vec::new(), unwind_tables };
         parts.add(module, entry)?;
         if parts.all.first().map(|part| part.start) != Some(entry) {
-            return Err(Refusal("no start of a function", entry));
+            return Err(CopyError("no start of a function", entry));
         }
         parts.follow_jumps(module).map(|()| parts)
     }
 
     /// Whether `address` is in a cold part that is not among these.
-    pub fn lack(&self, address: u64) -> bool {
-        !self.contain(address) && self.frames.is_mid_function(address)
+    pub fn is_in_missing_part(&self, address: u64) -> bool {
+        !self.contains(address) && self.unwind_tables.is_mid_function(address)
     }
 
     /// Adds the part that holds `address`, and those that it leads to.
-    pub fn extend_to(&mut self, module: &'a impl Module, address: u64) -> Result<(), Refusal> {
+    pub fn extend_to(&mut self, module: &'a impl Module, address: u64) -> Result<(), CopyError> {
         self.add(module, address)?;
         self.follow_jumps(module)
     }
 
-    fn follow_jumps(&mut self, module: &'a impl Module) -> Result<(), Refusal> {
+    fn follow_jumps(&mut self, module: &'a impl Module) -> Result<(), CopyError> {
         let mut seen = 0;
         while let Some(&Reference { usage, target, .. }) = self.references.get(seen) {
-            if usage == Use::Jump && self.lack(target) {
+            if usage == Use::Jump && self.is_in_missing_part(target) {
                 self.add(module, target)?;
             }
             seen += 1;
@@ -98,7 +99,7 @@ impl<'a> Parts<'a> {
         self.all.first().is_some_and(|part| part.start == address)
     }
 
-    fn contain(&self, address: u64) -> bool {
+    fn contains(&self, address: u64) -> bool {
         self.all.iter().any(|part| part.offset_of(address).is_some())
     }
 
@@ -106,21 +107,21 @@ impl<'a> Parts<'a> {
         self.all.iter().any(|part| part.has_instruction_at(address))
     }
 
-    /// Compilers send the cases of a `switch` that cannot happen there.
-    pub fn end_at(&self, address: u64) -> bool {
+    /// Compilers use the end of a part as the target of the impossible cases of a `switch`.
+    pub fn is_end_of_part(&self, address: u64) -> bool {
         self.all.iter().any(|part| part.start + part.code.len() as u64 == address)
     }
 
     /// Adds the part that holds `address`.
-    fn add(&mut self, module: &'a impl Module, address: u64) -> Result<(), Refusal> {
-        let (range, rows) = self.frames.around(address)?;
+    fn add(&mut self, module: &'a impl Module, address: u64) -> Result<(), CopyError> {
+        let (range, rows) = self.unwind_tables.function_at(address)?;
         let known: usize = self.all.iter().map(|part| part.code.len()).sum();
         let length = range.end - range.start;
-        if self.all.len() == MOST_PARTS || known as u64 + length > MOST_BYTES {
-            return Err(Refusal("too much code", range.start));
+        if self.all.len() == MAX_PARTS || known as u64 + length > MAX_BYTES {
+            return Err(CopyError("too much code", range.start));
         }
         let code = module.read(range.start, length as usize).filter(|it| it.len() as u64 == length);
-        let code = code.ok_or(Refusal("code that cannot be read", range.start))?;
+        let code = code.ok_or(CopyError("code that cannot be read", range.start))?;
         let mut part = Part { start: range.start, code, rows, starts: Vec::new() };
         part.starts.try_reserve_exact(code.len()).map_err(|_| NO_MEMORY)?;
         part.starts.resize(code.len(), false);
@@ -129,9 +130,9 @@ impl<'a> Parts<'a> {
         Ok(())
     }
 
-    fn decode(&mut self, part: &mut Part, module: &impl Module) -> Result<(), Refusal> {
+    fn decode(&mut self, part: &mut Part, module: &impl Module) -> Result<(), CopyError> {
         let decoder = Decoder::try_with_ip(64, part.code, part.start, DecoderOptions::NONE);
-        let mut decoder = decoder.map_err(|_| Refusal("code that cannot be read", part.start))?;
+        let mut decoder = decoder.map_err(|_| CopyError("code that cannot be read", part.start))?;
         let (span, mut short_jumps) = (module.span(), Vec::new());
         while decoder.can_decode() {
             part.starts.get_mut(decoder.position()).into_iter().for_each(|start| *start = true);
@@ -175,26 +176,26 @@ impl<'a> Parts<'a> {
                 self.references.extend(number.map(|it| reference(Use::Absolute, it, immediate)));
             }
         }
-        // These need no change, and could take none.
-        let stray = short_jumps.into_iter().find(|&target| !part.has_instruction_at(target));
-        stray.map_or(Ok(()), |target| Err(Refusal("a short jump to unknown code", target)))
+        // A short jump cannot be redirected, so it must stay within its part.
+        let outside = short_jumps.into_iter().find(|&target| !part.has_instruction_at(target));
+        outside.map_or(Ok(()), |target| Err(CopyError("a short jump to unknown code", target)))
     }
 
-    fn check(&self, reference: &Reference) -> Result<(), Refusal> {
+    fn check(&self, reference: &Reference) -> Result<(), CopyError> {
         let Reference { usage, target, field, .. } = *reference;
         let what = match usage {
-            _ if !self.contain(target) || self.is_entry(target) => return Ok(()),
+            _ if !self.contains(target) || self.is_entry(target) => return Ok(()),
             Use::Absolute => return Ok(()),
             Use::Jump | Use::Address if self.has_instruction_at(target) => return Ok(()),
             Use::Jump | Use::Address => "a jump into the middle of an instruction",
             Use::Call => "a call into the middle of the function",
             Use::Data => "data among the instructions",
         };
-        Err(Refusal(what, field))
+        Err(CopyError(what, field))
     }
 }
 
-fn check(instruction: &Instruction) -> Result<(), Refusal> {
+fn check(instruction: &Instruction) -> Result<(), CopyError> {
     let what = if instruction.is_invalid() || instruction.memory_base() == Register::EIP {
         "an unknown instruction"
     } else if instruction.mnemonic() == Mnemonic::Int3 {
@@ -203,5 +204,5 @@ fn check(instruction: &Instruction) -> Result<(), Refusal> {
     } else {
         return Ok(());
     };
-    Err(Refusal(what, instruction.ip()))
+    Err(CopyError(what, instruction.ip()))
 }

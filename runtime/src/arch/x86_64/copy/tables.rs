@@ -1,18 +1,18 @@
 //! Finding a function's jump tables: the table of opcodes, and those of `switch` statements.
 //!
-//! A table is known by what it holds, since following registers to each indirect jump would depend on the
+//! A table is recognised by its contents, since following registers to each indirect jump would depend on the
 //! compiler: it is data that the function takes the address of, and whose entries lead to the function's
 //! own instructions. Its length is not written anywhere. A copy that is too long does no harm, and one that
-//! is too short would, so it runs on for as long as the entries could be real.
+//! is too short would, so a table is taken to continue for as long as the entries could be real.
 
 use super::parts::{Parts, Use};
-use super::{Module, NO_MEMORY, Refusal};
+use super::{CopyError, Module, NO_MEMORY};
 
 /// The evaluator switches on bytes. Past this many entries, only those that lead into it count.
 const USUAL_ENTRIES: usize = 256;
-const MOST_ENTRIES: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 /// Each version has more opcodes than this, so the table that dispatches them has more targets.
-const FEWEST_OPCODES: usize = 64;
+const MIN_OPCODES: usize = 64;
 
 pub struct Table {
     pub start: u64,
@@ -37,23 +37,23 @@ impl Table {
 }
 
 /// Also adds to `parts` what only the table of opcodes leads to.
-pub fn find<'a>(module: &'a impl Module, parts: &mut Parts<'a>) -> Result<Vec<Table>, Refusal> {
+pub fn find<'a>(module: &'a impl Module, parts: &mut Parts<'a>) -> Result<Vec<Table>, CopyError> {
     loop {
         let tables = in_known_parts(module, parts)?;
-        let opcodes = tables.iter().find(|table| table.targets_in(parts) >= FEWEST_OPCODES);
+        let opcodes = tables.iter().find(|table| table.targets_in(parts) >= MIN_OPCODES);
         let start = parts.all.first().map_or(0, |part| part.start);
-        let opcodes = opcodes.ok_or(Refusal("no table of opcodes in the function", start))?;
+        let opcodes = opcodes.ok_or(CopyError("no table of opcodes in the function", start))?;
         // What follows the last entry that we know may be another function's table.
         let mut real =
             opcodes.targets.iter().rev().skip_while(|&&it| !parts.has_instruction_at(it));
-        match real.find(|&&target| parts.lack(target)) {
+        match real.find(|&&target| parts.is_in_missing_part(target)) {
             Some(&target) => parts.extend_to(module, target)?,
             None => return Ok(tables),
         }
     }
 }
 
-fn in_known_parts(module: &impl Module, parts: &Parts) -> Result<Vec<Table>, Refusal> {
+fn in_known_parts(module: &impl Module, parts: &Parts) -> Result<Vec<Table>, CopyError> {
     let mut starts = Vec::new();
     starts.try_reserve(parts.references.len()).map_err(|_| NO_MEMORY)?;
     let taken =
@@ -65,8 +65,8 @@ fn in_known_parts(module: &impl Module, parts: &Parts) -> Result<Vec<Table>, Ref
     let mut tables: Vec<_> = (starts.into_iter())
         .filter_map(|start| [false, true].into_iter().find_map(|it| read(module, parts, start, it)))
         .collect();
-    if let Some(table) = tables.iter().find(|table| table.targets.len() == MOST_ENTRIES) {
-        return Err(Refusal("a jump table with no end", table.start));
+    if let Some(table) = tables.iter().find(|table| table.targets.len() == MAX_ENTRIES) {
+        return Err(CopyError("a jump table with no end", table.start));
     }
     // Distances count from a table's own start, so such tables cannot overlap.
     let mut next = u64::MAX;
@@ -86,13 +86,15 @@ fn read(module: &impl Module, parts: &Parts, start: u64, is_relative: bool) -> O
         false => module.read(start + 8 * index, 8)?.first_chunk().copied().map(u64::from_le_bytes),
     };
     // A pointer to the function itself is a function pointer.
-    let is_label =
-        |&it: &u64| !parts.is_entry(it) && (parts.has_instruction_at(it) || parts.end_at(it));
-    target(0).filter(|&it| is_label(&it) || (module.is_code(it) && parts.lack(it)))?;
+    let is_label = |&it: &u64| {
+        !parts.is_entry(it) && (parts.has_instruction_at(it) || parts.is_end_of_part(it))
+    };
+    target(0)
+        .filter(|&it| is_label(&it) || (module.is_code(it) && parts.is_in_missing_part(it)))?;
     let could_be_real = |(index, it): &(usize, u64)| {
         is_label(it) || (*index < USUAL_ENTRIES && module.is_code(*it))
     };
-    let entries = (0..MOST_ENTRIES as u64).map_while(target).enumerate().take_while(could_be_real);
+    let entries = (0..MAX_ENTRIES as u64).map_while(target).enumerate().take_while(could_be_real);
     let table = Table { start, is_relative, targets: entries.map(|(_, it)| it).collect() };
     (table.targets_in(parts) >= 2).then_some(table)
 }

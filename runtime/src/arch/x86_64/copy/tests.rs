@@ -88,7 +88,7 @@ const AT: u64 = BASE - 0x10_0000;
 
 fn copy(module: &Fake) -> Vec<u8> {
     let mut code = Vec::new();
-    Plan::new(module, ENTRY).unwrap().copy_to(AT as usize, &mut code).unwrap();
+    CopyPlan::new(module, ENTRY).unwrap().copy_to(AT as usize, &mut code).unwrap();
     code
 }
 
@@ -104,7 +104,7 @@ fn a_cold_part_comes_along_with_its_own_rules() {
     let code = copy(&module);
     let cold = (target(&code, LAST + 5) - AT) as usize;
     assert_eq!(target(&code, cold + 5), AT + (HANDLERS - ENTRY));
-    let rows = Plan::new(&module, ENTRY).unwrap().rules.rows;
+    let rows = CopyPlan::new(&module, ENTRY).unwrap().rules.rows;
     assert!(
         rows.contains(&(cold as u32, Cfa(X86_64::RSP, 16)))
             && rows.contains(&(cold as u32, SAVES_RBX))
@@ -135,10 +135,10 @@ fn a_table_goes_on_past_entries_that_lead_elsewhere() {
 #[test]
 fn a_copy_out_of_reach_is_not_made() {
     let plan =
-        Plan::new(&module(|ops| reach(ops, ENTRY, b"\xe8", HELPER), SAVES_RBX), ENTRY).unwrap();
+        CopyPlan::new(&module(|ops| reach(ops, ENTRY, b"\xe8", HELPER), SAVES_RBX), ENTRY).unwrap();
     let made = |address| plan.copy_to(address, &mut Vec::new()).is_some();
-    assert!(plan.places.iter().all(|place| made(place.start) && made(place.end - plan.size())));
-    assert!(!made(plan.places[0].start - (1 << 20)) && !made(plan.places[1].end + (1 << 20)));
+    assert!(plan.reachable.iter().all(|place| made(place.start) && made(place.end - plan.size())));
+    assert!(!made(plan.reachable[0].start - (1 << 20)) && !made(plan.reachable[1].end + (1 << 20)));
 }
 
 #[test]
@@ -153,7 +153,7 @@ fn what_is_not_understood_is_refused() {
         (|ops| ops.extend(b"\xeb\x7f"), "short jump"),
         (|ops| ops.extend(b"\xe9\x00"), "unknown instruction"),
     ];
-    let refusal = |module: &Fake, entry| Plan::new(module, entry).err().unwrap().to_string();
+    let refusal = |module: &Fake, entry| CopyPlan::new(module, entry).err().unwrap().to_string();
     for (last, cause) in cases {
         let found = refusal(&module(last, SAVES_RBX), ENTRY);
         assert!(found.contains(cause), "{found}");

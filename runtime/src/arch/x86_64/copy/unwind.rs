@@ -1,4 +1,4 @@
-//! Reading the original's unwind rules, and stating them again for a copy.
+//! Reading the original's unwind rules, and writing them again for a copy.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use gimli::{
     UnwindTableRow, X86_64,
 };
 
-use super::{Module, Refusal};
+use super::{CopyError, Module};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -20,14 +20,14 @@ const SAVED: [Register; 7] =
 const NO_FRAME: (Register, i32) = (X86_64::RSP, 8);
 
 /// gimli's usual rows take kilobytes each, and activation may run on a small stack.
-struct Small;
+struct SmallStorage;
 
-impl UnwindContextStorage<usize> for Small {
+impl UnwindContextStorage<usize> for SmallStorage {
     type Rules = [(Register, RegisterRule<usize>); SAVED.len() + 1];
     type Stack = [UnwindTableRow<usize, Self>; 4];
 }
 
-/// The whole state from one offset in a part on.
+/// All the rules that hold from one offset in a part on.
 #[derive(Clone, Copy)]
 pub struct Row {
     offset: u32,
@@ -37,13 +37,13 @@ pub struct Row {
 }
 
 /// A module's unwind tables.
-pub struct Frames<'a> {
+pub struct UnwindTables<'a> {
     index: ParsedEhFrameHdr<Bytes<'a>>,
     entries: EhFrame<Bytes<'a>>,
     bases: BaseAddresses,
 }
 
-impl<'a> Frames<'a> {
+impl<'a> UnwindTables<'a> {
     pub fn of(module: &'a impl Module) -> Option<Self> {
         let at = module.unwind_index()?;
         let bases = BaseAddresses::default().set_eh_frame_hdr(at);
@@ -61,7 +61,7 @@ impl<'a> Frames<'a> {
 
     /// Whether the code at `address` expects a frame on the stack.
     pub fn is_mid_function(&self, address: u64) -> bool {
-        let mut context = UnwindContext::<_, Small>::new_in();
+        let mut context = UnwindContext::<_, SmallStorage>::new_in();
         let row = self.entry(address).and_then(|entry| {
             entry.unwind_info_for_address(&self.entries, &self.bases, &mut context, address).ok()
         });
@@ -69,14 +69,15 @@ impl<'a> Frames<'a> {
     }
 
     /// The range of code that holds `address`, and its rules.
-    pub fn around(&self, address: u64) -> Result<(Range<u64>, Vec<Row>), Refusal> {
-        let entry = self.entry(address).ok_or(Refusal("no unwind rules for the code", address))?;
+    pub fn function_at(&self, address: u64) -> Result<(Range<u64>, Vec<Row>), CopyError> {
+        let entry =
+            self.entry(address).ok_or(CopyError("no unwind rules for the code", address))?;
         let start = entry.initial_address();
         if entry.lsda().is_some() || entry.personality().is_some() {
-            return Err(Refusal("exception handlers in the function", start));
+            return Err(CopyError("exception handlers in the function", start));
         }
-        let unusual = |at| Refusal("an unusual unwind rule", at);
-        let (mut context, mut rows) = (UnwindContext::<_, Small>::new_in(), Vec::new());
+        let unusual = |at| CopyError("an unusual unwind rule", at);
+        let (mut context, mut rows) = (UnwindContext::<_, SmallStorage>::new_in(), Vec::new());
         let mut table =
             entry.rows(&self.entries, &self.bases, &mut context).map_err(|_| unusual(start))?;
         while let Some(row) = table.next_row().map_err(|_| unusual(start))? {
@@ -87,7 +88,7 @@ impl<'a> Frames<'a> {
     }
 }
 
-fn frame(row: &UnwindTableRow<usize, Small>) -> Option<(Register, i32)> {
+fn frame(row: &UnwindTableRow<usize, SmallStorage>) -> Option<(Register, i32)> {
     match *row.cfa() {
         CfaRule::RegisterAndOffset { register, offset } => {
             Some((register, offset.try_into().ok()?))
@@ -97,7 +98,7 @@ fn frame(row: &UnwindTableRow<usize, Small>) -> Option<(Register, i32)> {
 }
 
 impl Row {
-    fn new(row: &UnwindTableRow<usize, Small>, start: u64) -> Option<Self> {
+    fn new(row: &UnwindTableRow<usize, SmallStorage>, start: u64) -> Option<Self> {
         let mut saved = [None; SAVED.len()];
         for (register, rule) in row.registers() {
             let (place, _) = saved.iter_mut().zip(SAVED).find(|(_, it)| it == register)?;
@@ -113,7 +114,7 @@ impl Row {
 }
 
 /// The rules for a part that lies at `at` in a copy. They assume nothing of the rules before them.
-pub fn moved(rows: &[Row], at: usize) -> Vec<(u32, Rule)> {
+pub fn rules_at_offset(rows: &[Row], at: usize) -> Vec<(u32, Rule)> {
     let (mut rules, mut before) = (Vec::new(), None::<&Row>);
     for row in rows {
         // A copy is far smaller than 4 GB.

@@ -1,0 +1,165 @@
+//! Memory for trampolines, and for flat mode's evaluator copies.
+//!
+//! It comes in chunks. Each is filled with slots of the same code before it becomes executable, and is
+//! never written or unmapped after that. So allocating a slot only gives the next one a name. A chunk is
+//! either an image, which names its slots for perf, or anonymous memory, which needs a map or a jitdump.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use elf_image::{Capacity, UnwindRules};
+
+use crate::problem::{Kind, Problem};
+use crate::sinks::{CodeAddress, GdbSymbols, Image, Sink, Symbol};
+use crate::sys::Space;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    Image,
+    Anonymous,
+}
+
+/// Provides the code and the addresses for new chunks.
+pub trait ChunkSource {
+    fn slot_size(&self) -> usize;
+    fn next_chunk(&mut self, backing: Backing) -> Result<ChunkPlan<'_>, Problem>;
+    /// Called when the chunk that was last planned has been mapped.
+    fn advance(&mut self);
+    /// Called when a chunk is left before it is full. The next one should be small.
+    fn reset_size(&mut self);
+    /// The unwind rules of a chunk, if gdb cannot unwind it by frame pointers.
+    fn rules_for_gdb(&self) -> Option<UnwindRules> {
+        None
+    }
+}
+
+pub struct ChunkPlan<'a> {
+    /// A whole number of pages.
+    pub code: Vec<u8>,
+    /// It has one symbol for each slot.
+    pub capacity: Capacity,
+    /// The rules that an image gives perf.
+    pub rules: &'a UnwindRules,
+    /// The chunk is mapped at the start of this.
+    pub space: &'a mut Space,
+}
+
+struct Chunk {
+    start: usize,
+    next: usize,
+    end: usize,
+    image: Option<Image>,
+    gdb: GdbSymbols,
+}
+
+pub struct CodeMemory<S> {
+    pub source: S,
+    /// The kinds of chunk to try, in order.
+    backings: &'static [Backing],
+    chunk: Option<Chunk>,
+    /// Every image that is mapped, including those inherited through a fork.
+    pub images: Vec<PathBuf>,
+    pub slots_in_use: usize,
+}
+
+impl<S: ChunkSource> CodeMemory<S> {
+    pub fn new(source: S, backings: &'static [Backing]) -> Self {
+        Self { source, backings, chunk: None, images: Vec::new(), slots_in_use: 0 }
+    }
+
+    /// Leaves the rest of the current chunk unused. A forked child must: its parent goes on naming
+    /// those slots, and perf looks them up in the parent's files.
+    pub fn abandon_chunk(&mut self) {
+        self.chunk = None;
+        self.source.reset_size();
+    }
+
+    /// Whether `name` can have a slot without a new chunk.
+    pub fn has_room_for(&self, name: &[u8]) -> bool {
+        self.chunk.as_ref().is_some_and(|chunk| {
+            chunk.next < chunk.end && chunk.image.as_ref().is_none_or(|it| it.has_room_for(name))
+        })
+    }
+
+    /// Makes sure that there is a slot for `name`, and says whether it is in an image.
+    pub fn make_room_for(&mut self, name: &[u8], directory: &Path) -> Result<bool, Problem> {
+        if !self.has_room_for(name) {
+            // The old image's symbols are mapped where the new chunk goes, so drop it first.
+            self.chunk = None;
+            self.chunk = Some(self.new_chunk(directory)?);
+        }
+        Ok(self.chunk.as_ref().is_some_and(|chunk| chunk.image.is_some()))
+    }
+
+    /// Gives the name in `symbol` a new slot, and tells the chunk's image and gdb. Returns the symbol
+    /// with its address and size, and whether it is in an image.
+    pub fn add(
+        &mut self,
+        symbol: Symbol,
+        directory: &Path,
+    ) -> Result<(Symbol<'static>, bool), Problem> {
+        let is_in_image = self.make_room_for(symbol.name, directory)?;
+        let chunk = self.chunk.as_mut().ok_or_else(Problem::out_of_memory)?;
+        let size = self.source.slot_size();
+        let symbol = Symbol { address: CodeAddress(chunk.next), size: size as u32, ..symbol };
+        if let Some(Err(problem)) = chunk.image.as_mut().map(|image| image.add(&[symbol])) {
+            // perf does not look in the map for code in a file, so this chunk is of no more use. If it
+            // has failed at its first name, a new one would fail too.
+            let was_new = chunk.next == chunk.start;
+            self.abandon_chunk();
+            return if was_new { Err(problem) } else { self.add(symbol, directory) };
+        }
+        chunk.next += size;
+        chunk.gdb.add(&[symbol])?;
+        self.slots_in_use += 1;
+        let Symbol { address, size, file_start, line, .. } = symbol;
+        Ok((Symbol { name: chunk.gdb.last_name(), address, size, file_start, line }, is_in_image))
+    }
+
+    fn new_chunk(&mut self, directory: &Path) -> Result<Chunk, Problem> {
+        let mut first_failure = None::<(Backing, Problem)>;
+        for &backing in self.backings {
+            let ChunkPlan { code, capacity, rules, space } = self.source.next_chunk(backing)?;
+            let mapped = match backing {
+                Backing::Anonymous => {
+                    space.map_anonymous(&code).map(|it| (it, None)).map_err(not_executable)
+                }
+                Backing::Image => Image::create(&code, rules, capacity, space, directory)
+                    .map(|image| (image.code_start, Some(image))),
+            };
+            match mapped {
+                Ok((start, image)) => {
+                    // The opposite case, an image in place of anonymous memory, loses nothing.
+                    if let Some((Backing::Image, problem)) = first_failure {
+                        let consequence = "Using the map alone, so dwarf call graphs stop at the first Python frame.";
+                        problem.with_consequence(consequence).record();
+                    }
+                    self.source.advance();
+                    self.images.extend(image.as_ref().map(|image| image.path().to_owned()));
+                    let end = start + capacity.symbols as usize * self.source.slot_size();
+                    let gdb = GdbSymbols::new(end, self.source.rules_for_gdb());
+                    return Ok(Chunk { start, next: start, end, image, gdb });
+                }
+                Err(problem) => _ = first_failure.get_or_insert((backing, problem)),
+            }
+        }
+        Err(first_failure.map_or_else(Problem::out_of_memory, |(_, problem)| problem))
+    }
+}
+
+fn not_executable(error: io::Error) -> Problem {
+    if error.raw_os_error() == Some(libc::ENOMEM) {
+        return Problem::out_of_memory();
+    }
+    let remedy = "unset PERFTRAMP_IMAGE and set PERFTRAMP_DIR to a folder that is not mounted noexec, \
+                  or allow this process to create executable memory";
+    Problem::new(Kind::System, format_args!("cannot make memory executable: {error}; {remedy}"))
+}
+
+/// Says so if one of `files` has been deleted. perf then has no names for its code: it does not look in
+/// the map for code that runs from a file.
+pub fn find_deleted<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Option<Problem> {
+    let path = files.into_iter().find(|path| matches!(path.try_exists(), Ok(false)))?;
+    let text = format!("{path:?} was deleted; call perftramp.activate() to write the names again");
+    Some(Problem::new(Kind::System, text))
+}

@@ -1,0 +1,155 @@
+//! What is needed by entry points that Python does not call: intercepting the interpreter's start,
+//! checking for the GIL, and registering a fork handler.
+//!
+//! Calls inside a static interpreter cannot be interposed, and audit hooks came only with 3.8. But every
+//! start, however isolated, imports the built-in module `_codecs` before any of the user's code, and
+//! finds its initialiser in a writable table. So we put a function of ours there. The table outlives
+//! `Py_Finalize`, and a program that extends it copies our entry along.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use loaded_elf::this_process::export_beside;
+
+use super::api::{self, find};
+use super::object::Owned;
+use super::{Method, Object, Python, RawObject};
+
+/// The attribute of `sys` that says that the fork handler is registered. The package sets it too.
+const REGISTERED_ATTRIBUTE: &CStr = c"_perftramp";
+
+/// In 2.7 it returns nothing, and the result is never read.
+pub type ModuleInitialiser = unsafe extern "C" fn() -> RawObject;
+
+/// `struct _inittab`.
+#[repr(C)]
+struct BuiltinModule {
+    name: *const c_char,
+    initialiser: usize,
+}
+
+/// Has the interpreter call `ours` early in each start, in place of the function that is returned.
+/// `None` if the process holds no CPython, or this has been done. It does not call the loader.
+///
+/// # Safety
+/// The caller knows that the interpreter's object is relocated, and that no other thread is changing its
+/// table of modules.
+pub unsafe fn intercept_start(ours: ModuleInitialiser) -> Option<usize> {
+    let table = export_beside(cpython_layout::INTERPRETER_SYMBOL, "PyImport_Inittab")?
+        as *const *mut BuiltinModule;
+    // SAFETY: CPython points the variable to a writable array, which ends with a null name.
+    unsafe {
+        let mut module = table.read();
+        while CStr::from_ptr(module.as_ref()?.name.as_ref()?) != c"_codecs" {
+            module = module.add(1);
+        }
+        let earlier = std::mem::replace(&mut (*module).initialiser, ours as usize);
+        (earlier != ours as usize).then_some(earlier)
+    }
+}
+
+/// Says whether the interpreter has perf support of its own. If it has, but ignores `PYTHONPERFSUPPORT`
+/// because of `-E` or `-I`, `with_map` enables its map.
+///
+/// # Safety
+/// The caller holds the GIL, with no exception pending.
+pub unsafe fn start_builtin_support(with_map: bool) -> bool {
+    // SAFETY: the types are those of CPython's headers.
+    let start = || unsafe {
+        type Interpreter = unsafe extern "C" fn() -> *mut c_void;
+        type Call = unsafe extern "C" fn(RawObject, *const c_char, ...) -> RawObject;
+        let is_main = find::<Interpreter>(c"PyInterpreterState_Get")?()
+            == find::<Interpreter>(c"PyInterpreterState_Main")?();
+        let ignores = find::<*const c_int>(c"Py_IgnoreEnvironmentFlag")?.read() != 0;
+        let from_sys =
+            find::<unsafe extern "C" fn(*const c_char) -> RawObject>(c"PySys_GetObject")?;
+        let activate = from_sys(c"activate_stack_trampoline".as_ptr());
+        if is_main && ignores && with_map && !activate.is_null() {
+            let call = find::<Call>(c"PyObject_CallFunction")?;
+            // The result is `None`, which is immortal there.
+            call(activate, c"s".as_ptr(), c"perf".as_ptr());
+            find::<unsafe extern "C" fn()>(c"PyErr_Clear")?();
+        }
+        Some(())
+    };
+    let has_support =
+        CString::new(cpython_layout::BUILTIN_SUPPORT_SYMBOL).is_ok_and(|it| api::exports(&it));
+    if has_support {
+        start();
+    }
+    has_support
+}
+
+pub fn may_be_initialised() -> bool {
+    // SAFETY: the function takes nothing, and may be called at any time.
+    unsafe {
+        find::<unsafe extern "C" fn() -> c_int>(c"Py_IsInitialized").is_none_or(|it| it() != 0)
+    }
+}
+
+pub fn may_hold_gil() -> bool {
+    // SAFETY: the function takes nothing, and may be called at any time.
+    unsafe {
+        find::<unsafe extern "C" fn() -> c_int>(c"PyGILState_Check").is_none_or(|it| it() != 0)
+    }
+}
+
+impl Python {
+    /// Whether the library or the package has registered one since the interpreter was last initialised.
+    pub fn has_fork_handler(self) -> bool {
+        // SAFETY: the type is that of CPython's headers, and the function never raises.
+        unsafe {
+            find::<unsafe extern "C" fn(*const c_char) -> RawObject>(c"PySys_GetObject")
+                .is_some_and(|get| !get(REGISTERED_ATTRIBUTE.as_ptr()).is_null())
+        }
+    }
+
+    /// A function of a module that is imported already, unless the program has replaced it by its own.
+    fn builtin_function(self, module: &CStr, name: &CStr) -> Option<Object> {
+        let api = self.api();
+        // SAFETY: each function returns a borrowed reference or null, and runs no Python code.
+        unsafe {
+            let item = |dict, key: &CStr, class| {
+                Object::borrow(self, (api.PyDict_GetItemString)(dict, key.as_ptr()))
+                    .filter(|object| object.is_a(class))
+            };
+            let module = item((api.PyImport_GetModuleDict)(), module, api.PyModule_Type)?;
+            item((api.PyModule_GetDict)(module.raw()), name, api.PyCFunction_Type)
+        }
+    }
+
+    /// Has `in_child` called after `os.fork()`, in versions that have `os.register_at_fork`.
+    pub fn register_fork_handler(
+        self,
+        in_child: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
+    ) {
+        type New = unsafe extern "C" fn(*const Method, RawObject, RawObject) -> RawObject;
+        type Call = unsafe extern "C" fn(RawObject, RawObject, RawObject) -> RawObject;
+        let api = self.api();
+        // SAFETY: the types are those of CPython's headers, and each `own` takes a new reference or null.
+        // CPython keeps a pointer to the method, so it is leaked.
+        self.without_side_effects(|| unsafe {
+            let own = |raw| Owned::new(self, raw);
+            let set = find::<unsafe extern "C" fn(*const c_char, RawObject) -> c_int>(
+                c"PySys_SetObject",
+            )?;
+            set(REGISTERED_ATTRIBUTE.as_ptr(), api._Py_NoneStruct as RawObject);
+
+            let register = self.builtin_function(c"posix", c"register_at_fork")?;
+            let method = Box::into_raw(Box::new(Method::new(c"perftramp_after_fork", in_child)));
+            let callback = own(find::<New>(c"PyCFunction_NewEx")?(method, null_mut(), null_mut()))?;
+            let no_arguments =
+                own(find::<unsafe extern "C" fn(isize) -> RawObject>(c"PyTuple_New")?(0))?;
+            let keywords = own((api.PyDict_New)())?;
+            let keyword = c"after_in_child".as_ptr();
+            ((api.PyDict_SetItemString)(keywords.0.raw(), keyword, callback.0.raw()) == 0)
+                .then_some(())?;
+            own(find::<Call>(c"PyObject_Call")?(
+                register.raw(),
+                no_arguments.0.raw(),
+                keywords.0.raw(),
+            ))
+            .map(drop)
+        });
+    }
+}

@@ -1,0 +1,48 @@
+//! The library's entry points: the Python module, the C API, and preloading.
+//!
+//! A process can hold several copies of the library: one preloaded or attached, and one installed in its
+//! interpreter. Only the copy that was loaded first does any work, and every entry point of the others
+//! forwards to it. No copy is ever unloaded, so the first stays the first.
+
+mod c_api;
+mod preload;
+mod python_module;
+
+use loaded_elf::this_process::{export_beside, find_object};
+
+use crate::cpython::{Python, RawObject, Value};
+use crate::intercept;
+
+/// Every copy exports this, and nothing else does.
+const IDENTIFYING_SYMBOL: &str = "perftramp_activate";
+
+fn is_first_copy() -> bool {
+    let our_code = is_first_copy as fn() -> bool as usize as u64;
+    find_object(|_, it| it.export(IDENTIFYING_SYMBOL).map(|_| it.contains(our_code)))
+        .unwrap_or(true)
+}
+
+/// The entry point `name` of the first copy, if that is another one.
+///
+/// # Safety
+/// The caller gives that function's type as `T`.
+unsafe fn in_first_copy<T>(name: &str) -> Option<T> {
+    let address = (!is_first_copy()).then(|| export_beside(IDENTIFYING_SYMBOL, name))??;
+    // SAFETY: our caller promises the type.
+    Some(unsafe { std::mem::transmute_copy(&address) })
+}
+
+/// Does, once, what the `perftramp` package does when it loads the library. A forked child makes its
+/// files at its first Python call, but it may make none and only continue the frames that it inherits.
+fn register_fork_handler(py: Python) {
+    unsafe extern "C" fn in_child(_: RawObject, _: RawObject) -> RawObject {
+        // SAFETY: CPython calls a method with the GIL held.
+        unsafe { Python::if_found() }.map_or(std::ptr::null_mut(), |py| {
+            intercept::handle_fork(py);
+            Value::None.into_raw(py)
+        })
+    }
+    if !py.has_fork_handler() {
+        py.register_fork_handler(in_child);
+    }
+}

@@ -1,0 +1,126 @@
+//! The extension module `perftramp._native`. It is private to the `perftramp` package, which checks
+//! arguments and documents the API; `_native.pyi` there lists what is here.
+
+use std::ptr::null_mut;
+
+use crate::activation::{self, Status};
+use crate::cpython::{self, Code, Method, ModuleDefinition, Object, Python, RawObject, Value};
+use crate::problem::{Kind, Problem};
+use crate::settings::{ModeReason, Request, parse_backend};
+use crate::sys;
+
+/// `None` if an exception has been set already.
+type Outcome = Option<Result<Value, Problem>>;
+
+macro_rules! methods {
+    ($($name:literal => $body:expr,)*) => {
+        vec![$({
+            unsafe extern "C" fn method(_module: RawObject, arguments: RawObject) -> RawObject {
+                // SAFETY: CPython calls a method with the GIL held, and a tuple that outlives the call.
+                unsafe { call($body, arguments) }
+            }
+            Method::new($name, method)
+        }),*]
+    };
+}
+
+/// # Safety
+/// Only CPython's import system calls this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn PyInit__native() -> RawObject {
+    type Initialiser = unsafe extern "C" fn() -> RawObject;
+    // SAFETY: that is this function's type, and the caller's promise holds for the other copy too.
+    unsafe {
+        if let Some(other) = super::in_first_copy::<Initialiser>("PyInit__native") {
+            return other();
+        }
+    }
+    let methods = methods! {
+        c"activate" => |py, arguments| with_request(arguments, |request| activation::activate(py, request)),
+        c"start" => |py, arguments| with_request(arguments, |request| {
+            activation::activate_at_start_up(py, request);
+            Ok(())
+        }),
+        c"deactivate" => |py, _| {
+            activation::deactivate(py);
+            Some(Ok(Value::None))
+        },
+        c"is_active" => |py, _| Some(Ok(Value::Bool(activation::reason_for_no_names(py).is_none()))),
+        c"status" => |py, _| Some(activation::status(py).map(describe)),
+        c"precompile" => |py, arguments| {
+            let codes = arguments.arguments().filter_map(Code::from_object);
+            Some(Ok(Value::Count(codes.filter(|&code| activation::precompile(py, code)).count())))
+        },
+        c"environment_is_trusted" => |_, _| Some(Ok(Value::Bool(sys::environment_is_trusted()))),
+        c"layout" => |py, _| {
+            let fields = py.layout().fields().into_iter().map(|(field, value)| (field, Value::Count(value)));
+            Some(Ok(Value::Dict(fields.collect())))
+        },
+    };
+    // SAFETY: an import holds the GIL.
+    unsafe {
+        match Python::find() {
+            Ok(py) => ModuleDefinition::create(py, c"perftramp._native", methods),
+            Err(unsupported) => raise(&unsupported.into()),
+        }
+    }
+}
+
+/// # Safety
+/// The caller holds the GIL.
+unsafe fn raise(problem: &Problem) -> RawObject {
+    let class = match problem.kind {
+        Kind::Setting => c"PyExc_ValueError",
+        Kind::System => c"PyExc_OSError",
+        Kind::Interpreter => c"PyExc_RuntimeError",
+    };
+    // SAFETY: our caller holds the GIL, and each name is that of an exception class.
+    unsafe { cpython::raise(class, problem.to_string()) };
+    null_mut()
+}
+
+/// # Safety
+/// The caller holds the GIL, and passes as `arguments` a tuple that outlives the call.
+unsafe fn call(body: fn(Python, Object) -> Outcome, arguments: RawObject) -> RawObject {
+    // SAFETY: our caller promises the GIL and the tuple.
+    unsafe {
+        let Some(py) = Python::if_found() else { return null_mut() };
+        match Object::borrow(py, arguments).and_then(|arguments| body(py, arguments)) {
+            Some(Ok(value)) => value.into_raw(py),
+            Some(Err(problem)) => raise(&problem),
+            None => null_mut(),
+        }
+    }
+}
+
+/// The arguments are the back end, the mode or `None`, `lines` as 1, 0, or -1 for not given, and
+/// perhaps the `mode_reason` that an earlier `status()` gave for that mode.
+fn with_request(arguments: Object, work: impl FnOnce(Request) -> Result<(), Problem>) -> Outcome {
+    let (backend, mode, lines, reason) = arguments.parse_options()?;
+    let lines = (lines >= 0).then_some(lines > 0);
+    let mode_reason = reason.and_then(ModeReason::from_text).unwrap_or(ModeReason::Argument);
+    let request = |backend| Request { mode, mode_reason, lines, ..Request::new(backend) };
+    let done = parse_backend(backend).map(request).and_then(work);
+    Some(done.map(|()| Value::None))
+}
+
+fn describe(Status { reason_for_no_names, summary, problems }: Status) -> Value {
+    let settings = summary.settings.filter(|_| reason_for_no_names.is_none());
+    let options = settings.as_ref().map(|settings| settings.options);
+    Value::Dict(vec![
+        ("active", Value::Bool(reason_for_no_names.is_none())),
+        ("reason", reason_for_no_names.into()),
+        ("backend", options.map(|options| options.backend.word().to_owned()).into()),
+        ("mode", options.map(|options| options.mode.word().to_owned()).into()),
+        ("mode_reason", settings.map(|settings| settings.mode_reason.text().to_owned()).into()),
+        ("lines", Value::Bool(options.is_some_and(|options| options.lines))),
+        ("names", Value::Count(summary.names)),
+        ("nodes", Value::Count(summary.counts.nodes)),
+        ("copies", Value::Count(summary.counts.copies)),
+        ("flat_mb", Value::Count(summary.counts.flat_mb)),
+        ("map", summary.map.into()),
+        ("dump", summary.jitdump.into()),
+        ("images", summary.mapped_files.into()),
+        ("problems", problems.into()),
+    ])
+}

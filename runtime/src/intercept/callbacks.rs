@@ -1,0 +1,174 @@
+//! The functions that machine code and the C library call. Each turns raw arguments into safe values.
+//!
+//! The interpreter calls an evaluator with the GIL held, and the evaluator returns with it held. The
+//! safety notes here rely on that.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use super::hook::{self, ENTRY_POINTS, Snapshot};
+use super::stacks;
+use super::state::{Event, MAX_POSITIONS};
+use crate::arch::fast_path::{Dispatch, FAST_PATH};
+use crate::arch::{self, Callee, SlowPath, Wrapper, wrapped_evaluator};
+use crate::cpython::{Evaluator, Frame, Python};
+use crate::modes::running;
+use crate::sys::{self, PerThread, fork};
+
+/// # Safety
+/// The caller was reached through our hook, and so holds the GIL.
+unsafe fn python() -> Python {
+    // SAFETY: `enable` takes a `Python` to install the hook, so the interpreter has been found.
+    unsafe { Python::if_found().unwrap_unchecked() }
+}
+
+struct Hook;
+
+impl SlowPath for Hook {
+    unsafe extern "C" fn choose_target(
+        frame: *const c_void,
+        throw_flag: c_int,
+        result: &mut MaybeUninit<Dispatch>,
+        saved_registers: &usize,
+    ) {
+        // SAFETY: the hook holds the GIL, and the interpreter keeps the frame alive until it has run.
+        let (py, frame) = unsafe { (python(), Frame::borrow(python(), frame)) };
+        result.write(sys::preserving_errno(|| {
+            super::dispatch(py, frame, throw_flag != 0, saved_registers)
+        }));
+    }
+}
+
+/// Sets up the entry points and the fork handler, once.
+pub fn register(py: Python) {
+    unsafe extern "C" fn entry_point<const POSITION: usize>(a: usize, b: usize, c: usize) -> usize {
+        // This keeps the compiler from giving all positions one address.
+        std::hint::black_box(POSITION);
+        // SAFETY: the arguments are the interpreter's own, and it holds the GIL.
+        ENTRY_POINTS.get().map_or(0, |[hook, ..]| unsafe { hook(a, b, c) })
+    }
+    ENTRY_POINTS.get_or_init(|| {
+        // The handler below takes locks, so theirs must be registered first.
+        fork::generation();
+        // SAFETY: `FastPathState` consists of atomics, and all zeros disable the fast path.
+        unsafe { fork::zero_in_children(&FAST_PATH, in_forked_child) };
+        let hook = arch::hook_for::<Hook>(py.layout()).unwrap_or(py.default_evaluator());
+        [
+            hook,
+            entry_point::<1>,
+            entry_point::<2>,
+            entry_point::<3>,
+            entry_point::<4>,
+            entry_point::<5>,
+            entry_point::<6>,
+        ]
+    });
+}
+
+/// The child's first call takes the slow path, which makes its files. So a child that only calls `exec`
+/// makes none. A thread that has suspended the hook may not exist here. If it does, it suspends it again.
+extern "C" fn in_forked_child() {
+    FAST_PATH.disable();
+    // SAFETY: the child has only this thread, so nothing else uses the interpreter.
+    unsafe { Python::if_found() }.into_iter().for_each(super::resume);
+}
+
+/// The evaluator that frames go on to after us.
+pub fn next_evaluator(py: Python, hook: &Snapshot) -> usize {
+    hook.state.next_tool().map_or(py.default_evaluator(), |_| through_other_tool) as usize
+}
+
+fn stay_on_stack(evaluator: usize) -> Callee {
+    Callee { evaluator, stack_top: 0 }
+}
+
+fn callee_after_us(py: Python) -> Callee {
+    stay_on_stack(next_evaluator(py, &hook::apply(py, Event::Observe)))
+}
+
+fn frame_argument(py: Python, first: usize, second: usize) -> usize {
+    if py.layout().hook_takes_thread { second } else { first }
+}
+
+/// Passes a frame to the tool that we have replaced, and counts how often tools pass it back to us.
+unsafe extern "C" fn through_other_tool(first: usize, second: usize, third: usize) -> usize {
+    /// The frame that this thread has passed on last, and how often it had come back before that.
+    static PASSED_ON: PerThread<Cell<(usize, usize)>> = PerThread::new();
+    let replace = |new| PASSED_ON.with(Cell::default, |it| it.replace(new));
+    // SAFETY: the hook or a trampoline has called this.
+    let py = unsafe { python() };
+    let frame = frame_argument(py, first, second);
+    let outer = replace((frame, 0));
+    let returns = outer.filter(|it| it.0 == frame).map_or(0, |it| (it.1 + 1).min(MAX_POSITIONS));
+    let tool = replace((frame, returns))
+        .and_then(|_| hook::apply(py, Event::Observe).state.tool_after_returns(returns));
+    // SAFETY: the arguments are the interpreter's own.
+    let result = unsafe { tool.unwrap_or(py.default_evaluator())(first, second, third) };
+    outer.map(replace);
+    result
+}
+
+/// Defines a function that returns the address of a [`wrapped_evaluator`] with these two parts.
+macro_rules! wrapper {
+    ($(#[$doc:meta])* fn $name:ident($py:ident, $frame:pat) { before: $before:expr, after: $after:expr, }) => {
+        $(#[$doc])*
+        pub fn $name() -> usize {
+            struct Parts;
+            impl Wrapper for Parts {
+                unsafe fn before() -> Callee {
+                    // SAFETY: the hook or a trampoline has called `wrapped_evaluator`.
+                    let $py = unsafe { python() };
+                    $before
+                }
+
+                unsafe fn after(first: usize, second: usize) {
+                    // SAFETY: as in `before`.
+                    let $py = unsafe { python() };
+                    let $frame = frame_argument($py, first, second);
+                    sys::preserving_errno(|| $after);
+                }
+            }
+            wrapped_evaluator::<Parts> as Evaluator as usize
+        }
+    };
+}
+
+wrapper! {
+    /// Moves to the thread's extra stack, and there gives the frame to our hook again.
+    fn on_extra_stack(py, _) {
+        before: match ENTRY_POINTS.get().zip(stacks::enter_extra_stack()) {
+            Some((&[hook, ..], stack_top)) => Callee { evaluator: hook as usize, stack_top },
+            None => callee_after_us(py),
+        },
+        // SAFETY: `wrapped_evaluator` is back on the thread's own stack, and the call has returned.
+        after: unsafe { stacks::leave_extra_stack() },
+    }
+}
+
+wrapper! {
+    /// Runs the frame, and all that it calls, with the hook uninstalled.
+    fn with_hook_suspended(py, _) {
+        before: stay_on_stack(next_evaluator(py, &hook::apply(py, Event::Suspend))),
+        after: super::resume(py),
+    }
+}
+
+wrapper! {
+    /// Removes the frame from the running ones when it ends, which plain trampolines do not do.
+    fn removing_running_frame(py, frame) {
+        before: callee_after_us(py),
+        after: running::remove(frame),
+    }
+}
+
+wrapper! {
+    /// Runs a class body, and then sends the `__getitem__` that it has defined through the hook.
+    fn for_class_body(py, frame) {
+        before: callee_after_us(py),
+        after: if super::is_enabled(py) {
+            // SAFETY: the interpreter clears a class body's frame only after the evaluator has returned.
+            unsafe { Frame::borrow(py, frame as *const c_void) }.find_new_getitem_method();
+        },
+    }
+}

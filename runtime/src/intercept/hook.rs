@@ -1,0 +1,94 @@
+//! Applying the [state machine](super::state) to the interpreter's hook.
+
+use std::sync::OnceLock;
+
+use super::state::{Activity, Event, HookState, Installed, MAX_POSITIONS};
+use crate::arch::fast_path::FAST_PATH;
+use crate::cpython::{Evaluator, Python};
+use crate::modes::HookOrder;
+use crate::sys::Lock;
+
+static STATE: Lock<HookState<Evaluator>> = Lock::new(HookState::INITIAL);
+/// The entry point of each position in the chain. They are set before the hook is first installed.
+pub static ENTRY_POINTS: OnceLock<[Evaluator; MAX_POSITIONS]> = OnceLock::new();
+
+/// The state and the interpreter's hook, just after an event.
+#[derive(Clone, Copy)]
+pub struct Snapshot {
+    pub previous: HookState<Evaluator>,
+    pub state: HookState<Evaluator>,
+    pub installed: Installed<Evaluator>,
+}
+
+impl Snapshot {
+    pub fn is_enabled(&self) -> bool {
+        self.state.activity != Activity::Disabled
+    }
+
+    pub fn order(&self) -> HookOrder {
+        let is_first = matches!(self.installed, Installed::Ours(_));
+        HookOrder { is_first, is_last: self.state.next_tool().is_none() }
+    }
+}
+
+pub fn apply(py: Python, event: Event) -> Snapshot {
+    let (default, ours) = (py.default_evaluator(), ENTRY_POINTS.get().map_or(&[][..], |it| it));
+    // If the lock cannot be had, frames go to the default evaluator.
+    let Some(mut stored) = STATE.lock() else {
+        return Snapshot {
+            previous: HookState::INITIAL,
+            state: HookState::INITIAL,
+            installed: Installed::Default,
+        };
+    };
+    let hook = py.hook().unwrap_or(default);
+    let found = match ours.iter().position(|&it| it as usize == hook as usize) {
+        Some(position) => Installed::Ours(position),
+        None if hook as usize == default as usize => Installed::Default,
+        None => Installed::Other(hook),
+    };
+    let (state, installed) = stored.after(event, found);
+    let previous = std::mem::replace(&mut *stored, state);
+    let wanted = match installed {
+        Installed::Default => default,
+        Installed::Ours(position) => ours.get(position).copied().unwrap_or(default),
+        Installed::Other(tool) => tool,
+    };
+    if wanted as usize != hook as usize {
+        py.set_hook(wanted);
+    }
+    if matches!(event, Event::Enable { .. } | Event::Disable | Event::StartTrial) {
+        FAST_PATH.disable();
+    }
+    match (previous.activity, state.activity, installed) {
+        (Activity::Enabled, Activity::Disabled | Activity::Suspended, _) => {
+            py.send_getitem_through_hook(false)
+        }
+        (Activity::Suspended, Activity::Enabled, Installed::Ours(_)) => {
+            py.send_getitem_through_hook(true)
+        }
+        _ => {}
+    }
+    Snapshot { previous, state, installed }
+}
+
+/// How to tell whether another tool's hook, which comes before ours, passes frames on to us.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trial {
+    /// Evaluate an empty frame. Any Python code can run meanwhile, so the program must have called us.
+    RunEmptyFrame,
+    /// Assume that it does.
+    Skip,
+}
+
+/// Whether frames come through our hook.
+pub fn is_reachable(py: Python, trial: Trial) -> bool {
+    let Snapshot { state, installed, .. } = apply(py, Event::Observe);
+    state.is_reachable(installed).unwrap_or_else(|| {
+        trial == Trial::Skip || {
+            apply(py, Event::StartTrial);
+            py.run_empty_frame();
+            !apply(py, Event::EndTrial).previous.awaits_trial_frame
+        }
+    })
+}

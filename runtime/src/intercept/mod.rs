@@ -1,0 +1,179 @@
+//! How Python calls reach us, and what is done with those that the hook's fast path cannot decide.
+//!
+//! Those take the slow path: a function's first call, the first call after a change of thread or a fork,
+//! and calls that are deep in their stack.
+
+#[expect(unsafe_code)]
+mod callbacks;
+mod hook;
+mod stack_users;
+#[expect(unsafe_code)]
+mod stacks;
+mod state;
+
+use protocol::names::{Marker, Name};
+
+use self::hook::Snapshot;
+pub use self::hook::{Trial, is_reachable};
+use self::stacks::Placement;
+use self::state::{Activity, Event};
+use crate::arch::fast_path::{Dispatch, FAST_PATH, Target};
+use crate::cpython::{Code, Frame, Python};
+use crate::modes::{Call, Mode, running};
+use crate::naming::{Namer, NamingError};
+use crate::problem::{self, Problem};
+use crate::registry;
+use crate::sys::{Lock, allocator, descriptor};
+
+/// While the hook stays installed, one in this many nested unnamed calls has a marker. That is often
+/// enough for perf's usual copy of the stack to hold one, and takes about 1% of the stack.
+const CALLS_PER_MARKER: usize = 12;
+
+/// The failure that has disabled names, if one has.
+static FAILURE: Lock<Option<String>> = Lock::new(None);
+
+/// The slow path. It decides where the hook jumps to run `frame`.
+fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -> Dispatch {
+    let hook = hook::apply(py, Event::FrameArrived);
+    let (order, evaluator) = (hook.order(), callbacks::next_evaluator(py, &hook));
+    let jump_to = |address| Dispatch { target: Target::at(address), evaluator };
+    if !hook.is_enabled() || hook.previous.awaits_trial_frame {
+        return jump_to(evaluator);
+    }
+    let (fast_path_range, stack) = match stacks::place_call(py, saved_registers) {
+        Placement::Named { fast_path_range, stack } => (fast_path_range, stack),
+        Placement::OnExtraStack => return jump_to(callbacks::on_extra_stack()),
+        Placement::Unnamed(marker) => return dispatch_unnamed(py, frame, marker, &hook),
+    };
+    let Some(code) = frame.code() else { return jump_to(evaluator) };
+    let target = name_with(py, |mode, namer| {
+        FAST_PATH.enable(&fast_path_range, mode.fast_path(namer, order), evaluator);
+        mode.target(namer, Call { frame, code, is_throw, stack, order })
+    });
+    match target {
+        Some(target) if code.may_define_getitem() => {
+            Dispatch { target, evaluator: callbacks::for_class_body() }
+        }
+        Some(target) => Dispatch { target, evaluator },
+        None => jump_to(evaluator),
+    }
+}
+
+/// For a call that has no stack to be named on. It runs under a marker, so that a profile does not charge
+/// its time to the last function that has a name. The command knows each marker, and warns of it.
+///
+/// Some versions run Python calls without any C stack, but only while no hook is set. There the hook is
+/// suspended until this call returns. All threads share it, so their new calls get no names meanwhile.
+fn dispatch_unnamed(py: Python, frame: Frame, marker: Marker, hook: &Snapshot) -> Dispatch {
+    let suspends = py.layout().inlining.is_some() && hook.state.is_alone(hook.installed);
+    let callers = std::iter::successors(frame.caller_before_start(), |caller| caller.caller());
+    let needs_marker = suspends || !callers.take(CALLS_PER_MARKER - 1).any(running::has_marker);
+    let name_marker = |mode: &mut dyn Mode, namer: &mut Namer| {
+        let name = Name::of_marker(marker).ok_or(NamingError::SkipCall)?;
+        let trampoline = namer.trampoline_named(&name)?;
+        mode.marker_target(namer, trampoline, frame, hook.order())
+    };
+    let target = needs_marker.then(|| name_with(py, name_marker)).flatten();
+    let evaluator = if suspends && is_enabled(py) {
+        tell_perf_of_suspension();
+        callbacks::with_hook_suspended()
+    } else if target.as_ref().is_some_and(|target| target.running.is_none()) {
+        running::insert_with_marker(frame, 0);
+        callbacks::removing_running_frame()
+    } else {
+        callbacks::next_evaluator(py, hook)
+    };
+    Dispatch { target: target.unwrap_or(Target::at(evaluator)), evaluator }
+}
+
+/// While the hook is suspended, other threads' calls pass no code of ours, so no marker can show them.
+/// But perf records each mapping with its file's name, and the command looks for this one.
+fn tell_perf_of_suspension() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| _ = descriptor::announce_to_perf(protocol::files::HOOK_SUSPENDED_MEMFD));
+}
+
+/// Ends a suspension, if there is one.
+fn resume(py: Python) {
+    if hook::apply(py, Event::Resume).previous.activity == Activity::Suspended
+        && let Ok(mut registry) = registry::lock()
+        && let Ok((mode, _)) = registry.current(py)
+    {
+        mode.on_resumed();
+    }
+}
+
+/// Runs `work` with the mode in force. Names must be enabled, and are disabled if it fails.
+fn name_with<T>(
+    py: Python,
+    work: impl Fn(&mut dyn Mode, &mut Namer) -> Result<T, NamingError>,
+) -> Option<T> {
+    let mut result = registry::lock().and_then(|mut registry| {
+        registry.handle_fork(true)?;
+        registry.name_with(py, work)
+    });
+    if allocator::ran_out() {
+        result = Err(Problem::out_of_memory());
+    }
+    let value = result.map_err(|problem| disable_after_failure(py, problem));
+    problem::print_new();
+    value.ok()?
+}
+
+/// Names `code` ahead of its first call, and says whether it has a name now.
+pub fn name_in_advance(py: Python, code: Code) -> bool {
+    is_enabled(py) && name_with(py, |_, namer| namer.trampoline_for(code)).is_some()
+}
+
+/// Call this before anything else that uses the registry.
+pub fn handle_fork(py: Python) {
+    let is_enabled = is_enabled(py);
+    if let Err(problem) = registry::lock().and_then(|mut registry| registry.handle_fork(is_enabled))
+    {
+        disable_after_failure(py, problem);
+    }
+}
+
+/// Installs the hook for the registry's settings. `was_reachable` is what [`is_reachable`] said before
+/// those were selected. This runs no Python code, which could meet a half-changed mode.
+pub fn enable(py: Python, was_reachable: bool) -> Result<(), Problem> {
+    callbacks::register(py);
+    set_failure(None);
+    let order = hook::apply(py, Event::Enable { was_reachable }).order();
+    registry::lock()?.current(py)?.0.on_enabled(py, order);
+    py.find_getitem_methods();
+    Ok(())
+}
+
+pub fn disable(py: Python) {
+    set_failure(None);
+    hook::apply(py, Event::Disable);
+}
+
+/// The interpreter gets its evaluator back, and the user gets one line on stderr.
+pub fn disable_after_failure(py: Python, problem: Problem) {
+    hook::apply(py, Event::Disable);
+    set_failure(Some(problem.to_string()));
+    problem.record_as_fatal();
+    problem::print_new();
+}
+
+fn set_failure(text: Option<String>) {
+    if let Some(mut failure) = FAILURE.lock() {
+        *failure = text;
+    }
+}
+
+fn is_enabled(py: Python) -> bool {
+    hook::apply(py, Event::Observe).is_enabled()
+}
+
+/// Why calls get no names, or `None` if they do.
+pub fn reason_for_no_names(py: Python, trial: Trial) -> Option<String> {
+    if !is_enabled(py) {
+        return Some(FAILURE.lock().and_then(|it| it.clone()).unwrap_or("not activated".into()));
+    }
+    let text =
+        "another tool has replaced the frame evaluation hook; call perftramp.activate() again";
+    (!is_reachable(py, trial)).then(|| text.into())
+}

@@ -1,0 +1,55 @@
+//! Whether the process has loaded native code that depends on the place or the size of a thread's stack.
+
+use std::ffi::CStr;
+
+use crate::problem::{Kind, Problem, Topic};
+use crate::sys::Lock;
+use crate::sys::libraries::{Library, LibrarySearch};
+
+/// A library that defines or uses one of these would break on an extra stack.
+const STACK_SYMBOLS: &[&CStr] = &[
+    // Code that scans or checks a stack must ask for its bounds: a JVM, V8, .NET, Julia, R, Boehm's
+    // collector, the sanitizers.
+    c"pthread_getattr_np",
+    c"__libc_stack_end",
+    // These take the stack's place from the stack pointer: greenlet, Go, QuickJS and PostgreSQL.
+    c"PyInit__greenlet",
+    c"PyInit_greenlet",
+    c"crosscall2",
+    c"JS_NewRuntime",
+    c"stack_is_too_deep",
+];
+/// Every copy of this library has both. It asks for the stack's bounds too, but does not count.
+const OUR_SYMBOLS: &[&CStr] = &[c"perftramp_activate", c"PyInit__native"];
+/// How the names start of the files that define the first two symbols, and of the kernel's own library.
+const SYSTEM_FILES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-", "linux-vdso"];
+
+/// It is also true when that cannot be told.
+pub fn some_library_needs_the_threads_own_stack() -> bool {
+    static SEARCH: Lock<LibrarySearch> = Lock::new(LibrarySearch::NEW);
+    search(&SEARCH, "needs each thread's own stack, so no extra one is used", |library| {
+        let has = |names| library.symbols_among(names).map(|found| found.len());
+        !SYSTEM_FILES.iter().any(|start| library.file_name().starts_with(start))
+            && ((has(STACK_SYMBOLS) != Some(0) && has(OUR_SYMBOLS) != Some(OUR_SYMBOLS.len()))
+                || library.needs_executable_stack() != Some(false))
+    })
+}
+
+/// HotSpot puts guard pages into the main thread's stack, at the size that it gives its own threads.
+pub fn some_library_may_shrink_the_main_stack() -> bool {
+    static SEARCH: Lock<LibrarySearch> = Lock::new(LibrarySearch::NEW);
+    let consequence = "may shrink the main thread's stack, so deep calls have no names there; make them in another thread";
+    search(&SEARCH, consequence, |library| library.file_name() == "libjvm.so")
+}
+
+fn search(search: &Lock<LibrarySearch>, consequence: &str, matches: fn(&Library) -> bool) -> bool {
+    let record = |Library { path, .. }: &Library| {
+        let name = if path.is_empty() { "the program" } else { path };
+        Problem::new(Kind::System, format_args!("{name} {consequence}"))
+            .with_topic(Topic::StatusOnly)
+            .record();
+    };
+    search
+        .lock()
+        .is_none_or(|mut it| it.may_have_found(|it| matches(it).then(|| record(it)).is_some()))
+}

@@ -1,0 +1,215 @@
+//! Deep mode: each trampoline keeps a node of the [call tree](call_tree) on the stack, and perf reads the
+//! callers from there.
+//!
+//! The fast path finds a call's node with two lookups, in the tables of [`running`] frames and of
+//! [`call_sites`]. When either misses, this file finds the callers in the interpreter's chain of frames.
+
+#[expect(unsafe_code)]
+mod awaiters;
+#[expect(unsafe_code)]
+mod call_sites;
+mod call_tree;
+pub mod running;
+
+use std::path::PathBuf;
+
+use protocol::names::{Marker, Name};
+use protocol::settings::Backend;
+
+use self::awaiters::Thrower;
+use self::call_sites::CallSites;
+use self::call_tree::{CallTree, Node};
+use super::{Call, Counts, HookOrder, Mode};
+use crate::arch::fast_path::{FastPath, Target};
+use crate::arch::{self, Trampoline};
+use crate::code_memory::Backing;
+use crate::cpython::{Frame, Python};
+use crate::naming::NamingError::SkipCall;
+use crate::naming::{Namer, NamingError};
+use crate::problem::{Kind, Problem};
+use crate::settings::NamingOptions;
+use crate::sinks::CodeAddress;
+
+#[derive(Default)]
+pub struct Deep {
+    tree: CallTree,
+    call_sites: CallSites,
+    /// The frames that were running at activation, each as its address and its code's, sorted. They have
+    /// no trampoline to clear an entry among the running frames. They still get an entry, because a
+    /// program's main loop is often one of them. That entry is wrong only if the same code later runs at
+    /// the same address without our hook, which happens only if a later tool's hook withholds frames.
+    running_at_activation: Vec<(usize, usize)>,
+}
+
+impl Mode for Deep {
+    fn target(&mut self, namer: &mut Namer, call: Call) -> Result<Target, NamingError> {
+        let address = namer.trampoline_for(call.code)?.0;
+        let callers = self.callers_of(namer, call)?;
+        let running = running::insert(call.frame, namer.trampolines.tag, callers);
+        Ok(Target { address, callers: callers.0, running: Some(running) })
+    }
+
+    fn marker_target(
+        &mut self,
+        namer: &mut Namer,
+        marker: CodeAddress,
+        frame: Frame,
+        order: HookOrder,
+    ) -> Result<Target, NamingError> {
+        let callers = self.chain_from(namer, frame.caller_before_start(), order)?.0;
+        Ok(Target {
+            address: marker.0,
+            callers,
+            running: Some(running::insert_with_marker(frame, callers)),
+        })
+    }
+
+    fn fast_path(&self, namer: &Namer, _: HookOrder) -> FastPath {
+        FastPath::JumpWithCallers {
+            tag: namer.trampolines.tag,
+            position_mask: position_mask(namer),
+        }
+    }
+
+    fn trampoline(&self) -> Trampoline {
+        arch::deep_trampoline()
+    }
+
+    /// Only an image can give perf the rules that lead into the call tree.
+    fn backings(&self, _: NamingOptions) -> &'static [Backing] {
+        &[Backing::Image]
+    }
+
+    fn can_fall_back_to_mixed(&self) -> bool {
+        true
+    }
+
+    fn prepare(&mut self, namer: &mut Namer) -> Result<(), Problem> {
+        let refuse = |text| Err(Problem::new(Kind::Setting, text));
+        if namer.settings.options.backend == Backend::JitDump {
+            return refuse("deep mode cannot work with a jitdump; use PYTHONPERFSUPPORT=1 instead");
+        } else if !namer.settings.options.image {
+            return refuse("deep mode needs an image; unset PERFTRAMP_IMAGE");
+        }
+        let marker = Name::of_marker(Marker::MoreCallers).ok_or_else(Problem::out_of_memory)?;
+        self.tree.prepare(namer.trampoline_ignoring_limit(&marker)?, &namer.settings.directory)
+    }
+
+    fn on_enabled(&mut self, py: Python, _: HookOrder) {
+        running::clear();
+        self.call_sites.clear_and_publish();
+        self.running_at_activation.clear();
+        for frame in py.running_frames().filter(|frame| !frame.may_start_without_hook()) {
+            if self.running_at_activation.try_reserve(1).is_ok() {
+                self.running_at_activation
+                    .extend(frame.code().map(|it| (frame.address(), it.address())));
+            }
+        }
+        self.running_at_activation.sort_unstable();
+    }
+
+    fn on_resumed(&mut self) {
+        self.running_at_activation.drain(..).for_each(|(frame, _)| running::remove(frame));
+    }
+
+    fn on_forked(&mut self) {
+        self.tree.abandon_file();
+    }
+
+    fn files(&self) -> &[PathBuf] {
+        &self.tree.files
+    }
+
+    fn counts(&self) -> Counts {
+        Counts { nodes: self.tree.len(), ..Counts::default() }
+    }
+}
+
+impl Deep {
+    /// The node for all the callers of `call`, including generators that a throw has passed through.
+    fn callers_of(&mut self, namer: &mut Namer, call: Call) -> Result<Node, NamingError> {
+        let Some(throw) = awaiters::find(namer.py, namer.trampolines.tag, call) else {
+            return self.chain_from(namer, call.frame.caller_before_start(), call.order);
+        };
+        let mut node = match throw.thrower {
+            Thrower::Known(thrower) => {
+                let node = self.chain_from(namer, thrower, call.order)?;
+                thrower.into_iter().for_each(running::set_has_thrown);
+                node
+            }
+            Thrower::Unknown => self.unknown_callers(namer)?,
+        };
+        for awaiter in throw.awaiters.into_iter().rev() {
+            node = self.prepend(namer, awaiter, node)?;
+        }
+        Ok(node)
+    }
+
+    /// A chain of one marker, which stands for callers that the interpreter has hidden.
+    fn unknown_callers(&mut self, namer: &mut Namer) -> Result<Node, NamingError> {
+        let marker =
+            namer.trampoline_named(&Name::of_marker(Marker::UnknownCallers).ok_or(SkipCall)?)?;
+        Ok(self.tree.node(marker, Node::NO_CALLERS, namer.settings))
+    }
+
+    /// The node for `innermost` and its callers. The walk up stops at the first frame that has an entry.
+    fn chain_from(
+        &mut self,
+        namer: &mut Namer,
+        innermost: Option<Frame>,
+        order: HookOrder,
+    ) -> Result<Node, NamingError> {
+        let (mut without_entry, mut node) = (Vec::new(), Node::NO_CALLERS);
+        for frame in std::iter::successors(innermost, |frame| frame.caller()) {
+            if let Some(callers) = running::callers_of(frame) {
+                node = self.prepend(namer, frame, callers)?;
+                break;
+            }
+            without_entry.try_reserve(1).map_err(|_| SkipCall)?;
+            without_entry.push(frame);
+            if frame.hides_its_callers() {
+                node = self.unknown_callers(namer)?;
+            }
+        }
+        for frame in without_entry.into_iter().rev() {
+            let (callers, key) = (node, (frame.address(), frame.code().ok_or(SkipCall)?.address()));
+            node = self.prepend(namer, frame, callers)?;
+            // A tool whose hook comes before ours may run any frame without us.
+            if order.is_first && self.running_at_activation.binary_search(&key).is_ok() {
+                running::insert(frame, namer.trampolines.tag, callers);
+            }
+        }
+        Ok(node)
+    }
+
+    /// The node for `frame`, at its current instruction, followed by `callers`.
+    fn prepend(
+        &mut self,
+        namer: &mut Namer,
+        frame: Frame,
+        callers: Node,
+    ) -> Result<Node, NamingError> {
+        let (code, tag) = (frame.code().ok_or(SkipCall)?, namer.trampolines.tag);
+        let position = u64::from(frame.position() & position_mask(namer));
+        let location = || running::identity(code, tag).map(|identity| identity ^ position);
+        if let Some(node) = location().and_then(|location| self.call_sites.find(location, callers))
+        {
+            return Ok(node);
+        }
+        let mut trampoline = namer.trampoline_for(code)?;
+        if namer.settings.options.lines {
+            let (name, line) = code.name().zip(frame.line()).ok_or(SkipCall)?;
+            trampoline = namer.trampoline_named(&name.at_line(line))?;
+        }
+        let node = self.tree.node(trampoline, callers, namer.settings);
+        if let Some(location) = location() {
+            self.call_sites.insert(location, callers, node, self.tree.len());
+        }
+        Ok(node)
+    }
+}
+
+/// Without line numbers, all calls from one function count as the same call site.
+fn position_mask(namer: &Namer) -> u32 {
+    if namer.settings.options.lines { u32::MAX } else { 0 }
+}

@@ -1,0 +1,63 @@
+//! Chunks of one trampoline, repeated. It is position-independent, so they can lie anywhere.
+
+use elf_image::Capacity;
+
+use crate::arch::{MACHINE, Trampoline};
+use crate::code_memory::{Backing, ChunkPlan, ChunkSource};
+use crate::problem::Problem;
+use crate::sys::{Cells, Space, reserve};
+
+/// Chunks grow fourfold from the first to the largest.
+const FIRST_CHUNK_SLOTS: u32 = 1 << 10;
+/// A forked child often runs few new functions. This many still fill whole pages.
+const FIRST_CHUNK_SLOTS_IN_CHILD: u32 = 1 << 8;
+const LARGEST_CHUNK_SLOTS: u32 = 1 << 16;
+/// Typical of a function in an installed package. An image of longer names fills up sooner.
+const BYTES_PER_NAME: u32 = 128;
+/// More than an image needs for each symbol beside its name, and for its headers.
+const SYMBOL_BYTES: usize = 32;
+const HEADER_BYTES: usize = 64 << 10;
+const RANGE_BYTES: usize = 32 << 20;
+
+pub struct TrampolineChunks {
+    trampoline: Trampoline,
+    space: Space,
+    /// The size of the next chunk.
+    slots: u32,
+}
+
+impl TrampolineChunks {
+    pub fn new(trampoline: Trampoline) -> Self {
+        Self { trampoline, space: Space::default(), slots: FIRST_CHUNK_SLOTS }
+    }
+}
+
+impl ChunkSource for TrampolineChunks {
+    fn slot_size(&self) -> usize {
+        self.trampoline.slot.len()
+    }
+
+    fn next_chunk(&mut self, _: Backing) -> Result<ChunkPlan<'_>, Problem> {
+        let (Trampoline { slot, rules, image_rules, .. }, slots) = (&self.trampoline, self.slots);
+        let per_slot = slot.len() + SYMBOL_BYTES + BYTES_PER_NAME as usize;
+        if self.space.free().len() < HEADER_BYTES + slots as usize * per_slot {
+            let range =
+                reserve(&Cells { machine: MACHINE, size: RANGE_BYTES, count: 1, rules }, None);
+            self.space = range.map_err(|_| Problem::out_of_memory())?;
+        }
+        let mut code = Vec::new();
+        code.try_reserve_exact(slot.len() * slots as usize)
+            .map_err(|_| Problem::out_of_memory())?;
+        (0..slots).for_each(|_| code.extend_from_slice(slot));
+        let capacity = Capacity { symbols: slots, name_bytes: slots * BYTES_PER_NAME };
+        Ok(ChunkPlan { code, capacity, rules: image_rules, space: &mut self.space })
+    }
+
+    fn advance(&mut self) {
+        self.slots = (self.slots * 4).min(LARGEST_CHUNK_SLOTS);
+    }
+
+    fn reset_size(&mut self) {
+        self.slots = FIRST_CHUNK_SLOTS_IN_CHILD;
+    }
+}

@@ -1,0 +1,153 @@
+//! Giving each function a trampoline, and telling perf its name.
+//!
+//! A trampoline is never freed and never gets another name. Its name is in every open file before it is
+//! first used, so a crash loses nothing. Code objects with the same name, file and first line share a
+//! trampoline, so code that is compiled again and again costs nothing more.
+
+mod chunks;
+
+use std::hash::BuildHasher;
+use std::path::PathBuf;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+use protocol::names::{Marker, Name};
+
+use self::chunks::TrampolineChunks;
+use crate::arch::Trampoline;
+use crate::arch::fast_path::Tag;
+use crate::code_memory::{Backing, CodeMemory, find_deleted};
+use crate::cpython::{Code, Python};
+use crate::problem::{Kind, Problem, Topic};
+use crate::settings::Settings;
+use crate::sinks::{BackendFile, CodeAddress, Symbol};
+
+/// All the trampolines that have been made with the same options.
+pub struct Trampolines {
+    pub tag: Tag,
+    pub memory: CodeMemory<TrampolineChunks>,
+    /// Indexes into the symbols of the [`BackendFile`].
+    by_name: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+    /// The serial number that a code object was last given. It stops at its maximum.
+    last_serial: u32,
+}
+
+impl Trampolines {
+    pub fn new(trampoline: Trampoline, backings: &'static [Backing]) -> Self {
+        let memory = CodeMemory::new(TrampolineChunks::new(trampoline), backings);
+        Self {
+            tag: Tag::unique(),
+            memory,
+            by_name: HashTable::new(),
+            hasher: Default::default(),
+            last_serial: 0,
+        }
+    }
+}
+
+pub enum NamingError {
+    /// This call runs without a name, as when its name cannot be read. Later calls may get one.
+    SkipCall,
+    /// perf could not be told of a new name, and could not be told of later ones either.
+    Failed(Problem),
+}
+
+impl From<Problem> for NamingError {
+    fn from(problem: Problem) -> Self {
+        Self::Failed(problem)
+    }
+}
+
+/// All that is needed to name code under the settings in force.
+pub struct Namer<'a> {
+    pub py: Python,
+    pub settings: &'a Settings,
+    pub trampolines: &'a mut Trampolines,
+    pub file: &'a mut BackendFile,
+}
+
+impl Namer<'_> {
+    /// Finds or makes the trampoline for `code`. This is what a function's first call does.
+    pub fn trampoline_for(&mut self, code: Code) -> Result<CodeAddress, NamingError> {
+        let tag = self.trampolines.tag;
+        if let Some(cached) = code.cached_target(tag.0) {
+            return Ok(CodeAddress(cached));
+        }
+        let mut name = code.name().ok_or(NamingError::SkipCall)?;
+        if self.settings.options.lines {
+            name = name.at_line(code.first_line());
+        }
+        let trampoline = self.trampoline_named(&name)?;
+        // From now on the fast path finds it, except for a class body that needs the slow path each time.
+        if !code.may_define_getitem() {
+            self.trampolines.last_serial = self.trampolines.last_serial.saturating_add(1);
+            code.cache_target(tag.0, self.trampolines.last_serial, trampoline.0);
+        }
+        Ok(trampoline)
+    }
+
+    /// Finds or makes the trampoline for `name`. Past the limit on names, all new ones share a marker.
+    pub fn trampoline_named(&mut self, name: &Name) -> Result<CodeAddress, Problem> {
+        let limit = self.settings.max_names;
+        if let Some(trampoline) = self.find(name) {
+            return Ok(trampoline);
+        } else if self.trampolines.memory.slots_in_use < limit as usize {
+            return self.add(name);
+        }
+        let marker = Name::of_marker(Marker::TooManyNames).ok_or_else(Problem::out_of_memory)?;
+        if self.find(&marker).is_none() {
+            let text = format!(
+                "{limit} functions have been named; raise PERFTRAMP_MAX_NAMES to name more"
+            );
+            Problem::new(Kind::Setting, text)
+                .with_consequence("New ones share the name py::<too many names>.")
+                .with_topic(Topic::NameLimit)
+                .record();
+        }
+        self.trampoline_ignoring_limit(&marker)
+    }
+
+    pub fn trampoline_ignoring_limit(&mut self, name: &Name) -> Result<CodeAddress, Problem> {
+        self.find(name).map_or_else(|| self.add(name), Ok)
+    }
+
+    fn find(&self, name: &Name) -> Option<CodeAddress> {
+        let (key, Trampolines { by_name, hasher, .. }) =
+            ((name.text(), name.line), &*self.trampolines);
+        let symbol = |&index: &u32| self.file.symbols().get(index as usize);
+        let matches = |index: &u32| symbol(index).is_some_and(|it| (it.name, it.line) == key);
+        Some(symbol(by_name.find(hasher.hash_one(key), matches)?)?.address)
+    }
+
+    /// Takes the next slot for `name`, and writes the name to every output.
+    fn add(&mut self, name: &Name) -> Result<CodeAddress, Problem> {
+        let Trampolines { memory, by_name, hasher, .. } = &mut *self.trampolines;
+        let index = self.file.reserve_index().ok_or_else(Problem::out_of_memory)?;
+        let hash = |symbol: &Symbol| hasher.hash_one((symbol.name, symbol.line));
+        let rehash = |&index: &u32| self.file.symbols().get(index as usize).map_or(0, hash);
+        by_name.try_reserve(1, rehash).map_err(|_| Problem::out_of_memory())?;
+
+        // A name has a few kilobytes at most, so the offset fits.
+        let (file_start, line) = (name.file_start() as u32, name.line);
+        let symbol =
+            Symbol { address: CodeAddress(0), size: 0, name: name.text(), file_start, line };
+        let (symbol, is_in_image) = memory.add(symbol, &self.settings.directory)?;
+        by_name.insert_unique(hash(&symbol), index, rehash);
+        self.write_to_backend_file(symbol, is_in_image, &[]).map(|()| symbol.address)
+    }
+
+    /// A failure here is only a warning if the images, including `other_images`, still have the names.
+    pub fn write_to_backend_file(
+        &mut self,
+        symbol: Symbol<'static>,
+        is_in_image: bool,
+        other_images: &[PathBuf],
+    ) -> Result<(), Problem> {
+        self.file.add(symbol, is_in_image, &self.settings.directory).or_else(|problem| {
+            match find_deleted(self.trampolines.memory.images.iter().chain(other_images)) {
+                Some(deleted_image) => Err(deleted_image),
+                None => self.file.continue_without(problem, is_in_image),
+            }
+        })
+    }
+}

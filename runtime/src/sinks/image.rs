@@ -1,0 +1,60 @@
+//! An image: an ELF file that the code runs from, so that perf reads its names as it does a library's.
+//! The code is written once. The symbols lie on other pages, and are filled in one by one.
+
+use std::io;
+use std::path::Path;
+
+use elf_image::{Capacity, Symbols, UnwindRules};
+
+use super::{Sink, Symbol};
+use crate::arch::MACHINE;
+use crate::problem::Problem;
+use crate::sys::{MappedFile, Space};
+
+pub struct Image {
+    pub code_start: usize,
+    symbols: Symbols,
+    file: MappedFile,
+}
+
+impl Image {
+    /// Writes an image of `code` in `directory`, and maps it at the start of `space`.
+    pub fn create(
+        code: &[u8],
+        rules: &UnwindRules,
+        capacity: Capacity,
+        space: &mut Space,
+        directory: &Path,
+    ) -> Result<Self, Problem> {
+        let problem = |error| Problem::file("create an image in", directory, &error);
+        let image = elf_image::Image::new(MACHINE, code, rules, capacity);
+        let image = image.map_err(|error| problem(io::Error::other(error)))?;
+        let file = MappedFile::create_image(directory, image.head(), image.file_size(), space);
+        let file = file.map_err(problem)?;
+        let code_start = file.start + image.code_offset() as usize;
+        Ok(Self { code_start, symbols: image.symbols(), file })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub fn has_room_for(&self, name: &[u8]) -> bool {
+        self.symbols.has_room_for(name)
+    }
+}
+
+impl Sink for Image {
+    fn add(&mut self, symbols: &[Symbol]) -> Result<(), Problem> {
+        for symbol in symbols {
+            let offsets = symbol.offsets_from(self.code_start);
+            let error = match self.symbols.add(&mut self.file, offsets, symbol.name) {
+                Ok(_) => continue,
+                Err(elf_image::Error::Io(error)) => error,
+                Err(other) => io::Error::other(other),
+            };
+            return Err(Problem::file("write", self.path(), &error));
+        }
+        Ok(())
+    }
+}

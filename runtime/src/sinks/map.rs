@@ -1,0 +1,120 @@
+//! The perf map, `/tmp/perf-PID.map`, which has a line for each name.
+//!
+//! The program can add lines of its own, from any thread and without the GIL. Those go through a separate
+//! descriptor, so naming never waits for them. The two writers share a lock only so that removing stale
+//! lines, when the map is opened, does not run during the other's write.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use perfmap_writer::{Entry, PerfMap};
+
+use super::{Sink, Symbol};
+use crate::problem::Problem;
+use crate::sys::limits::check_file_size;
+use crate::sys::{Lock, OwnedFile, fork, is_open_elsewhere};
+
+pub struct Map(PerfMap<OwnedFile>);
+
+struct Shared {
+    /// The process that the other fields describe.
+    generation: u32,
+    has_removed_stale_lines: bool,
+    writer_of_program: Option<PerfMap<OwnedFile>>,
+}
+
+const INITIAL: Shared =
+    Shared { generation: 0, has_removed_stale_lines: false, writer_of_program: None };
+static SHARED: Lock<Shared> = Lock::new(INITIAL);
+
+fn with_lock<T>(work: impl FnOnce(&mut Shared) -> io::Result<T>) -> io::Result<T> {
+    let mut shared = SHARED.lock_or_reset(INITIAL).ok_or(io::ErrorKind::Deadlock)?;
+    if shared.generation != fork::generation() {
+        *shared = Shared { generation: fork::generation(), ..INITIAL };
+    }
+    work(&mut shared)
+}
+
+impl Map {
+    /// Any Python names in the file are removed, so the caller must write them all again.
+    pub fn open(path: &Path) -> Result<Self, Problem> {
+        let file = with_lock(|shared| {
+            OwnedFile::open_for_appending(path.into(), remove_stale_lines)
+                .inspect(|_| shared.has_removed_stale_lines = true)
+        });
+        let file = file.map_err(|error| Problem::map_file("create", path, &error))?;
+        Ok(Self(PerfMap::new(file)))
+    }
+}
+
+impl Sink for Map {
+    fn add(&mut self, symbols: &[Symbol]) -> Result<(), Problem> {
+        let entries = symbols
+            .iter()
+            .filter_map(|it| Entry::new(it.address.0 as u64, it.size.into(), it.name).ok());
+        let written = self.0.append(entries);
+        written.map_err(|error| Problem::map_file("write", self.0.get_ref().path(), &error))
+    }
+}
+
+pub fn add_entry_of_program(entry: Entry) -> Result<(), Problem> {
+    let path = protocol::files::map_path(std::process::id());
+    let written = with_lock(|shared| {
+        let is_clean = shared.has_removed_stale_lines;
+        let clean = |file: &File| if is_clean { Ok(()) } else { remove_stale_lines(file) };
+        let mut map = match shared.writer_of_program.take() {
+            Some(map) => map,
+            None => PerfMap::new(OwnedFile::open_for_appending(path.clone(), clean)?),
+        };
+        shared.has_removed_stale_lines = true;
+        map.append([entry]).map(|()| shared.writer_of_program = Some(map))
+    });
+    written.map_err(|error| Problem::map_file("write", &path, &error))
+}
+
+/// Removes the lines of an earlier program that had our process id, or that ran in this process before
+/// an `exec`. A line stays if it is not a Python name and may be from another JIT in this process: that
+/// is, if another descriptor has the map open, or the line's address is mapped.
+fn remove_stale_lines(map: &File) -> io::Result<()> {
+    let (is_shared, mappings) = (is_open_elsewhere(map)?, mapped_addresses());
+    let is_live = |entry: Entry| {
+        !entry.name().starts_with(protocol::names::PREFIX.as_bytes())
+            && (is_shared || mappings.iter().any(|range| range.contains(&entry.start())))
+    };
+    let (mut offset, mut any_live, mut stale) = (0, is_shared, Vec::<Range<u64>>::new());
+    for line in BufReader::new(map).split(b'\n') {
+        let line = line?;
+        let end = offset + line.len() as u64;
+        match stale.last_mut() {
+            // A JIT that buffers may have written part of a line.
+            _ if Entry::parse(&line).map_or(is_shared, is_live) => any_live = true,
+            Some(last) if last.end + 1 == offset => last.end = end,
+            _ => stale.push(offset..end),
+        }
+        offset = end + 1;
+    }
+    if !any_live {
+        return map.set_len(0);
+    }
+    // The other writer has its own file offset, so no line may move. perf skips empty lines.
+    check_file_size(offset)?;
+    let blank = [b'\n'; 1024];
+    for range in stale {
+        for start in range.clone().step_by(blank.len()) {
+            map.write_all_at(blank.get(..(range.end - start) as usize).unwrap_or(&blank), start)?;
+        }
+    }
+    Ok(())
+}
+
+fn mapped_addresses() -> Vec<Range<u64>> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let range = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+    };
+    String::from_utf8_lossy(&maps).lines().filter_map(range).collect()
+}

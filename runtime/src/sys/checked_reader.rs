@@ -1,0 +1,106 @@
+//! Reading this process's memory at addresses that may not be mapped.
+//!
+//! The bytes go through a pipe, so the kernel makes the access, and a bad address is an error instead
+//! of a crash. `process_vm_readv` would be quicker, but some seccomp filters kill a process for it.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+/// It holds two descriptors, so drop it before any Python code runs.
+pub struct CheckedReader {
+    read_end: OwnedFd,
+    write_end: OwnedFd,
+}
+
+impl CheckedReader {
+    /// `None` if the process has no descriptors left.
+    pub fn new() -> Option<Self> {
+        let mut ends = [0; 2];
+        // SAFETY: `ends` has room for the two descriptors, which the kernel gives to us alone.
+        unsafe {
+            (libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK) == 0).then(|| {
+                let [read_end, write_end] = ends.map(|end| OwnedFd::from_raw_fd(end));
+                Self { read_end, write_end }
+            })
+        }
+    }
+
+    /// Fills `bytes` from `address`. `None` if some of that memory cannot be read, or it is more than
+    /// a page, which is all that a pipe is sure to hold.
+    pub fn read(&self, address: usize, bytes: &mut [u8]) -> Option<()> {
+        // SAFETY: the kernel checks the source. We read back only as much as was written, which is at
+        // most the length of `bytes`. These are raw system calls because the C library's are points
+        // at which a thread can be cancelled.
+        let copied = unsafe {
+            let (source, length) = (address as *const c_void, bytes.len());
+            let taken = libc::syscall(libc::SYS_write, self.write_end.as_raw_fd(), source, length);
+            let taken = usize::try_from(taken).ok()?;
+            libc::syscall(libc::SYS_read, self.read_end.as_raw_fd(), bytes.as_mut_ptr(), taken)
+        };
+        (usize::try_from(copied) == Ok(bytes.len())).then_some(())
+    }
+
+    pub fn bytes<const LENGTH: usize>(&self, address: usize) -> Option<[u8; LENGTH]> {
+        let mut bytes = [0; LENGTH];
+        self.read(address, &mut bytes).map(|()| bytes)
+    }
+
+    pub fn word(&self, address: usize) -> Option<usize> {
+        self.bytes(address).map(usize::from_ne_bytes)
+    }
+
+    /// The word at each of `addresses`, or zero where there is none. If all can be read, this takes no
+    /// more system calls than one word does.
+    pub fn words<const COUNT: usize>(&self, addresses: [usize; COUNT]) -> [usize; COUNT] {
+        let source = |at| libc::iovec { iov_base: at as *mut c_void, iov_len: size_of::<usize>() };
+        let mut words = [0; COUNT];
+        self.gather(&addresses.map(source), &mut words);
+        words
+    }
+
+    fn gather(&self, sources: &[libc::iovec], words: &mut [usize]) {
+        // SAFETY: as in `read`. There is one source, of the size of a word, for each of `words`.
+        let copied = unsafe {
+            let (pipe, count) = (self.write_end.as_raw_fd(), sources.len());
+            match libc::syscall(libc::SYS_writev, pipe, sources.as_ptr(), count) {
+                taken @ 1.. => libc::syscall(
+                    libc::SYS_read,
+                    self.read_end.as_raw_fd(),
+                    words.as_mut_ptr(),
+                    taken,
+                ),
+                _ => 0,
+            }
+        };
+        if usize::try_from(copied) == Ok(size_of_val(words)) {
+            return;
+        }
+        words.fill(0);
+        if sources.len() > 1 {
+            let half = sources.len().div_ceil(2);
+            for (sources, words) in sources.chunks(half).zip(words.chunks_mut(half)) {
+                self.gather(sources, words);
+            }
+        }
+    }
+}
+
+impl loaded_elf::Memory for CheckedReader {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        self.read(address as usize, bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_address_is_an_error_and_leaves_later_reads_right() {
+        let (reader, value) = (CheckedReader::new().unwrap(), 42_usize);
+        assert_eq!(reader.word(8), None);
+        let good = std::ptr::from_ref(&value).expose_provenance();
+        assert_eq!(reader.word(good), Some(42));
+        assert_eq!(reader.words([good, 8, good, good, 16]), [42, 0, 42, 42, 0]);
+    }
+}

@@ -1,0 +1,16 @@
+//! The process's resource limits. The program may change them at any time, so nothing is cached.
+
+use std::io;
+
+/// `None` if it cannot be read, as under a seccomp filter.
+pub fn get(resource: libc::__rlimit_resource_t) -> Option<libc::rlimit> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the result.
+    (unsafe { libc::getrlimit(resource, &mut limit) } == 0).then_some(limit)
+}
+
+/// Fails as the kernel would for a write that ends at `end`, but without the signal.
+pub fn check_file_size(end: u64) -> io::Result<()> {
+    let is_over = get(libc::RLIMIT_FSIZE).is_some_and(|limit| end > limit.rlim_cur);
+    if is_over { Err(io::Error::from_raw_os_error(libc::EFBIG)) } else { Ok(()) }
+}

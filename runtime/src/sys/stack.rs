@@ -1,0 +1,79 @@
+//! Where a thread's stack is, and reading the words on it.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+/// The addresses of a stack of the calling thread. All from a live variable up to the end are mapped.
+#[derive(Default)]
+pub struct Stack(pub(super) Range<usize>);
+
+/// The part of a stack from a live variable up to the end.
+#[derive(Clone, Copy)]
+pub struct StackWords<'a> {
+    start: usize,
+    end: usize,
+    variable: PhantomData<&'a usize>,
+}
+
+impl Stack {
+    /// The stack that this thread started on. It is empty if it cannot be found.
+    pub fn of_this_thread() -> Self {
+        // The C library cannot find the main thread's stack without `/proc` or a free descriptor.
+        let guess = || main_stack_top().saturating_sub(main_stack_limit())..main_stack_top();
+        Self(bounds_from_libc().or(is_main_thread().then(guess)).unwrap_or_default())
+    }
+
+    pub fn addresses(&self) -> &Range<usize> {
+        &self.0
+    }
+
+    /// There are no words if `variable` is not on this stack.
+    pub fn words_from<'a>(&self, variable: &'a usize) -> StackWords<'a> {
+        let start = std::ptr::from_ref(variable).expose_provenance();
+        let end = if self.0.contains(&start) { self.0.end } else { start };
+        StackWords { start, end, variable: PhantomData }
+    }
+}
+
+impl StackWords<'_> {
+    pub fn addresses(self) -> Range<usize> {
+        self.start..self.end
+    }
+
+    /// The words, from the lowest address up.
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        // SAFETY: `words_from` has checked that these addresses lie between a live variable and the
+        // end of its stack, so they are mapped.
+        let read = |address| unsafe { (address as *const usize).read_volatile() };
+        self.addresses().step_by(size_of::<usize>()).map(read)
+    }
+}
+
+pub fn is_main_thread() -> bool {
+    // SAFETY: neither call has preconditions.
+    unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() }
+}
+
+/// The kernel puts the program's name at the very top of the main thread's stack.
+pub fn main_stack_top() -> usize {
+    super::auxiliary_value(libc::AT_EXECFN)
+}
+
+/// The size to which the main thread's stack may grow, or zero if that is not known.
+pub fn main_stack_limit() -> usize {
+    super::limits::get(libc::RLIMIT_STACK).map_or(0, |limit| limit.rlim_cur as usize)
+}
+
+fn bounds_from_libc() -> Option<Range<usize>> {
+    let (mut low, mut size) = (std::ptr::null_mut(), 0);
+    // SAFETY: the attributes are read only after pthread_getattr_np has initialised them.
+    unsafe {
+        let mut attributes = std::mem::zeroed();
+        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) != 0 {
+            return None;
+        }
+        libc::pthread_attr_getstack(&attributes, &mut low, &mut size);
+        libc::pthread_attr_destroy(&mut attributes);
+    }
+    Some(low.addr()..low.addr() + size)
+}
