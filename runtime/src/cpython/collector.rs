@@ -97,3 +97,11 @@ impl Collector {
         (0..GENERATIONS).map(generation).chain(frozen)
     }
 }
+
+impl Python {
+    /// Runs `work`, which may allocate objects but must call no Python code, in a way that the program cannot
+    /// notice: the garbage collector does not run, and a pending exception stays as it is.
+    pub(super) fn without_side_effects<T>(self, work: impl FnOnce() -> Option<T>) -> Option<T> {
+        self.with_exception_saved(|| Collector::find(self)?.while_disabled(work))
+    }
+}

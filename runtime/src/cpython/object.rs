@@ -5,7 +5,6 @@ use std::ptr::NonNull;
 
 use protocol::names::Text;
 
-use super::collector::Collector;
 use super::{Python, RawObject, layout};
 
 /// A borrowed object, alive until Python code next runs or its owner releases it.
@@ -158,12 +157,6 @@ impl Drop for Owned {
 }
 
 impl Python {
-    /// Runs `work`, which may allocate objects but must call no Python code, in a way that the program cannot
-    /// notice: the garbage collector does not run, and a pending exception stays as it is.
-    pub(super) fn without_side_effects<T>(self, work: impl FnOnce() -> Option<T>) -> Option<T> {
-        self.with_exception_saved(|| Collector::find(self)?.while_disabled(work))
-    }
-
     /// Runs `work` with no exception pending, drops any that it raises, and puts back what was there.
     pub(super) fn with_exception_saved<T>(self, work: impl FnOnce() -> T) -> T {
         let [mut class, mut value, mut traceback] = [std::ptr::null_mut(); 3];
