@@ -123,6 +123,21 @@ def call_library(path, function):
     return descend(DEEP, lambda: native(0))
 
 
+def bytes_added_behind_another_hook():
+    """The stack that perftramp adds to each call, when it passes frames on to another tool."""
+    import hooks
+    import perftramp
+
+    def bytes_per_call():
+        return (descend(100, tools.stack_pointer) - descend(200, tools.stack_pointer)) / 100
+
+    perftramp.deactivate()
+    hooks.install()
+    alone = bytes_per_call()
+    perftramp.activate()
+    return bytes_per_call() - alone
+
+
 def descend_while_a_library_loads(path):
     ours, theirs = socket.socketpair()
     os.environ["CONSTRUCTOR_SOCKET"] = str(theirs.fileno())

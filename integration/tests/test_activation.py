@@ -97,4 +97,4 @@ def test_without_an_image_the_map_names_anonymous_memory(lab, perf):
     done = perf.record(FRAME_POINTERS, python, PROGRAMS / "threads.py", env=env)
     assert_nearly_all([it.chain[-1:] for it in perf.busy_samples()], ["leaf"])
     (warning,) = done.warnings
-    assert "missing" in warning and "PERFTRAMP_DIR" in warning and "map alone" in warning
+    assert "missing" in warning and "PERFTRAMP_DIR" in warning and "only the perf map" in warning

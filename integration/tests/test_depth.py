@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.command import Command, warnings
-from support.install import PROGRAMS, check, compiled, need, python_with_wheel
+from support.install import PROGRAMS, compiled, need, python_with_wheel, run_tool
 from support.lab import DEEP, FRAME_POINTERS, MAP
 from support.matrix import by_default
 from support.perf import Perf, assert_nearly_all
@@ -37,7 +37,8 @@ def options():
 def run(lab, version, setup, options):
     def run_check(*arguments, wrapper=(), status=0):
         python = python_with_wheel(version, "coverage", "debugpy", "gevent")
-        path = f"{PROGRAMS}:{compiled(PROGRAMS / 'unwinders.cpp', version).parent}"
+        modules = [compiled(PROGRAMS / it, version).parent for it in ["unwinders.cpp", "hooks.c"]]
+        path = ":".join(map(str, [PROGRAMS, *modules]))
         env = {**setup.env, **options["env"], "PYTHONPATH": path}
         command = [*wrapper, python, DEPTHS, *arguments]
         return lab.run(*command, env=env, status=status, preexec_fn=limit_stack)
@@ -129,7 +130,7 @@ class TestNativeCode:
     def test_whose_headers_cannot_be_found_runs_on_the_threads_own_stack(self, run, lab):
         nested, source = lab.folder / "prelinked.so", PROGRAMS / "nested_function.c"
         flags = ["-shared", "-fPIC", "-Wl,-z,execstack", "-Wl,-Ttext-segment=0x10000000"]
-        check(["gcc", *flags, source, "-o", nested])
+        run_tool(["gcc", *flags, source, "-o", nested])
         assert run("call_library", nested, "add_one").result == 1
 
     def test_that_holds_the_loaders_lock_does_not_hold_up_deep_calls(self, run):
@@ -146,6 +147,13 @@ class TestNativeCode:
 
     def test_that_overflows_the_extra_stack_meets_a_guard(self, run):
         run("overflow", status=-signal.SIGSEGV)
+
+
+@pytest.mark.parametrize("version", ["3.9"])
+@pytest.mark.parametrize("setup", [MAP])
+def test_passing_frames_to_another_hook_takes_little_stack(run):
+    """The trampoline takes 16 bytes, and the function that calls the other hook takes the rest."""
+    assert 16 < run("bytes_added_behind_another_hook").result <= 96
 
 
 @pytest.mark.parametrize("version", ["3.11"])

@@ -179,7 +179,7 @@ def test_raising_the_budget_gives_copies_to_code_that_had_none(lab, python):
 def test_when_no_more_copies_can_be_made_the_rest_keeps_its_trampolines(lab, python):
     done = lab.run(python, PROGRAM, "no_more_copies", env=FLAT.env)
     (warning,) = done.err.splitlines()
-    assert "ulimit -f" in warning and "shared evaluator" in warning
+    assert "ulimit -f" in warning and "only if perf records a call graph" in warning
     assert (done.result["active"], done.result["total"]) == (True, 1100 * sum(range(100)))
     assert qualnames(names_in_images(lab, done.pid)).count("hot_99") == 1
 

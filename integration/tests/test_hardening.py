@@ -53,7 +53,7 @@ def test_the_placeholder_library_keeps_shadow_stacks_on(lab):
 def test_our_assembly_has_landing_pads_and_needs_none_in_trampolines():
     text = run_tool(["objdump", "-d", "--demangle", "--no-show-raw-insn", installed("_native.so")])
     functions = re.findall(r"^\w+ <perftramp::arch::(.*)>:\n((?:.+\n)+)", text, re.M)
-    hooks = [code for name, code in functions if "::hook::hook" in name]
+    hooks = [code for name, code in functions if re.search(r"::hook::hook\b", name)]
     wrappers = [code for name, code in functions if "::wrapped_evaluator" in name]
     assert len(hooks) == len(VERSIONS) and wrappers
     assert all(code.split()[1] == "endbr64" for code in hooks + wrappers)

@@ -38,6 +38,13 @@ def test_a_module_imports_only_from_lower_layers(root):
 
 
 @both_crates
+def test_every_file_is_a_declared_module(root):
+    files = list((ROOT / root).parent.rglob("*.rs"))
+    declared = {name for file in files for name in re.findall(r"\bmod (\w+);", file.read_text())}
+    assert {file.stem for file in files} - declared <= {"lib", "main", "mod"}
+
+
+@both_crates
 def test_the_modules_of_a_folder_form_no_cycle(root):
     graph = graphlib.TopologicalSorter()
     for module, path in imports((ROOT / root).parent):

@@ -10,8 +10,8 @@ pub struct ThisProcess(());
 
 impl Memory for ThisProcess {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
-        // SAFETY: `Object` asks only for its own segments and for the tables that the loader has
-        // used. `dl_iterate_phdr` keeps the object loaded for as long as the `Object` exists.
+        // SAFETY: `Object` asks only for the loader's tables, and its callers only for exported
+        // variables. `dl_iterate_phdr` keeps the object loaded for as long as the `Object` exists.
         unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, bytes.len()) };
         Some(())
     }
@@ -59,7 +59,7 @@ pub fn load_count() -> u64 {
 }
 
 /// The address of `name` in the first object that exports `identifying_symbol`, whatever its scope.
-pub fn export_beside(identifying_symbol: &str, name: &str) -> Option<usize> {
+pub fn symbol_in_object_exporting(identifying_symbol: &str, name: &str) -> Option<usize> {
     let symbol = find_object(|_, it| it.export(identifying_symbol).map(|_| it.export(name)));
     Some(symbol??.start as usize)
 }

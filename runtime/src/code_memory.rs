@@ -11,7 +11,7 @@ use elf_image::{Capacity, UnwindRules};
 
 use crate::problem::{Kind, Problem};
 use crate::sinks::{CodeAddress, GdbSymbols, Image, Sink, Symbol};
-use crate::sys::Space;
+use crate::sys::ReservedRange;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backing {
@@ -24,7 +24,7 @@ pub trait ChunkSource {
     fn slot_size(&self) -> usize;
     fn next_chunk(&mut self, backing: Backing) -> Result<ChunkPlan<'_>, Problem>;
     /// Called when the chunk that was last planned has been mapped.
-    fn advance(&mut self);
+    fn on_chunk_mapped(&mut self);
     /// Called when a chunk is left before it is full. The next one should be small.
     fn reset_size(&mut self);
     /// The unwind rules of a chunk, if gdb cannot unwind it by frame pointers.
@@ -41,7 +41,7 @@ pub struct ChunkPlan<'a> {
     /// The rules that an image gives perf.
     pub rules: &'a UnwindRules,
     /// The chunk is mapped at the start of this.
-    pub space: &'a mut Space,
+    pub space: &'a mut ReservedRange,
 }
 
 struct Chunk {
@@ -131,10 +131,10 @@ impl<S: ChunkSource> CodeMemory<S> {
                 Ok((start, image)) => {
                     // The opposite case, an image in place of anonymous memory, loses nothing.
                     if let Some((Backing::Image, problem)) = first_failure {
-                        let consequence = "Using the map alone, so dwarf call graphs stop at the first Python frame.";
+                        let consequence = "Using only the perf map, so dwarf call graphs stop at the first Python frame.";
                         problem.with_consequence(consequence).record();
                     }
-                    self.source.advance();
+                    self.source.on_chunk_mapped();
                     self.images.extend(image.as_ref().map(|image| image.path().to_owned()));
                     let end = start + capacity.symbols as usize * self.source.slot_size();
                     let gdb = GdbSymbols::new(end, self.source.rules_for_gdb());
@@ -156,7 +156,7 @@ fn not_executable(error: io::Error) -> Problem {
     Problem::new(Kind::System, format_args!("cannot make memory executable: {error}; {remedy}"))
 }
 
-/// Says so if one of `files` has been deleted. perf then has no names for its code: it does not look in
+/// Returns a problem if one of `files` has been deleted. perf then has no names for its code: it does not look in
 /// the map for code that runs from a file.
 pub fn find_deleted<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Option<Problem> {
     let path = files.into_iter().find(|path| matches!(path.try_exists(), Ok(false)))?;

@@ -14,8 +14,8 @@
 //!                                      PyEval_EvalCode
 //! ```
 //!
-//! Every call runs `arch/x86_64/hook.rs`. A function's first call goes on to `intercept/mod.rs`, gets its
-//! trampoline in `naming/mod.rs`, and is written to the perf map by `sinks/backend_file.rs`.
+//! Every call runs `arch/x86_64/hook.rs`. A function's first call goes on to `intercept/mod.rs`, and gets
+//! its trampoline in `naming/mod.rs`, which has `code_memory.rs` and `sinks/` write its name.
 //!
 //! This code runs in other people's processes. It never panics, starts no thread, handles no signal,
 //! and holds no lock and no value with a destructor while Python code runs.
@@ -29,10 +29,13 @@
 //! 5. `code_memory`: executable memory.
 //! 6. `naming`: the trampoline for each function.
 //! 7. `modes`: mixed, deep and flat mode.
-//! 8. `registry`: the settings in force, and all that has been made for them.
+//! 8. `registry`: the settings in force, and the trampolines and files created for them.
 //! 9. `intercept`: the hook's state and its slow path.
 //! 10. `activation`: enabling and disabling names.
 //! 11. `entry`: the Python module, the C API and preloading.
+//!
+//! `unsafe` is allowed in the first layer and the last. Elsewhere it is allowed only in `sinks::gdb`,
+//! `modes::deep::{awaiters, call_sites}` and `intercept::{callbacks, stacks}`.
 
 #![deny(unsafe_code)]
 #![cfg_attr(

@@ -145,7 +145,7 @@ pub fn roll_back_on_error<T>(attempt: impl FnOnce() -> Result<T, Problem>) -> Re
     })
 }
 
-/// Prints the latest problem of each topic that has had no line yet.
+/// Prints the latest problem of each topic for which nothing has been printed yet.
 pub fn print_new() {
     let Some(mut log) = LOG.lock() else { return };
     let Log { recorded, printed, may_print: true } = &mut *log else { return };

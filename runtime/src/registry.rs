@@ -30,13 +30,13 @@ pub fn lock() -> Result<Guard<'static, Registry>, Problem> {
 }
 
 pub struct Registry {
-    /// Those in force, or last in force.
+    /// The current settings, or the last ones if names are disabled.
     settings: Option<Settings>,
-    /// None is ever removed, because its code may be running.
+    /// A configuration is never removed, because its code may be running.
     configurations: Vec<Configuration>,
     map: BackendFile,
     jitdump: BackendFile,
-    /// The process that has opened the files.
+    /// The [`fork::generation`] of the process that opened the files.
     generation: u32,
 }
 
@@ -92,10 +92,10 @@ impl Registry {
         if on_file_error == OnFileError::Fail || options.backend == Backend::JitDump {
             opened.clone()?;
         }
-        let is_damaged =
+        let has_deleted_file =
             |it: &Configuration| it.is_for(options) && find_deleted(it.files()).is_some();
         let (damaged, old_count) =
-            (self.configurations.iter().position(is_damaged), self.configurations.len());
+            (self.configurations.iter().position(has_deleted_file), self.configurations.len());
         self.set_replaced(damaged, true);
         let earlier = self.settings.replace(settings);
         let prepared = self.prepare(py).and_then(|has_image| {
@@ -160,7 +160,7 @@ impl Registry {
 
     /// Runs `work` with the mode in force, and again in mixed mode if that can succeed where it has
     /// failed. `None` if the call is to run without a name.
-    pub fn name_with<T>(
+    pub fn with_current_mode<T>(
         &mut self,
         py: Python,
         work: impl Fn(&mut dyn Mode, &mut Namer) -> Result<T, NamingError>,
@@ -171,7 +171,7 @@ impl Registry {
             Err(NamingError::SkipCall) => Ok(None),
             Err(NamingError::Failed(cause)) if mode.can_fall_back_to_mixed() => {
                 self.fall_back_to_mixed(py, cause)?;
-                self.name_with(py, work)
+                self.with_current_mode(py, work)
             }
             Err(NamingError::Failed(cause)) => Err(cause),
         }
@@ -196,7 +196,7 @@ impl Registry {
         if backend == Backend::Map { &mut self.map } else { &mut self.jitdump }
     }
 
-    /// Those in force, or last in force.
+    /// The current settings, or the last ones if names are disabled.
     pub fn settings(&self) -> Option<&Settings> {
         self.settings.as_ref()
     }

@@ -13,7 +13,7 @@ use crate::sys;
 const DEFAULT_MAX_NAMES: u32 = 100_000;
 const DEFAULT_MAX_NODES: u32 = 500_000;
 const DEFAULT_FLAT_MB: u32 = 64;
-/// Copies must lie within 2 GB of the interpreter.
+/// Evaluator copies must be within reach of the interpreter's relative jumps.
 const MAX_FLAT_MB: u32 = 1024;
 
 /// Why a mode is in force.
@@ -41,8 +41,11 @@ pub enum ModeReason {
 /// The text that `status()` gives for each reason.
 const MODE_REASONS: [(&str, ModeReason); 15] = [
     ("it was given as an argument", ModeReason::Argument),
-    ("PERFTRAMP_MODE names it", ModeReason::Variable),
-    ("the mode that was chosen first could not be used; see the problems", ModeReason::Fallback),
+    ("it was set by PERFTRAMP_MODE", ModeReason::Variable),
+    (
+        "the mode that was chosen first could not be used; the list of problems says why",
+        ModeReason::Fallback,
+    ),
     ("no perf record was found among the ancestors of this process", ModeReason::NoPerf),
     ("the options of perf record were not understood", ModeReason::UnknownOptions),
     ("perf records no call graph", ModeReason::NoCallGraph),
@@ -54,7 +57,7 @@ const MODE_REASONS: [(&str, ModeReason); 15] = [
     ("perf takes callers from the processor's branch records", ModeReason::BranchRecords),
     ("perf copies 8 KB or more of the stack", ModeReason::LargeStackCopy),
     ("perf copies less than 8 KB of the stack", ModeReason::SmallStackCopy),
-    ("perf copies the stack, and line numbers need deep mode", ModeReason::Lines),
+    ("line numbers were requested, and they need deep mode", ModeReason::Lines),
     ("deep mode cannot work with a jitdump", ModeReason::JitDump),
     (
         "perf finds no callers, but flat mode cannot use a jitdump",

@@ -1,4 +1,4 @@
-//! The one line that names a better perf command, when the automatic choice costs the user something.
+//! The one line that names a better perf command, if the automatic mode loses callers or is slow.
 //!
 //! It is not a [`Problem`](crate::problem::Problem): nothing has gone wrong, and a later failure must
 //! still get its own line. It is printed once for each run of perf, however many interpreters that
@@ -15,7 +15,7 @@ use protocol::files::{FileKind, LIBRARY, PRELOAD_LIBRARY};
 use protocol::settings::{self as names, Backend};
 
 use super::process::{Process, read_text};
-use super::recorder::Recorder;
+use super::recorder::PerfRecordProcess;
 use crate::settings::{ModeReason, Settings};
 use crate::sys::stderr;
 
@@ -30,7 +30,7 @@ static HAS_TRIED: AtomicBool = AtomicBool::new(false);
 
 /// Call this once names are enabled.
 pub fn advise_at_activation(settings: &Settings) {
-    let cost = match settings.mode_reason {
+    let drawback = match settings.mode_reason {
         ModeReason::NoFramePointers => {
             "this interpreter has no frame pointers, so perf's -g finds no callers and shows only \
              the running Python function. To see its callers"
@@ -41,24 +41,26 @@ pub fn advise_at_activation(settings: &Settings) {
         }
         _ => return,
     };
-    advise(cost, settings);
+    advise(drawback, settings);
 }
 
 /// Call this when flat mode has made enough copies to slow the program.
 pub fn advise_on_slowness(settings: &Settings) {
     if settings.mode_reason == ModeReason::NoCallGraph {
-        let cost = "without a call graph, Python names need flat mode, which slows a program with \
+        let drawback = "without a call graph, Python names need flat mode, which slows a program with \
                     this many busy functions. To run faster and see callers";
-        advise(cost, settings);
+        advise(drawback, settings);
     }
 }
 
-fn advise(cost: &str, settings: &Settings) {
+fn advise(drawback: &str, settings: &Settings) {
     if HAS_TRIED.swap(true, Relaxed) {
         return;
     }
-    let Some(recorder) = Recorder::of_this_process() else { return };
-    if !reaches_the_user(&recorder.process) || !is_first(&recorder.process, &settings.directory) {
+    let Some(recorder) = PerfRecordProcess::of_this_process() else { return };
+    if !reaches_the_user(&recorder.process)
+        || !claim_advice_file(&recorder.process, &settings.directory)
+    {
         return;
     }
     let options = better_options(recorder, settings.options.backend);
@@ -66,7 +68,7 @@ fn advise(cost: &str, settings: &Settings) {
         Some(command) => format!("run: {command}"),
         None => format!("add these after perf record's options: {}", options.join(" ")),
     };
-    stderr::write(format!("perftramp: {cost}, {remedy}\n").as_bytes());
+    stderr::write(format!("perftramp: {drawback}, {remedy}\n").as_bytes());
 }
 
 /// A program that captures its child's stderr must not find our advice there. `sudo` gives its command
@@ -75,17 +77,18 @@ fn reaches_the_user(perf: &Process) -> bool {
     perf.shares_our_stderr() != Some(false) || io::stderr().is_terminal()
 }
 
-fn is_first(perf: &Process, directory: &Path) -> bool {
+fn claim_advice_file(perf: &Process, directory: &Path) -> bool {
     let path = directory.join(FileKind::AdviceGiven.name(perf.id, &perf.start_time.to_string()));
     let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
     !created.is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
 }
 
-fn better_options(recorder: &Recorder, backend: Backend) -> Vec<&'static str> {
-    let names_a_clock = recorder.recording.is_some_and(|recording| recording.names_a_clock);
+fn better_options(recorder: &PerfRecordProcess, backend: Backend) -> Vec<&'static str> {
+    let has_clockid_option =
+        recorder.recording.is_some_and(|recording| recording.has_clockid_option);
     let mut options = match backend {
         Backend::Map => vec!["--call-graph", "dwarf,2048"],
-        Backend::JitDump if names_a_clock => vec!["--call-graph", "dwarf"],
+        Backend::JitDump if has_clockid_option => vec!["--call-graph", "dwarf"],
         Backend::JitDump => vec!["-k", "1", "--call-graph", "dwarf"],
     };
     let mut perf_words =
@@ -111,7 +114,11 @@ fn needs_user_callchains(perf: &Process) -> bool {
 
 /// The user's own command with `options` added, if it fits on one line. They come last, so they override
 /// the earlier ones.
-fn better_command(recorder: &Recorder, options: &[&str], settings: &Settings) -> Option<String> {
+fn better_command(
+    recorder: &PerfRecordProcess,
+    options: &[&str],
+    settings: &Settings,
+) -> Option<String> {
     let (perf, command) = recorder.words.split_at_checked(recorder.recording?.options_end)?;
     let sudo = sudo_words(recorder);
     let mut variables = recorder.process.environment();
@@ -148,7 +155,7 @@ fn enables_names(name: &str, value: &str) -> bool {
 }
 
 /// If `sudo` started perf, the words that came before perf's own.
-fn sudo_words(recorder: &Recorder) -> Vec<String> {
+fn sudo_words(recorder: &PerfRecordProcess) -> Vec<String> {
     let sudo = recorder.process.parent().filter(|parent| parent.name == "sudo");
     let mut words = sudo.map(|sudo| sudo.command_line()).unwrap_or_default();
     // The first word may differ, as where `perf` is a script that runs the real program.

@@ -12,7 +12,7 @@ const OTHER_FUNCTIONS: [&str; 3] =
 /// A function may test for its simple cases before it sets up a frame.
 const BYTES_TO_SEARCH: usize = 256;
 
-pub fn are_kept_by(py: Python) -> bool {
+pub fn interpreter_has_frame_pointers(py: Python) -> bool {
     let evaluator = py.default_evaluator() as usize as u64;
     let Some(module) = py.loaded_object() else { return false };
     let keeps_one = |address: u64, length: usize| {

@@ -24,7 +24,7 @@ use protocol::settings::{Backend, Mode};
 
 pub use self::advice::{advise_at_activation, advise_on_slowness};
 use self::call_graph::{CallGraph, DEFAULT_STACK_BYTES, Method};
-use self::recorder::Recorder;
+use self::recorder::PerfRecordProcess;
 use crate::cpython::Python;
 use crate::settings::{ModeReason, NamingOptions};
 use crate::sys;
@@ -32,13 +32,13 @@ use crate::sys;
 /// The mode that goes with the other settings in `options`.
 pub fn choose_mode(py: Python, options: NamingOptions) -> (Mode, ModeReason) {
     // Whoever starts a setuid program also decides what its ancestors look like.
-    let recorder = sys::environment_is_trusted().then(Recorder::of_this_process).flatten();
+    let recorder = sys::environment_is_trusted().then(PerfRecordProcess::of_this_process).flatten();
     match recorder.map(|recorder| recorder.recording) {
         None => (Mode::Mixed, ModeReason::NoPerf),
         Some(None) => (Mode::Mixed, ModeReason::UnknownOptions),
-        Some(Some(recording)) => {
-            mode_for(recording.call_graph, options, || frame_pointers::are_kept_by(py))
-        }
+        Some(Some(recording)) => mode_for(recording.call_graph, options, || {
+            frame_pointers::interpreter_has_frame_pointers(py)
+        }),
     }
 }
 

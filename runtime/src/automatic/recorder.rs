@@ -8,17 +8,17 @@ use super::process::{Process, read_text};
 
 /// The ancestors are searched only once. A program may activate for every request that it serves, and
 /// perf goes on recording a daemon that has left its ancestors. A forked child inherits the result.
-static FOUND: OnceLock<Option<Recorder>> = OnceLock::new();
+static FOUND: OnceLock<Option<PerfRecordProcess>> = OnceLock::new();
 
-pub struct Recorder {
+pub struct PerfRecordProcess {
     pub process: Process,
     pub words: Vec<String>,
     /// `None` if the options were not understood.
     pub recording: Option<Recording>,
 }
 
-impl Recorder {
-    /// The nearest one, if it has not ended.
+impl PerfRecordProcess {
+    /// The nearest ancestor that is `perf record`, if it is still running.
     pub fn of_this_process() -> Option<&'static Self> {
         if FOUND.get().is_none() {
             // If even this cannot be read, as when descriptors have run out, a later call tries again.

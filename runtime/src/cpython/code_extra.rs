@@ -2,7 +2,7 @@
 //!
 //! PEP 523 gives each code object a block of slots, `co_extra`, with one index for each tool. Using
 //! an index can crash other tools: CPython then calls all their free functions for the code,
-//! with null, and on 3.11 sub-interpreters share some code objects but number the indexes apart.
+//! with null, and on 3.11 sub-interpreters share some code objects but allocate indexes independently.
 //!
 //! So we take no index. We store a [`CodeExtra`]: a block that says it has *no* slots, with our fields
 //! after that count. CPython frees it with the code object, reports every index as unset, and overwrites it

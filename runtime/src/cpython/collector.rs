@@ -69,9 +69,11 @@ impl Collector {
         result
     }
 
-    /// Every object that the collector tracks. The caller must neither allocate nor free a tracked
-    /// object while it uses the iterator.
-    pub fn objects(self) -> impl Iterator<Item = Object> {
+    /// Every object that the collector tracks.
+    ///
+    /// # Safety
+    /// The caller neither allocates nor frees a tracked object while it uses the iterator.
+    pub unsafe fn objects(self) -> impl Iterator<Item = Object> {
         self.list_heads().flat_map(move |head| {
             // SAFETY: CPython keeps each ring whole whenever Python code can run, and the caller does
             // not change it.

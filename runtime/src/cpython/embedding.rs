@@ -9,7 +9,7 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use loaded_elf::this_process::export_beside;
+use loaded_elf::this_process::symbol_in_object_exporting;
 
 use super::api::{self, find};
 use super::object::Owned;
@@ -18,7 +18,7 @@ use super::{Method, Object, Python, RawObject};
 /// The attribute of `sys` that says that the fork handler is registered. The package sets it too.
 const REGISTERED_ATTRIBUTE: &CStr = c"_perftramp";
 
-/// In 2.7 it returns nothing, and the result is never read.
+/// A module's init function. In Python 2.7 it returns void, and the result is never read.
 pub type ModuleInitialiser = unsafe extern "C" fn() -> RawObject;
 
 /// `struct _inittab`.
@@ -35,7 +35,7 @@ struct BuiltinModule {
 /// The caller knows that the interpreter's object is relocated, and that no other thread is changing its
 /// table of modules.
 pub unsafe fn intercept_start(ours: ModuleInitialiser) -> Option<usize> {
-    let table = export_beside(cpython_layout::INTERPRETER_SYMBOL, "PyImport_Inittab")?
+    let table = symbol_in_object_exporting(cpython_layout::INTERPRETER_SYMBOL, "PyImport_Inittab")?
         as *const *mut BuiltinModule;
     // SAFETY: CPython points the variable to a writable array, which ends with a null name.
     unsafe {
@@ -95,7 +95,7 @@ pub fn may_hold_gil() -> bool {
 }
 
 impl Python {
-    /// Whether the library or the package has registered one since the interpreter was last initialised.
+    /// Whether the library or the package has registered a fork handler since `Py_Initialize`.
     pub fn has_fork_handler(self) -> bool {
         // SAFETY: the type is that of CPython's headers, and the function never raises.
         unsafe {

@@ -33,6 +33,7 @@ impl Exports {
         let global =
             in_global_scope(name).filter(|&address| !self.is_in_other_interpreter(address));
         let address = global.or_else(|| self.in_own_object(name))?;
+        const { assert!(size_of::<T>() == size_of::<usize>()) };
         // SAFETY: the caller promises that this is the address's type.
         Some(unsafe { transmute_copy(&address) })
     }

@@ -34,7 +34,8 @@ impl Python {
     pub fn running_frames(self) -> impl Iterator<Item = Frame> {
         let (api, some) =
             (self.api(), |thread: *mut c_void| Some(thread).filter(|it| !it.is_null()));
-        // SAFETY: CPython frees thread states and frames only with the GIL held, as we hold it.
+        // SAFETY: frames end only with the GIL held, and so do Python's threads. We assume that the
+        // program does not call `PyThreadState_Delete` without the GIL during this walk.
         unsafe {
             let first = some((api.PyInterpreterState_ThreadHead)(self.main_interpreter()));
             std::iter::successors(first, move |&thread| some((api.PyThreadState_Next)(thread)))
@@ -83,7 +84,7 @@ impl Frame {
         }
     }
 
-    /// Tells this frame's current instruction from the others of its code.
+    /// The position of this frame's current instruction in its code.
     pub fn position(self) -> u32 {
         // SAFETY: the layout gives this field of a frame. If it is a pointer, this is the low half.
         unsafe { self.read(self.py.layout().frame_position) }

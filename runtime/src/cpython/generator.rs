@@ -101,8 +101,8 @@ impl Frame {
                 }
             };
             let field = |offset: usize| ((generator + offset) as *const usize).read();
-            // An awaited generator has one reference from its awaiter, and one from the throw. Only a
-            // wrapper object changes that, and plain generators have none. So this test skips the most
+            // An awaited generator has one reference from its awaiter, and one from the throw. A wrapper
+            // object can hold both instead, but plain generators have no wrappers. So this test skips the most
             // common throw, which is into a generator that is being freed.
             let is_unshared =
                 || field(OBJECT_TYPE) == self.py.api().PyGen_Type && field(OBJECT_REFERENCES) == 1;

@@ -12,7 +12,8 @@ impl Python {
     /// The interpreter that was made first, and so is last in the list.
     pub(super) fn main_interpreter(self) -> *mut c_void {
         let api = self.api();
-        // SAFETY: CPython frees an interpreter only with the GIL held, and `self` stands for the GIL.
+        // SAFETY: CPython's own functions end an interpreter only with the GIL held. We assume that the
+        // program does not call `PyInterpreterState_Delete` without the GIL during this walk.
         let interpreters = unsafe {
             std::iter::successors(Some((api.PyInterpreterState_Head)()), |&interpreter| {
                 (!interpreter.is_null()).then(|| (api.PyInterpreterState_Next)(interpreter))

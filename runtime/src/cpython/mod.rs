@@ -7,7 +7,8 @@
 //! - `Code` and `Frame` only ever wrap objects of those types.
 //! - A borrowed `Object`, `Code` or `Frame` is valid until Python code next runs. The types do not
 //!   enforce that. The modules above keep none beyond the call that they were given it in, and
-//!   `run_empty_frame` is the only function here that runs Python code.
+//!   run no Python code meanwhile. Here only `run_empty_frame` and the functions in `module.rs` can run
+//!   any, and no lock is held around those.
 
 mod api;
 mod bytecode;
@@ -23,8 +24,8 @@ mod interpreter;
 mod loops;
 mod module;
 mod object;
+mod probe_frame;
 mod qualname;
-mod trial_frame;
 
 use std::marker::PhantomData;
 use std::sync::OnceLock;
@@ -39,7 +40,7 @@ pub use interpreter::Evaluator;
 use loaded_elf::this_process::PinnedObject;
 pub use module::{Method, ModuleDefinition, Value, raise};
 pub use object::Object;
-pub use qualname::expect_unseen_code;
+pub use qualname::request_heap_scan;
 
 /// Why we cannot work with the interpreter.
 pub struct UnsupportedInterpreter(pub String);

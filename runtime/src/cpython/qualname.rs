@@ -30,18 +30,18 @@ const MAX_NESTING: u32 = 100;
 /// survive `code.replace()`, which decorators such as `types.coroutine` use.
 type Key = (usize, u32);
 
-struct Known {
+struct QualnameEntry {
     /// Held so that no other code can get its address. Freeing bytes runs no Python code.
     bytecode: Owned,
     /// A hash of the addresses of the bare name and the file name, since functions can share bytecode.
-    check: usize,
+    name_fingerprint: usize,
     /// Escaped; `None` if it is the bare name.
     qualname: Option<Box<[u8]>>,
 }
 
 #[derive(Default)]
 struct Table {
-    known: HashMap<Key, Known>,
+    known: HashMap<Key, QualnameEntry>,
     prune_at: usize,
 }
 
@@ -54,7 +54,7 @@ static TABLE: Mutex<Option<Table>> = Mutex::new(None);
 static HAS_UNSEEN_CODE: AtomicBool = AtomicBool::new(false);
 
 /// Says that functions may have been defined without our seeing it.
-pub fn expect_unseen_code() {
+pub fn request_heap_scan() {
     HAS_UNSEEN_CODE.store(true, Relaxed);
 }
 
@@ -119,13 +119,13 @@ fn walk_heap(py: Python) -> Option<()> {
 }
 
 impl Table {
-    fn get(&self, code: Code) -> Option<&Known> {
-        let (key, check) = identify(code)?;
-        self.known.get(&key).filter(|known| known.check == check)
+    fn get(&self, code: Code) -> Option<&QualnameEntry> {
+        let (key, name_fingerprint) = identify(code)?;
+        self.known.get(&key).filter(|known| known.name_fingerprint == name_fingerprint)
     }
 
     fn insert(&mut self, code: Code, qualname: Object) -> Option<()> {
-        let (key, check) = identify(code)?;
+        let (key, name_fingerprint) = identify(code)?;
         let is_bare = code.bare_name()?.raw() == qualname.raw();
         let qualname = if is_bare { None } else { Some(escaped(qualname.as_text()?)?.into()) };
         if self.known.len() >= self.prune_at {
@@ -137,7 +137,7 @@ impl Table {
             .bytecode_object()
             .filter(|it| it.is_exactly(code.0.py.api().PyBytes_Type))?
             .to_owned();
-        self.known.insert(key, Known { bytecode, check, qualname });
+        self.known.insert(key, QualnameEntry { bytecode, name_fingerprint, qualname });
         Some(())
     }
 
@@ -163,8 +163,9 @@ impl Table {
 }
 
 fn identify(code: Code) -> Option<(Key, usize)> {
-    let check = code.bare_name()?.raw().addr() ^ code.filename()?.raw().addr().rotate_left(32);
-    Some(((code.bytecode_object()?.raw().addr(), code.first_line()), check))
+    let name_fingerprint =
+        code.bare_name()?.raw().addr() ^ code.filename()?.raw().addr().rotate_left(32);
+    Some(((code.bytecode_object()?.raw().addr(), code.first_line()), name_fingerprint))
 }
 
 /// The indexes of the two constants, code and qualified name, loaded before each `MAKE_FUNCTION`.

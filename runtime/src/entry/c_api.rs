@@ -56,7 +56,7 @@ exported! {
         let name = unsafe { text(name) }.unwrap_or_default().to_bytes();
         let entry = Entry::new(address as u64, size as u64, name);
         let entry = entry.map_err(|error| Problem::new(Kind::Setting, error));
-        to_status_code(entry.and_then(sinks::add_entry_of_program).map(|()| 0))
+        to_status_code(entry.and_then(sinks::add_program_entry).map(|()| 0))
     }
 
     fn perftramp_message() -> *const c_char {

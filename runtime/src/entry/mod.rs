@@ -8,7 +8,7 @@ mod c_api;
 mod preload;
 mod python_module;
 
-use loaded_elf::this_process::{export_beside, find_object};
+use loaded_elf::this_process::{find_object, symbol_in_object_exporting};
 
 use crate::cpython::{Python, RawObject, Value};
 use crate::intercept;
@@ -27,7 +27,9 @@ fn is_first_copy() -> bool {
 /// # Safety
 /// The caller gives that function's type as `T`.
 unsafe fn in_first_copy<T>(name: &str) -> Option<T> {
-    let address = (!is_first_copy()).then(|| export_beside(IDENTIFYING_SYMBOL, name))??;
+    let address =
+        (!is_first_copy()).then(|| symbol_in_object_exporting(IDENTIFYING_SYMBOL, name))??;
+    const { assert!(size_of::<T>() == size_of::<usize>()) };
     // SAFETY: our caller promises the type.
     Some(unsafe { std::mem::transmute_copy(&address) })
 }

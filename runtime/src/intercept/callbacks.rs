@@ -40,20 +40,20 @@ impl SlowPath for Hook {
     }
 }
 
-/// Sets up the entry points and the fork handler, once.
-pub fn register(py: Python) {
+/// Sets up the entry points and the fork handler, once. `None` if there is no hook for this version.
+pub fn register(py: Python) -> Option<()> {
     unsafe extern "C" fn entry_point<const POSITION: usize>(a: usize, b: usize, c: usize) -> usize {
         // This keeps the compiler from giving all positions one address.
         std::hint::black_box(POSITION);
         // SAFETY: the arguments are the interpreter's own, and it holds the GIL.
         ENTRY_POINTS.get().map_or(0, |[hook, ..]| unsafe { hook(a, b, c) })
     }
+    let hook = arch::hook_for::<Hook>(py.layout())?;
     ENTRY_POINTS.get_or_init(|| {
-        // The handler below takes locks, so theirs must be registered first.
+        // Our handler takes locks, which need the child's new generation. So that handler comes first.
         fork::generation();
         // SAFETY: `FastPathState` consists of atomics, and all zeros disable the fast path.
         unsafe { fork::zero_in_children(&FAST_PATH, in_forked_child) };
-        let hook = arch::hook_for::<Hook>(py.layout()).unwrap_or(py.default_evaluator());
         [
             hook,
             entry_point::<1>,
@@ -64,14 +64,18 @@ pub fn register(py: Python) {
             entry_point::<6>,
         ]
     });
+    Some(())
 }
 
 /// The child's first call takes the slow path, which makes its files. So a child that only calls `exec`
-/// makes none. A thread that has suspended the hook may not exist here. If it does, it suspends it again.
+/// makes none. A suspension ends here, because the thread that began it may not exist in the child.
 extern "C" fn in_forked_child() {
     FAST_PATH.disable();
     // SAFETY: the child has only this thread, so nothing else uses the interpreter.
-    unsafe { Python::if_found() }.into_iter().for_each(super::resume);
+    unsafe { Python::if_found() }
+        .filter(|_| hook::is_suspended())
+        .into_iter()
+        .for_each(super::resume);
 }
 
 /// The evaluator that frames go on to after us.
@@ -84,29 +88,38 @@ fn stay_on_stack(evaluator: usize) -> Callee {
 }
 
 fn callee_after_us(py: Python) -> Callee {
-    stay_on_stack(next_evaluator(py, &hook::apply(py, Event::Observe)))
+    stay_on_stack(next_evaluator(py, &hook::apply(py, Event::Refresh)))
 }
 
 fn frame_argument(py: Python, first: usize, second: usize) -> usize {
     if py.layout().hook_takes_thread { second } else { first }
 }
 
-/// Passes a frame to the tool that we have replaced, and counts how often tools pass it back to us.
+/// The frame that this thread last passed to another tool, and how often it had re-entered our hook.
+static PASSED_ON: PerThread<Cell<(usize, usize)>> = PerThread::new();
+
+/// Passes a frame to the tool that we have replaced. This stays on the stack during every Python call,
+/// so the work is done in other functions, which keeps its frame small.
 unsafe extern "C" fn through_other_tool(first: usize, second: usize, third: usize) -> usize {
-    /// The frame that this thread has passed on last, and how often it had come back before that.
-    static PASSED_ON: PerThread<Cell<(usize, usize)>> = PerThread::new();
-    let replace = |new| PASSED_ON.with(Cell::default, |it| it.replace(new));
-    // SAFETY: the hook or a trampoline has called this.
-    let py = unsafe { python() };
-    let frame = frame_argument(py, first, second);
-    let outer = replace((frame, 0));
-    let returns = outer.filter(|it| it.0 == frame).map_or(0, |it| (it.1 + 1).min(MAX_POSITIONS));
-    let tool = replace((frame, returns))
-        .and_then(|_| hook::apply(py, Event::Observe).state.tool_after_returns(returns));
-    // SAFETY: the arguments are the interpreter's own.
-    let result = unsafe { tool.unwrap_or(py.default_evaluator())(first, second, third) };
-    outer.map(replace);
+    let outer = replace_passed_on((0, 0)).unwrap_or_default();
+    // SAFETY: the hook or a trampoline has called this, with the interpreter's own arguments.
+    let result = unsafe { choose_tool(python(), first, second, outer)(first, second, third) };
+    replace_passed_on(outer);
     result
+}
+
+#[inline(never)]
+fn choose_tool(py: Python, first: usize, second: usize, outer: (usize, usize)) -> Evaluator {
+    let frame = frame_argument(py, first, second);
+    let reentries = if outer.0 == frame { (outer.1 + 1).min(MAX_POSITIONS) } else { 0 };
+    let tool = hook::apply(py, Event::Refresh).state.tool_for_reentry(reentries);
+    tool.filter(|_| replace_passed_on((frame, reentries)).is_some())
+        .unwrap_or(py.default_evaluator())
+}
+
+#[inline(never)]
+fn replace_passed_on(new: (usize, usize)) -> Option<(usize, usize)> {
+    PASSED_ON.with(Cell::default, |it| it.replace(new))
 }
 
 /// Defines a function that returns the address of a [`wrapped_evaluator`] with these two parts.
@@ -155,7 +168,7 @@ wrapper! {
 }
 
 wrapper! {
-    /// Removes the frame from the running ones when it ends, which plain trampolines do not do.
+    /// Removes the frame from the table of running frames when it ends, which plain trampolines do not do.
     fn removing_running_frame(py, frame) {
         before: callee_after_us(py),
         after: running::remove(frame),

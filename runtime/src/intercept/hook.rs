@@ -47,7 +47,7 @@ pub fn apply(py: Python, event: Event) -> Snapshot {
         None if hook as usize == default as usize => Installed::Default,
         None => Installed::Other(hook),
     };
-    let (state, installed) = stored.after(event, found);
+    let (state, installed) = stored.transition(event, found);
     let previous = std::mem::replace(&mut *stored, state);
     let wanted = match installed {
         Installed::Default => default,
@@ -57,7 +57,7 @@ pub fn apply(py: Python, event: Event) -> Snapshot {
     if wanted as usize != hook as usize {
         py.set_hook(wanted);
     }
-    if matches!(event, Event::Enable { .. } | Event::Disable | Event::StartTrial) {
+    if matches!(event, Event::Enable { .. } | Event::Disable | Event::StartProbe) {
         FAST_PATH.disable();
     }
     match (previous.activity, state.activity, installed) {
@@ -72,23 +72,28 @@ pub fn apply(py: Python, event: Event) -> Snapshot {
     Snapshot { previous, state, installed }
 }
 
+pub fn is_suspended() -> bool {
+    STATE.lock().is_some_and(|state| state.activity == Activity::Suspended)
+}
+
 /// How to tell whether another tool's hook, which comes before ours, passes frames on to us.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Trial {
-    /// Evaluate an empty frame. Any Python code can run meanwhile, so the program must have called us.
+pub enum HookProbe {
+    /// Evaluate an empty frame. Any Python code can run meanwhile, so use this only inside a function
+    /// that the program has called.
     RunEmptyFrame,
     /// Assume that it does.
     Skip,
 }
 
 /// Whether frames come through our hook.
-pub fn is_reachable(py: Python, trial: Trial) -> bool {
-    let Snapshot { state, installed, .. } = apply(py, Event::Observe);
+pub fn is_reachable(py: Python, probe: HookProbe) -> bool {
+    let Snapshot { state, installed, .. } = apply(py, Event::Refresh);
     state.is_reachable(installed).unwrap_or_else(|| {
-        trial == Trial::Skip || {
-            apply(py, Event::StartTrial);
+        probe == HookProbe::Skip || {
+            apply(py, Event::StartProbe);
             py.run_empty_frame();
-            !apply(py, Event::EndTrial).previous.awaits_trial_frame
+            !apply(py, Event::EndProbe).previous.awaits_probe_frame
         }
     })
 }

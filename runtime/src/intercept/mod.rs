@@ -1,12 +1,12 @@
 //! How Python calls reach us, and what is done with those that the hook's fast path cannot decide.
 //!
 //! Those take the slow path: a function's first call, the first call after a change of thread or a fork,
-//! and calls that are deep in their stack.
+//! and deeply nested calls.
 
 #[expect(unsafe_code)]
 mod callbacks;
 mod hook;
-mod stack_users;
+mod sensitive_libraries;
 #[expect(unsafe_code)]
 mod stacks;
 mod state;
@@ -14,11 +14,11 @@ mod state;
 use protocol::names::{Marker, Name};
 
 use self::hook::Snapshot;
-pub use self::hook::{Trial, is_reachable};
+pub use self::hook::{HookProbe, is_reachable};
 use self::stacks::Placement;
 use self::state::{Activity, Event};
 use crate::arch::fast_path::{Dispatch, FAST_PATH, Target};
-use crate::cpython::{Code, Frame, Python};
+use crate::cpython::{Code, Frame, Python, UnsupportedInterpreter};
 use crate::modes::{Call, Mode, running};
 use crate::naming::{Namer, NamingError};
 use crate::problem::{self, Problem};
@@ -37,7 +37,7 @@ fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -
     let hook = hook::apply(py, Event::FrameArrived);
     let (order, evaluator) = (hook.order(), callbacks::next_evaluator(py, &hook));
     let jump_to = |address| Dispatch { target: Target::at(address), evaluator };
-    if !hook.is_enabled() || hook.previous.awaits_trial_frame {
+    if !hook.is_enabled() || hook.previous.awaits_probe_frame {
         return jump_to(evaluator);
     }
     let (fast_path_range, stack) = match stacks::place_call(py, saved_registers) {
@@ -46,7 +46,7 @@ fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -
         Placement::Unnamed(marker) => return dispatch_unnamed(py, frame, marker, &hook),
     };
     let Some(code) = frame.code() else { return jump_to(evaluator) };
-    let target = name_with(py, |mode, namer| {
+    let target = with_current_mode(py, |mode, namer| {
         FAST_PATH.enable(&fast_path_range, mode.fast_path(namer, order), evaluator);
         mode.target(namer, Call { frame, code, is_throw, stack, order })
     });
@@ -59,13 +59,14 @@ fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -
     }
 }
 
-/// For a call that has no stack to be named on. It runs under a marker, so that a profile does not charge
-/// its time to the last function that has a name. The command knows each marker, and warns of it.
+/// Handles a call for which too little C stack is left to use its own trampoline. It runs under a marker,
+/// so that a profile does not charge its time to the last function that has a name. The command warns of
+/// each marker that it sees.
 ///
 /// Some versions run Python calls without any C stack, but only while no hook is set. There the hook is
 /// suspended until this call returns. All threads share it, so their new calls get no names meanwhile.
 fn dispatch_unnamed(py: Python, frame: Frame, marker: Marker, hook: &Snapshot) -> Dispatch {
-    let suspends = py.layout().inlining.is_some() && hook.state.is_alone(hook.installed);
+    let suspends = py.layout().inlining.is_some() && hook.state.is_only_hook(hook.installed);
     let callers = std::iter::successors(frame.caller_before_start(), |caller| caller.caller());
     let needs_marker = suspends || !callers.take(CALLS_PER_MARKER - 1).any(running::has_marker);
     let name_marker = |mode: &mut dyn Mode, namer: &mut Namer| {
@@ -73,7 +74,7 @@ fn dispatch_unnamed(py: Python, frame: Frame, marker: Marker, hook: &Snapshot) -
         let trampoline = namer.trampoline_named(&name)?;
         mode.marker_target(namer, trampoline, frame, hook.order())
     };
-    let target = needs_marker.then(|| name_with(py, name_marker)).flatten();
+    let target = needs_marker.then(|| with_current_mode(py, name_marker)).flatten();
     let evaluator = if suspends && is_enabled(py) {
         tell_perf_of_suspension();
         callbacks::with_hook_suspended()
@@ -104,13 +105,13 @@ fn resume(py: Python) {
 }
 
 /// Runs `work` with the mode in force. Names must be enabled, and are disabled if it fails.
-fn name_with<T>(
+fn with_current_mode<T>(
     py: Python,
     work: impl Fn(&mut dyn Mode, &mut Namer) -> Result<T, NamingError>,
 ) -> Option<T> {
     let mut result = registry::lock().and_then(|mut registry| {
         registry.handle_fork(true)?;
-        registry.name_with(py, work)
+        registry.with_current_mode(py, work)
     });
     if allocator::ran_out() {
         result = Err(Problem::out_of_memory());
@@ -122,7 +123,7 @@ fn name_with<T>(
 
 /// Names `code` ahead of its first call, and says whether it has a name now.
 pub fn name_in_advance(py: Python, code: Code) -> bool {
-    is_enabled(py) && name_with(py, |_, namer| namer.trampoline_for(code)).is_some()
+    is_enabled(py) && with_current_mode(py, |_, namer| namer.trampoline_for(code)).is_some()
 }
 
 /// Call this before anything else that uses the registry.
@@ -135,9 +136,10 @@ pub fn handle_fork(py: Python) {
 }
 
 /// Installs the hook for the registry's settings. `was_reachable` is what [`is_reachable`] said before
-/// those were selected. This runs no Python code, which could meet a half-changed mode.
+/// those were selected. This runs no Python code, because no call may arrive while the mode is changing.
 pub fn enable(py: Python, was_reachable: bool) -> Result<(), Problem> {
-    callbacks::register(py);
+    let unsupported = || UnsupportedInterpreter("perftramp has no hook for this version".into());
+    callbacks::register(py).ok_or_else(unsupported)?;
     set_failure(None);
     let order = hook::apply(py, Event::Enable { was_reachable }).order();
     registry::lock()?.current(py)?.0.on_enabled(py, order);
@@ -165,15 +167,15 @@ fn set_failure(text: Option<String>) {
 }
 
 fn is_enabled(py: Python) -> bool {
-    hook::apply(py, Event::Observe).is_enabled()
+    hook::apply(py, Event::Refresh).is_enabled()
 }
 
 /// Why calls get no names, or `None` if they do.
-pub fn reason_for_no_names(py: Python, trial: Trial) -> Option<String> {
+pub fn reason_for_no_names(py: Python, probe: HookProbe) -> Option<String> {
     if !is_enabled(py) {
         return Some(FAILURE.lock().and_then(|it| it.clone()).unwrap_or("not activated".into()));
     }
     let text =
         "another tool has replaced the frame evaluation hook; call perftramp.activate() again";
-    (!is_reachable(py, trial)).then(|| text.into())
+    (!is_reachable(py, probe)).then(|| text.into())
 }

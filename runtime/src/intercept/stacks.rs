@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use protocol::names::Marker;
 
-use super::stack_users;
+use super::sensitive_libraries;
 use crate::arch::fast_path::FAST_PATH;
 use crate::cpython::Python;
 use crate::problem::{Kind, Problem, Topic};
@@ -19,10 +19,10 @@ use crate::sys::stack::{Stack, StackWords, is_main_thread, main_stack_limit};
 use crate::sys::{ExtraStack, PerThread};
 
 /// A stack's size is divided by this to give the part in which calls are named.
-const NAMED_DIVISOR: usize = 8;
+const STACK_FRACTION_FOR_NAMES: usize = 8;
 /// With no stack limit, the size that the C library reports is only the gap to the next mapping.
 const MAX_NAMED_BYTES: usize = 64 << 20;
-/// An extra stack cannot give native code more than this.
+/// The most free space that an extra stack reserves for native code.
 const MAX_HEADROOM: usize = 1 << 30;
 /// The main thread's stack can shrink at any time. So we check its size again whenever the stack pointer
 /// has moved this far.
@@ -45,7 +45,7 @@ struct ThreadStacks {
     own: Stack,
     is_main: bool,
     /// The stack pointer at the thread's first call. What the program used before is not counted.
-    first_pointer: usize,
+    first_stack_pointer: usize,
     /// A part of `own` in which calls are known to fit.
     checked: RefCell<Range<usize>>,
     extra: RefCell<Option<ExtraStack>>,
@@ -53,9 +53,9 @@ struct ThreadStacks {
     lacks_memory: Cell<bool>,
 }
 
-/// Decides on the call that the hook has been given. `variable` is at about its stack pointer.
-pub fn place_call(py: Python, variable: &usize) -> Placement<'_> {
-    let placement = with_stacks(|stacks| stacks.place_call(py, variable));
+/// Chooses the stack for a call. The address of `stack_anchor` approximates the stack pointer.
+pub fn place_call(py: Python, stack_anchor: &usize) -> Placement<'_> {
+    let placement = with_stacks(|stacks| stacks.place_call(py, stack_anchor));
     let placement = placement.unwrap_or(Placement::Unnamed(Marker::NoMemoryForStack));
     if let Placement::Unnamed(marker) = placement {
         record_once(marker);
@@ -87,21 +87,21 @@ impl ThreadStacks {
     fn new() -> Self {
         let own = Stack::of_this_thread();
         let pointer = std::ptr::from_ref(std::hint::black_box(&own)).addr();
-        let first_pointer =
+        let first_stack_pointer =
             if own.addresses().contains(&pointer) { pointer } else { own.addresses().end };
         let (checked, extra, lacks_memory) = Default::default();
-        Self { own, is_main: is_main_thread(), first_pointer, checked, extra, lacks_memory }
+        Self { own, is_main: is_main_thread(), first_stack_pointer, checked, extra, lacks_memory }
     }
 
     fn with_extra<T>(&self, work: impl FnOnce(&mut ExtraStack) -> T) -> Option<T> {
         self.extra.try_borrow_mut().ok()?.as_mut().map(work)
     }
 
-    fn place_call<'a>(&self, py: Python, variable: &'a usize) -> Placement<'a> {
-        let pointer = std::ptr::from_ref(variable).addr();
+    fn place_call<'a>(&self, py: Python, stack_anchor: &'a usize) -> Placement<'a> {
+        let pointer = std::ptr::from_ref(stack_anchor).addr();
         let named = |fast_path_range, stack: &Stack| Placement::Named {
             fast_path_range,
-            stack: stack.words_from(variable),
+            stack: stack.words_from(stack_anchor),
         };
         match self.with_extra(|it| Some((it.range_for_names(pointer)?, it.as_stack()))).flatten() {
             Some((range, extra)) if range.contains(&pointer) => named(range, &extra),
@@ -123,16 +123,18 @@ impl ThreadStacks {
         }
         let limit = self.is_main.then(main_stack_limit).filter(|&limit| limit != 0);
         let bottom = own.end - own.len().min(limit.unwrap_or(usize::MAX));
-        let named_bytes =
-            (self.first_pointer.saturating_sub(bottom) / NAMED_DIVISOR).min(MAX_NAMED_BYTES);
-        let mut range =
-            Some(self.first_pointer - named_bytes..own.end).filter(|it| it.contains(&pointer))?;
-        let shallow_start = self.first_pointer.saturating_sub(RECHECK_BYTES);
+        let named_bytes = (self.first_stack_pointer.saturating_sub(bottom)
+            / STACK_FRACTION_FOR_NAMES)
+            .min(MAX_NAMED_BYTES);
+        let mut range = Some(self.first_stack_pointer - named_bytes..own.end)
+            .filter(|it| it.contains(&pointer))?;
+        let shallow_start = self.first_stack_pointer.saturating_sub(RECHECK_BYTES);
         if self.is_main && pointer >= shallow_start {
             range.start = range.start.max(shallow_start);
         } else if self.is_main {
+            // Other versions use nearly as much stack without us, so they must fit a smaller one anyway.
             if py.layout().inlining.is_some()
-                && stack_users::some_library_may_shrink_the_main_stack()
+                && sensitive_libraries::some_library_may_shrink_the_main_stack()
             {
                 return None;
             }
@@ -150,7 +152,7 @@ impl ThreadStacks {
         // If the extra stack is in use and we are not on it, native code has switched stacks.
         if !own.contains(&pointer) || self.with_extra(|extra| extra.is_in_use()) == Some(true) {
             return Err(Marker::ForeignStack);
-        } else if stack_users::some_library_needs_the_threads_own_stack() {
+        } else if sensitive_libraries::some_library_needs_the_threads_own_stack() {
             return Err(Marker::NoExtraStack);
         } else if headroom > MAX_HEADROOM {
             return Err(Marker::PastExtraStack);
@@ -171,6 +173,8 @@ impl ThreadStacks {
 
 impl Drop for ThreadStacks {
     /// Another thread's smaller stack may later have these addresses, and must not be taken for this one.
+    /// The extra stack can be unmapped here: the C library has returned to the thread's own stack by now,
+    /// even if `pthread_exit` was called on the extra one.
     fn drop(&mut self) {
         FAST_PATH.disable();
     }
@@ -181,7 +185,7 @@ fn record_once(marker: Marker) {
     let text = match marker {
         _ if RECORDED.fetch_or(1 << marker as u32, Relaxed) & 1 << marker as u32 != 0 => return,
         Marker::NoMemoryForStack => {
-            "some deep calls were not named, because there was no memory for an extra stack; \
+            "some deeply nested calls were not named, because there was no memory for an extra stack; \
              raise the process's memory limit"
         }
         Marker::ForeignStack => "some calls were not named, because native code switched stacks",

@@ -5,7 +5,7 @@ use elf_image::Capacity;
 use crate::arch::{MACHINE, Trampoline};
 use crate::code_memory::{Backing, ChunkPlan, ChunkSource};
 use crate::problem::Problem;
-use crate::sys::{Cells, Space, reserve};
+use crate::sys::{Cells, ReservedRange, reserve};
 
 /// Chunks grow fourfold from the first to the largest.
 const FIRST_CHUNK_SLOTS: u32 = 1 << 10;
@@ -14,21 +14,21 @@ const FIRST_CHUNK_SLOTS_IN_CHILD: u32 = 1 << 8;
 const LARGEST_CHUNK_SLOTS: u32 = 1 << 16;
 /// Typical of a function in an installed package. An image of longer names fills up sooner.
 const BYTES_PER_NAME: u32 = 128;
-/// More than an image needs for each symbol beside its name, and for its headers.
+/// Upper bounds for one entry of an image's symbol table, and for its headers.
 const SYMBOL_BYTES: usize = 32;
 const HEADER_BYTES: usize = 64 << 10;
 const RANGE_BYTES: usize = 32 << 20;
 
 pub struct TrampolineChunks {
     trampoline: Trampoline,
-    space: Space,
+    space: ReservedRange,
     /// The size of the next chunk.
     slots: u32,
 }
 
 impl TrampolineChunks {
     pub fn new(trampoline: Trampoline) -> Self {
-        Self { trampoline, space: Space::default(), slots: FIRST_CHUNK_SLOTS }
+        Self { trampoline, space: ReservedRange::default(), slots: FIRST_CHUNK_SLOTS }
     }
 }
 
@@ -53,7 +53,7 @@ impl ChunkSource for TrampolineChunks {
         Ok(ChunkPlan { code, capacity, rules: image_rules, space: &mut self.space })
     }
 
-    fn advance(&mut self) {
+    fn on_chunk_mapped(&mut self) {
         self.slots = (self.slots * 4).min(LARGEST_CHUNK_SLOTS);
     }
 

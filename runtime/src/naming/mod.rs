@@ -100,7 +100,7 @@ impl Namer<'_> {
                 "{limit} functions have been named; raise PERFTRAMP_MAX_NAMES to name more"
             );
             Problem::new(Kind::Setting, text)
-                .with_consequence("New ones share the name py::<too many names>.")
+                .with_consequence("Further functions share the name py::<too many names>.")
                 .with_topic(Topic::NameLimit)
                 .record();
         }

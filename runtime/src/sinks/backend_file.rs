@@ -93,22 +93,26 @@ impl BackendFile {
         self.all_are_in_images &= is_in_image;
         match &mut self.state {
             State::Open { sink, .. } => sink.add(&[symbol]).inspect_err(|_| self.close()),
-            State::Deferred => self.open(directory),
+            State::Deferred => {
+                self.open(directory).or_else(|it| self.continue_without(it, is_in_image))
+            }
             State::Closed if is_in_image => Ok(()),
             State::Closed => {
-                let text = "neither an image nor the map can be written; see perftramp.status()";
+                let text = "cannot write function names to an ELF image or to the perf map; see perftramp.status()";
                 Err(Problem::new(Kind::System, text))
             }
         }
     }
 
-    /// Takes the `problem` that has closed this file. An image can replace the map, but not a jitdump.
+    /// Records `problem` as a warning if an image has the names of a perf map, and otherwise returns it.
     pub fn continue_without(&self, problem: Problem, has_image: bool) -> Result<(), Problem> {
         if !has_image || self.backend == Backend::JitDump {
             return Err(problem);
         }
         problem
-            .with_consequence("Continuing without the map; perf reads names from the image.")
+            .with_consequence(
+                "Continuing without the perf map; perf reads names from perftramp's ELF image.",
+            )
             .record();
         Ok(())
     }

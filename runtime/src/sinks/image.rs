@@ -9,7 +9,7 @@ use elf_image::{Capacity, Symbols, UnwindRules};
 use super::{Sink, Symbol};
 use crate::arch::MACHINE;
 use crate::problem::Problem;
-use crate::sys::{MappedFile, Space};
+use crate::sys::{MappedFile, ReservedRange};
 
 pub struct Image {
     pub code_start: usize,
@@ -23,7 +23,7 @@ impl Image {
         code: &[u8],
         rules: &UnwindRules,
         capacity: Capacity,
-        space: &mut Space,
+        space: &mut ReservedRange,
         directory: &Path,
     ) -> Result<Self, Problem> {
         let problem = |error| Problem::file("create an image in", directory, &error);

@@ -7,7 +7,7 @@ use std::io;
 use std::path::Path;
 
 use hashbrown::DefaultHashBuilder;
-use jitdump::{Function, Marker, SourceLine, Unwinding};
+use jitdump::{Function, Marker as PerfMapping, SourceLine, Unwinding};
 
 use super::{Sink, Symbol};
 use crate::arch::{self, MACHINE, Trampoline};
@@ -20,7 +20,7 @@ pub struct JitDump {
     dump: jitdump::JitDump<OwnedFile>,
     trampoline: Trampoline,
     /// perf finds the file through this mapping.
-    _mapping: Marker,
+    _mapping: PerfMapping,
 }
 
 impl JitDump {
@@ -29,7 +29,7 @@ impl JitDump {
         let file =
             OwnedFile::open_for_appending(path.into(), remove_stale_records).map_err(problem)?;
         let opened = jitdump::JitDump::new(file, MACHINE.number()).and_then(|dump| {
-            let _mapping = Marker::map(dump.get_ref().file())?;
+            let _mapping = PerfMapping::map(dump.get_ref().file())?;
             Ok(Self { dump, trampoline: arch::plain_trampoline(), _mapping })
         });
         // perf has not been told of the file, so it is safe to remove.
@@ -87,7 +87,7 @@ fn source_line<'a>(symbol: &Symbol<'a>) -> SourceLine<'a> {
 fn remove_stale_records(dump: &File) -> io::Result<()> {
     if is_open_elsewhere(dump)? {
         return Err(io::Error::other(
-            "another JIT in this process writes it; set PERFTRAMP_DIR to another folder",
+            "another JIT in this process is writing this file; set PERFTRAMP_DIR to another folder",
         ));
     }
     dump.set_len(0)

@@ -23,11 +23,11 @@ struct Shared {
     /// The process that the other fields describe.
     generation: u32,
     has_removed_stale_lines: bool,
-    writer_of_program: Option<PerfMap<OwnedFile>>,
+    program_entry_writer: Option<PerfMap<OwnedFile>>,
 }
 
 const INITIAL: Shared =
-    Shared { generation: 0, has_removed_stale_lines: false, writer_of_program: None };
+    Shared { generation: 0, has_removed_stale_lines: false, program_entry_writer: None };
 static SHARED: Lock<Shared> = Lock::new(INITIAL);
 
 fn with_lock<T>(work: impl FnOnce(&mut Shared) -> io::Result<T>) -> io::Result<T> {
@@ -60,17 +60,17 @@ impl Sink for Map {
     }
 }
 
-pub fn add_entry_of_program(entry: Entry) -> Result<(), Problem> {
+pub fn add_program_entry(entry: Entry) -> Result<(), Problem> {
     let path = protocol::files::map_path(std::process::id());
     let written = with_lock(|shared| {
         let is_clean = shared.has_removed_stale_lines;
         let clean = |file: &File| if is_clean { Ok(()) } else { remove_stale_lines(file) };
-        let mut map = match shared.writer_of_program.take() {
+        let mut map = match shared.program_entry_writer.take() {
             Some(map) => map,
             None => PerfMap::new(OwnedFile::open_for_appending(path.clone(), clean)?),
         };
         shared.has_removed_stale_lines = true;
-        map.append([entry]).map(|()| shared.writer_of_program = Some(map))
+        map.append([entry]).map(|()| shared.program_entry_writer = Some(map))
     });
     written.map_err(|error| Problem::map_file("write", &path, &error))
 }

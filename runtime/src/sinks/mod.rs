@@ -13,7 +13,7 @@ mod map;
 pub use backend_file::BackendFile;
 pub use gdb::GdbSymbols;
 pub use image::Image;
-pub use map::add_entry_of_program;
+pub use map::add_program_entry;
 
 use crate::problem::Problem;
 

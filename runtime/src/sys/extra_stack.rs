@@ -24,7 +24,8 @@ const NAMED_SIZE_FACTOR: usize = 8;
 const MAX_NAMED_BYTES: usize = 32 << 20;
 /// This much stays in memory between uses, so that calls at the boundary are cheap.
 const RESIDENT_BYTES: usize = 512 << 10;
-/// perf's unwinders do not read the last word of a stack copy. That word holds a mark for the command.
+/// perf's unwinders do not read the last word of a stack copy. We put `EXTRA_STACK_MARK` there, by
+/// which the `perftramp` command recognises an extra stack.
 const UNUSED_TOP_BYTES: usize = 16;
 /// How many addresses are tried, each twice as far below the thread's stack as the last.
 const MAX_ATTEMPTS: u32 = 20;
@@ -85,7 +86,7 @@ impl ExtraStack {
         self.is_in_use
     }
 
-    /// The stack pointers at which calls can be named without asking again. The range ends at the
+    /// The stack pointers at which calls can be named by the fast path. The range ends at the
     /// resident part until a call has gone below that. `None` if `pointer` is not in this stack.
     pub fn range_for_names(&mut self, pointer: usize) -> Option<Range<usize>> {
         self.mapping.addresses().contains(&pointer).then_some(())?;

@@ -3,7 +3,6 @@
 //! The kernel can zero a page in each forked child, however the child was made. Kernels before 4.14
 //! cannot, so a fork handler does it too.
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 #[repr(align(4096))]
@@ -26,10 +25,12 @@ fn start_generation() -> u32 {
     extern "C" fn in_child() {
         GENERATION.0.store(0, Relaxed);
     }
-    static REGISTERED: Once = Once::new();
-    // SAFETY: zero is a valid value for the page's atomic.
-    REGISTERED.call_once(|| unsafe { zero_in_children(&GENERATION, in_child) });
     let new = LAST_GENERATION.fetch_add(1, Relaxed) + 1;
+    // A `Once` could be inherited in its running state, and the child would wait for it for ever.
+    if new == 1 {
+        // SAFETY: zero is a valid value for the page's atomic.
+        unsafe { zero_in_children(&GENERATION, in_child) };
+    }
     GENERATION.0.compare_exchange(0, new, Relaxed, Relaxed).err().unwrap_or(new)
 }
 
@@ -40,7 +41,7 @@ fn start_generation() -> u32 {
 /// The caller's type `T` consists of atomics, for which zero is valid.
 pub unsafe fn zero_in_children<T>(page: &'static T, handler: extern "C" fn()) {
     // SAFETY: the advice covers whole pages that hold nothing but `page`, which our caller allows to be
-    // zeroed. The library is never unloaded, so the handler stays valid.
+    // zeroed. `build.rs` links the library with `-z nodelete`, so the handler stays valid.
     unsafe {
         if align_of::<T>() >= super::page_size() {
             let start = std::ptr::from_ref(page).cast_mut().cast();

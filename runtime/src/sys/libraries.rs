@@ -39,7 +39,7 @@ pub(super) struct LinkMap {
     previous: *const LinkMap,
 }
 
-/// One question about the libraries, and which of them have been examined for it.
+/// A search for a library that matches a predicate. It remembers those that it has examined.
 pub struct LibrarySearch {
     /// The address of the [`LoaderState`], once it is known.
     loader_state: Option<usize>,
@@ -60,13 +60,11 @@ pub struct Library {
 impl LibrarySearch {
     pub const NEW: Self = Self { loader_state: None, examined: Vec::new(), has_found_one: false };
 
-    /// Whether any library has ever matched. It is also true while that cannot be told.
-    pub fn may_have_found(&mut self, matches: impl Fn(&Library) -> bool) -> bool {
-        self.has_found_one || self.examine_new_libraries(matches).is_none()
-    }
-
-    /// `None` unless the whole list has been read, and no library matches.
-    fn examine_new_libraries(&mut self, matches: impl Fn(&Library) -> bool) -> Option<()> {
+    /// Whether any library has ever matched. `None` if the list of libraries cannot be read now.
+    pub fn any(&mut self, matches: impl Fn(&Library) -> bool) -> Option<bool> {
+        if self.has_found_one {
+            return Some(true);
+        }
         self.loader_state = self.loader_state.or_else(find_loader_state);
         let state = self.loader_state? as *const LoaderState;
         // SAFETY: the loader keeps its state for the life of the process.
@@ -76,9 +74,9 @@ impl LibrarySearch {
         };
         let (mut index, mut previous, mut next) = (0, std::ptr::null(), first);
         while !next.is_null() {
-            // SAFETY: the loader sets RT_DELETE, and unmaps the library, before it frees an entry. So
-            // this reads freed memory only if a whole unload falls between the two reads. That memory
-            // is on the C library's heap, and its links are followed only if they point back to ours.
+            // SAFETY: the loader sets RT_DELETE, and unmaps the library, before it frees an entry. A risk
+            // remains: a whole unload can fall between these two reads. The entry is then freed memory,
+            // which is still mapped unless the heap has also shrunk. Its links are checked below.
             let entry = (!is_unloading()).then(|| unsafe { next.read_volatile() });
             let entry = entry.filter(|it| it.previous == previous)?;
             if self.examined.get(index) != Some(&(entry.dynamic_section, entry.path)) {
@@ -87,12 +85,14 @@ impl LibrarySearch {
                 let library = Library::read(entry)?;
                 // Apart from the program, only our placeholder libraries have no path.
                 self.has_found_one = (index == 0 || !library.path.is_empty()) && matches(&library);
-                (!self.has_found_one)
-                    .then(|| self.examined.push((entry.dynamic_section, entry.path)))?;
+                if self.has_found_one {
+                    return Some(true);
+                }
+                self.examined.push((entry.dynamic_section, entry.path));
             }
             (index, previous, next) = (index + 1, next, entry.next);
         }
-        Some(())
+        Some(false)
     }
 }
 
@@ -125,10 +125,14 @@ fn dynamic_entry(section: usize, wanted: usize, memory: &CheckedReader) -> Optio
 impl Library {
     fn read(entry: LinkMap) -> Option<Self> {
         let memory = CheckedReader::new()?;
-        let addresses = entry.path..entry.path.saturating_add(libc::PATH_MAX as usize);
-        let pieces = addresses.step_by(8).map_while(|address| memory.bytes::<8>(address));
-        let bytes: Vec<_> = pieces.flatten().take_while(|&byte| byte != 0).collect();
-        Some(Self { path: String::from_utf8_lossy(&bytes).into_owned(), entry, memory })
+        let mut bytes = Vec::new();
+        while !bytes.contains(&0) {
+            // An aligned piece does not cross into the next page, which may not be mapped.
+            let address = entry.path + bytes.len();
+            bytes.extend(memory.bytes::<64>(address / 64 * 64)?.iter().skip(address % 64));
+        }
+        let path = CStr::from_bytes_until_nul(&bytes).ok()?.to_string_lossy().into_owned();
+        Some(Self { path, entry, memory })
     }
 
     pub fn file_name(&self) -> &str {
@@ -152,8 +156,9 @@ impl Library {
         Some(found)
     }
 
-    /// The loader makes every stack executable unless each library has a header that declines that.
-    /// `None` if this one's headers cannot be read, or include no such header.
+    /// The loader makes every stack executable unless all libraries have a `PT_GNU_STACK` header
+    /// without `PF_X`.
+    /// `None` if this one has no such header, or its headers cannot be read.
     pub fn needs_executable_stack(&self) -> Option<bool> {
         let (memory, start) = (&self.memory, self.entry.bias);
         let headers = if self.path.is_empty() {

@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// The low bits of a holder identify its thread, and the others its [process](super::fork::generation).
+/// A holder has this many low bits of its thread's id, and its [process](super::fork::generation) above.
 const THREAD_BITS: u32 = 47;
 
 pub struct Lock<T> {
@@ -38,14 +38,13 @@ impl<T> Lock<T> {
     }
 
     fn acquire(&self, initial: Option<T>) -> Option<Guard<'_, T>> {
-        let thread_of = |holder: u64| holder % (1 << THREAD_BITS);
         // SAFETY: pthread_self has no preconditions.
-        let thread = thread_of(unsafe { libc::pthread_self() });
+        let thread = unsafe { libc::pthread_self() } % (1 << THREAD_BITS);
         let ours = u64::from(super::fork::generation()) << THREAD_BITS | thread;
         let mut expected = 0;
         while let Err(holder) = self.holder.compare_exchange(expected, ours, Acquire, Relaxed) {
             let is_inherited = holder != 0 && holder >> THREAD_BITS != ours >> THREAD_BITS;
-            if thread_of(holder) == thread || (is_inherited && initial.is_none()) {
+            if holder == ours || (is_inherited && initial.is_none()) {
                 return None;
             }
             expected = if is_inherited { holder } else { 0 };

@@ -8,7 +8,7 @@ use elf_image::Storage;
 use memmap2::MmapOptions;
 use protocol::files::FileKind;
 
-use super::{OwnedFile, Space};
+use super::{OwnedFile, ReservedRange};
 
 pub struct MappedFile {
     pub path: PathBuf,
@@ -26,12 +26,13 @@ enum Writer {
 
 impl MappedFile {
     /// Creates an image of `size` bytes that starts with `head`, and maps `head` as code in `space`.
-    /// Drop the result before `space` is used again.
+    /// The rest of the file is mapped at the next addresses of `space`, and dropping the result makes
+    /// those inaccessible. So `CodeMemory`, its only owner, drops it before it uses `space` again.
     pub fn create_image(
         directory: &Path,
         head: &[u8],
         size: u64,
-        space: &mut Space,
+        space: &mut ReservedRange,
     ) -> io::Result<Self> {
         Self::create(directory, FileKind::Image, head, size, |file, may_map_writable| {
             let tail_length = if may_map_writable { size as usize - head.len() } else { 0 };

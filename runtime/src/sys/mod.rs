@@ -27,7 +27,7 @@ pub use mapped_file::MappedFile;
 pub use owned_file::{OwnedFile, is_open_elsewhere};
 pub use per_thread::PerThread;
 pub use reserve::{Cells, reserve};
-pub use space::Space;
+pub use space::ReservedRange;
 
 /// False in a setuid or setgid program, or one with file capabilities: whoever set its environment
 /// has fewer rights than it has.

@@ -196,7 +196,7 @@ fn open_existing(path: &Path, accept: impl Fn(&Metadata) -> bool) -> io::Result<
     let check = |found: Metadata| match found.is_file() && accept(&found) {
         true => Ok(()),
         false => Err(io::Error::other(
-            "a link, a special file or someone else's file is in the way; remove it",
+            "a link, a special file or another user's file already exists at that path; remove it",
         )),
     };
     check(path.symlink_metadata()?)?;

@@ -17,7 +17,7 @@ use super::descriptor::create_memfd;
 use super::libraries::LinkMap;
 use super::limits::check_file_size;
 use super::page_size;
-use super::space::{Reservation, Space};
+use super::space::{Reservation, ReservedRange};
 
 /// How far apart the addresses are that we try, in search of a free range.
 const SEARCH_STEP: usize = 16 << 20;
@@ -37,13 +37,13 @@ impl Cells<'_> {
 }
 
 /// Reserves a range anywhere, or as high as possible `within` some addresses.
-pub fn reserve(cells: &Cells, within: Option<&Range<usize>>) -> io::Result<Space> {
+pub fn reserve(cells: &Cells, within: Option<&Range<usize>>) -> io::Result<ReservedRange> {
     let start = match load_placeholder(cells, within) {
         Some(start) => start,
         None => register_with_libgcc(cells, within)?,
     };
     // SAFETY: either function has just mapped the range, and has kept no other reference to it.
-    Ok(unsafe { Space::new(start..start + cells.length()) })
+    Ok(unsafe { ReservedRange::new(start..start + cells.length()) })
 }
 
 fn find_free_range(length: usize, within: Option<&Range<usize>>) -> io::Result<Reservation> {

@@ -35,11 +35,11 @@ impl Drop for Reservation {
 
 /// Reserved addresses that nothing uses yet.
 #[derive(Default)]
-pub struct Space {
+pub struct ReservedRange {
     free: Range<usize>,
 }
 
-impl Space {
+impl ReservedRange {
     /// # Safety
     /// The caller has mapped these whole pages, and gives them to the result alone.
     pub(super) unsafe fn new(free: Range<usize>) -> Self {
@@ -50,7 +50,7 @@ impl Space {
         &self.free
     }
 
-    /// Moves to a new `Space` the next `length` bytes, a whole number of pages.
+    /// Moves to a new `ReservedRange` the next `length` bytes, a whole number of pages.
     pub fn split_off(&mut self, length: usize) -> io::Result<Self> {
         self.take(length, 0).map(|start| Self { free: start..start + length })
     }
@@ -67,7 +67,7 @@ impl Space {
         tail: usize,
     ) -> io::Result<(usize, Option<TailMapping>)> {
         // memmap2 cannot choose the address, and perf is not told when a mapping is moved.
-        // SAFETY: `take` gives addresses that this `Space` owns, and `CodeMemory` drops the previous
+        // SAFETY: `take` gives addresses that this `ReservedRange` owns, and `CodeMemory` drops the previous
         // tail before it maps a new chunk. We trust this user's other processes not to change the file.
         let map = |at: usize, length, protection, flags, offset: usize| unsafe {
             let (flags, offset) = (flags | libc::MAP_FIXED, offset as libc::off_t);
@@ -95,7 +95,7 @@ impl Space {
         let start = self.take(length, 0)?;
         let mut pages = MmapMut::map_anon(length)?;
         pages.copy_from_slice(code);
-        // SAFETY: `take` gives addresses that this `Space` owns. Once the pages have moved there,
+        // SAFETY: `take` gives addresses that this `ReservedRange` owns. Once the pages have moved there,
         // `pages` must not unmap their old place. perf learns of them from the change of protection.
         unsafe {
             let (flags, at) = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, start as *mut c_void);
@@ -119,7 +119,7 @@ impl Space {
     }
 }
 
-/// A writable mapping at addresses that a [`Space`] has not handed out yet.
+/// A writable mapping at addresses that a [`ReservedRange`] has not handed out yet.
 pub(super) struct TailMapping(Range<usize>);
 
 impl AsMut<[u8]> for TailMapping {
@@ -132,7 +132,7 @@ impl AsMut<[u8]> for TailMapping {
 impl Drop for TailMapping {
     fn drop(&mut self) {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-        // SAFETY: our `Space` owns the addresses. They are replaced, not unmapped, so that it keeps them.
+        // SAFETY: our `ReservedRange` owns the addresses. They are replaced, not unmapped, so that it keeps them.
         unsafe {
             libc::mmap(self.0.start as *mut c_void, self.0.len(), libc::PROT_NONE, flags, -1, 0)
         };

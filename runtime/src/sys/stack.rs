@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// The addresses of a stack of the calling thread. All from a live variable up to the end are mapped.
+/// The addresses of a stack of the calling thread. Every address from a live local variable up to the
+/// top is mapped.
 #[derive(Default)]
 pub struct Stack(pub(super) Range<usize>);
 

@@ -28,7 +28,8 @@ pub fn deep_trampoline() -> Trampoline {
     code.step(2, |ops| dynasm!(ops; .arch x64; push r9));
     code.step(3, |ops| dynasm!(ops; .arch x64; push r8));
     code.step(3, |ops| dynasm!(ops; .arch x64; call rax));
-    // This overwrites the return address, because `perftramp record` takes one for a running call.
+    // This overwrites the return address, because `perftramp record` treats a return address
+    // on the stack as a running call.
     code.step(3, |ops| dynasm!(ops; .arch x64; mov [rsp - 8], rax));
     code.step(2, |ops| dynasm!(ops; .arch x64; pop r8));
     code.step(1, |ops| dynasm!(ops; .arch x64; pop rcx));

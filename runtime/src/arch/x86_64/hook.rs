@@ -4,8 +4,8 @@
 //! leave a frame of ours between every two Python frames. It takes no lock, allocates nothing and makes
 //! no system call; any call that it cannot decide goes to the [`SlowPath`].
 //!
-//! The interpreter calls it through a pointer, so it starts with a landing pad. It leaves by `notrack`
-//! jumps, so trampolines need none.
+//! The interpreter calls it through a pointer, so it starts with `endbr64`, for indirect branch
+//! tracking. It leaves by `notrack` jumps, so trampolines need no `endbr64`.
 
 use std::arch::naked_asm;
 use std::mem::offset_of;

@@ -39,12 +39,12 @@ pub enum CommandLine {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recording {
     pub call_graph: CallGraph,
-    pub names_a_clock: bool,
+    pub has_clockid_option: bool,
     /// The position of the first word after perf's options, which is `--` or the command.
     pub options_end: usize,
 }
 
-/// Whether a process with this name may be perf. It need not be whole: the kernel keeps 15 bytes.
+/// Whether a process with this name may be perf. The name may be truncated: the kernel keeps 15 bytes.
 pub fn may_be_perf(name: &str) -> bool {
     name.starts_with("perf") || is_loader(name)
 }
@@ -130,13 +130,17 @@ fn read_options(
     if options.has_other_target {
         return CommandLine::Unrelated;
     }
-    // A perf that has started a process has a command, so we have mistaken it for a value.
+    // A perf that has started a process has a command, so we have read that as an option's value.
     if words.is_empty() {
         return CommandLine::NotUnderstood;
     }
     let options_end = total_words - words.len();
     let call_graph = options.call_graph(configured);
-    CommandLine::Record(Recording { call_graph, names_a_clock: options.names_a_clock, options_end })
+    CommandLine::Record(Recording {
+        call_graph,
+        has_clockid_option: options.has_clockid_option,
+        options_end,
+    })
 }
 
 #[derive(Default)]
@@ -146,7 +150,7 @@ struct OptionsSoFar {
     method: Option<Method>,
     has_kernel_callers_only: bool,
     has_other_target: bool,
-    names_a_clock: bool,
+    has_clockid_option: bool,
 }
 
 impl OptionsSoFar {
@@ -190,7 +194,7 @@ impl OptionsSoFar {
             }
             Meaning::KernelCallersOnly(is_set) => self.has_kernel_callers_only = is_set,
             Meaning::OtherTarget => self.has_other_target = true,
-            Meaning::Clock => self.names_a_clock = true,
+            Meaning::Clock => self.has_clockid_option = true,
             // Each event may then have a call graph of another kind.
             Meaning::Event if value.contains("call-graph=") || value.contains("stack-size=") => {
                 return None;

@@ -10,7 +10,7 @@ fn dwarf(stack_bytes: u32) -> CallGraph {
 }
 
 fn record(call_graph: CallGraph, options_end: usize) -> CommandLine {
-    CommandLine::Record(Recording { call_graph, names_a_clock: false, options_end })
+    CommandLine::Record(Recording { call_graph, has_clockid_option: false, options_end })
 }
 
 fn parse_line(line: &str, configured: Option<Method>) -> CommandLine {

@@ -31,7 +31,7 @@ pub enum Activity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Nothing has happened, but another tool may have changed the hook.
-    Observe,
+    Refresh,
     /// `was_reachable` says that frames reached us just before; see [`HookState::is_reachable`].
     Enable {
         was_reachable: bool,
@@ -42,14 +42,14 @@ pub enum Event {
     /// A frame has reached the slow path.
     FrameArrived,
     /// We are about to evaluate an empty frame, to see whether it reaches us.
-    StartTrial,
-    EndTrial,
+    StartProbe,
+    EndProbe,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HookState<E> {
     pub activity: Activity,
-    pub awaits_trial_frame: bool,
+    pub awaits_probe_frame: bool,
     /// For each position, the tool that we have replaced there. `None` is the default evaluator.
     replaced: [Option<E>; MAX_POSITIONS],
     /// The number of positions to which the interpreter or a tool may hold a pointer.
@@ -59,13 +59,13 @@ pub struct HookState<E> {
 impl<E: Copy> HookState<E> {
     pub const INITIAL: Self = Self {
         activity: Activity::Disabled,
-        awaits_trial_frame: false,
+        awaits_probe_frame: false,
         replaced: [None; MAX_POSITIONS],
         positions: 0,
     };
 
     /// The state after `event`, and the value that the interpreter's hook must then have.
-    pub fn after(mut self, event: Event, mut installed: Installed<E>) -> (Self, Installed<E>) {
+    pub fn transition(mut self, event: Event, mut installed: Installed<E>) -> (Self, Installed<E>) {
         if let Installed::Ours(position) = installed {
             // Any tools and positions that were in front of this one have gone.
             self.positions = position + 1;
@@ -82,8 +82,8 @@ impl<E: Copy> HookState<E> {
                     Installed::Default => self.install(0, None),
                 };
             }
-            (Event::FrameArrived | Event::EndTrial, _) if self.awaits_trial_frame => {
-                self.awaits_trial_frame = false
+            (Event::FrameArrived | Event::EndProbe, _) if self.awaits_probe_frame => {
+                self.awaits_probe_frame = false
             }
             (Event::Disable, _) | (Event::FrameArrived, Activity::Disabled) => {
                 self.activity = Activity::Disabled;
@@ -93,7 +93,7 @@ impl<E: Copy> HookState<E> {
                     self.positions = position;
                 }
             }
-            (Event::Suspend, Activity::Enabled) if self.is_alone(installed) => {
+            (Event::Suspend, Activity::Enabled) if self.is_only_hook(installed) => {
                 (self.activity, installed) = (Activity::Suspended, Installed::Default);
             }
             (Event::Resume, Activity::Suspended) => {
@@ -102,7 +102,7 @@ impl<E: Copy> HookState<E> {
                     installed = self.install(0, None);
                 }
             }
-            (Event::StartTrial, _) => self.awaits_trial_frame = true,
+            (Event::StartProbe, _) => self.awaits_probe_frame = true,
             _ => {}
         }
         (self, installed)
@@ -115,11 +115,11 @@ impl<E: Copy> HookState<E> {
     }
 
     /// Whether no other tool has a hook, in front of ours or behind it.
-    pub fn is_alone(&self, installed: Installed<E>) -> bool {
+    pub fn is_only_hook(&self, installed: Installed<E>) -> bool {
         matches!(installed, Installed::Ours(_)) && self.next_tool().is_none()
     }
 
-    /// Whether frames reach our hook, or will after a suspension. `None` if only a trial can tell.
+    /// Whether frames reach our hook, or will after a suspension. `None` if only a probe can tell.
     pub fn is_reachable(&self, installed: Installed<E>) -> Option<bool> {
         match installed {
             Installed::Default => Some(self.activity == Activity::Suspended),
@@ -130,17 +130,18 @@ impl<E: Copy> HookState<E> {
 
     /// The tool that we pass frames to. `None` is the default evaluator.
     pub fn next_tool(&self) -> Option<E> {
-        self.tool_after_returns(0)
+        self.tool_for_reentry(0)
     }
 
-    /// The same for a frame that other tools have passed back to us `returns` times. They do that if they
+    /// The same for a frame that other tools have passed back to us `reentries` times. They do that if they
     /// have replaced one of our positions. So the frame goes to each earlier position's tool in turn.
-    pub fn tool_after_returns(&self, returns: usize) -> Option<E> {
-        match self.positions.saturating_sub(1).checked_sub(returns) {
+    pub fn tool_for_reentry(&self, reentries: usize) -> Option<E> {
+        match self.positions.saturating_sub(1).checked_sub(reentries) {
             Some(position) => *self.replaced.get(position)?,
             // After a greenlet has ended, a new frame can be mistaken for an old one that had its
-            // address. So a tool that is not known to lead back to us gets several attempts.
-            None if self.positions <= 1 && returns < MAX_POSITIONS => *self.replaced.first()?,
+            // address. So with one position, the frame goes to the tool several times before we
+            // assume a cycle.
+            None if self.positions <= 1 && reentries < MAX_POSITIONS => *self.replaced.first()?,
             None => None,
         }
     }

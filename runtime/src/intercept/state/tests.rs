@@ -19,7 +19,7 @@ impl Model {
     }
 
     fn apply(&mut self, event: Event) -> Installed<usize> {
-        (self.state, self.installed) = self.state.after(event, self.installed);
+        (self.state, self.installed) = self.state.transition(event, self.installed);
         self.installed
     }
 
@@ -50,7 +50,7 @@ impl Model {
                 Ours(_) => {
                     visits += 1;
                     assert!(visits <= MAX_POSITIONS + 1, "the frame goes round for ever");
-                    self.state.tool_after_returns(visits - 1).map_or(Default, Other)
+                    self.state.tool_for_reentry(visits - 1).map_or(Default, Other)
                 }
             };
         }
@@ -92,6 +92,18 @@ fn resuming_does_not_undo_a_change_made_during_the_suspension() {
     assert_eq!(model.apply(Event::Resume), Other(0));
 }
 
+#[test]
+fn a_probe_tells_whether_a_frame_has_arrived_and_changes_nothing_else() {
+    for events in [&[Event::StartProbe][..], &[Event::StartProbe, Event::FrameArrived]] {
+        let mut model = Model::new();
+        model.enable();
+        let before = model.state;
+        events.iter().for_each(|&it| _ = model.apply(it));
+        assert_eq!(model.state.awaits_probe_frame, events.len() == 1);
+        assert_eq!((model.apply(Event::EndProbe), model.state), (Ours(0), before));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -106,7 +118,7 @@ proptest! {
                     prop_assert!(model.run_frame());
                     if model.installed != before {
                         // Disabling puts back exactly what was there.
-                        prop_assert_eq!(model.state.after(Event::Disable, model.installed).1, before);
+                        prop_assert_eq!(model.state.transition(Event::Disable, model.installed).1, before);
                     }
                 }
                 2 | 3 => model.install_tool(step == 2),

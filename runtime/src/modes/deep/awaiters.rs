@@ -44,7 +44,7 @@ pub enum Thrower {
 pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
     let Call { frame, is_throw, stack, .. } = call;
     let caller = frame.caller_before_start();
-    // A frame also looks suspended while it calls a trace function, but is then among the running ones.
+    // A frame also looks suspended while it calls a trace function, but is then in the table of running frames.
     let linked_awaiter =
         caller.filter(|&caller| caller.is_suspended() && running::callers_of(caller).is_none());
     // An awaiter is resumed with no exception if what it waited for has caught that and returned.
@@ -79,9 +79,10 @@ fn awaiters_on(py: Python, stack: StackWords, generator: Option<usize>) -> Optio
     let (mut found, mut tried) = (Vec::new(), hashbrown::HashSet::new());
     let (mut words, mut latest) = (stack.iter().enumerate(), [0; 3]);
     let mut last_index = MAX_WORDS_BETWEEN_AWAITERS;
-    // The unused places of a batch get an address that can be read, so that they cost nothing.
+    // A batch is padded with a readable address, so that the padding cannot make the read fail.
     let filler = stack.addresses().start;
-    // One bad address makes a batch be read in parts, so those far from the heap are tried alone.
+    // One unreadable address forces a batch to be split, so addresses that are far from the known
+    // generator are checked one by one.
     let is_near_heap = |word: usize| generator.is_none_or(|known| known.abs_diff(word) < 1 << 28);
     let is_readable = |word| is_near_heap(word) || memory.word(word).is_some();
     loop {
@@ -165,8 +166,8 @@ fn hidden_thrower(py: Python, stack: StackWords) -> Thrower {
     });
     match innermost {
         Some((index, frame)) if stack.iter().take(index).any(|word| word == frame) => {
-            // SAFETY: the frame has an entry among the running ones, and its trampoline clears that
-            // when it ends. The trampoline is further up this stack, so that is after this call.
+            // SAFETY: the frame is running, because a trampoline clears its frame's entry. It cannot end
+            // before the slow path does, which holds the GIL and runs no Python code.
             Thrower::Known(Some(unsafe { Frame::borrow(py, frame as *const c_void) }))
         }
         _ => Thrower::Unknown,

@@ -37,7 +37,8 @@ pub struct Deep {
     /// The frames that were running at activation, each as its address and its code's, sorted. They have
     /// no trampoline to clear an entry among the running frames. They still get an entry, because a
     /// program's main loop is often one of them. That entry is wrong only if the same code later runs at
-    /// the same address without our hook, which happens only if a later tool's hook withholds frames.
+    /// the same address without our hook, which happens only if a later tool's hook does not pass
+    /// all frames on to ours.
     running_at_activation: Vec<(usize, usize)>,
 }
 
@@ -89,7 +90,7 @@ impl Mode for Deep {
         if namer.settings.options.backend == Backend::JitDump {
             return refuse("deep mode cannot work with a jitdump; use PYTHONPERFSUPPORT=1 instead");
         } else if !namer.settings.options.image {
-            return refuse("deep mode needs an image; unset PERFTRAMP_IMAGE");
+            return refuse("deep mode needs to write an ELF image; unset PERFTRAMP_IMAGE");
         }
         let marker = Name::of_marker(Marker::MoreCallers).ok_or_else(Problem::out_of_memory)?;
         self.tree.prepare(namer.trampoline_ignoring_limit(&marker)?, &namer.settings.directory)

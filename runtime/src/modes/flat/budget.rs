@@ -61,7 +61,7 @@ impl Budget {
     pub fn allows(&self, reason: CopyReason, megabytes: u32, copies: usize) -> bool {
         let may_speculate = self.speculative < copies / SPECULATIVE_DIVISOR;
         if reason == CopyReason::Loop && !may_speculate {
-            too_small(megabytes).record();
+            budget_exceeded(megabytes).record();
         }
         match reason {
             CopyReason::Hot => true,
@@ -81,10 +81,10 @@ impl Budget {
     }
 }
 
-pub fn too_small(megabytes: u32) -> Problem {
+pub fn budget_exceeded(megabytes: u32) -> Problem {
     let text =
         format!("flat mode's budget of {megabytes} MB is too small; raise PERFTRAMP_FLAT_MB");
     Problem::new(Kind::Setting, text)
-        .with_consequence("Some functions get no evaluator copy, and no name without a call graph.")
+        .with_consequence("Some functions will have names only if perf records a call graph.")
         .with_topic(Topic::CopyLimit)
 }

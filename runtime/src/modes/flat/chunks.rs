@@ -16,7 +16,7 @@ use crate::code_memory::{Backing, ChunkPlan, ChunkSource};
 use crate::problem::{Kind, Problem};
 use crate::sinks::GdbSymbols;
 use crate::sys::stack::{main_stack_limit, main_stack_top};
-use crate::sys::{Cells, Space, reserve};
+use crate::sys::{Cells, ReservedRange, reserve};
 
 const CHUNK_BYTES: usize = 1 << 20;
 const PAGE: usize = MACHINE.page_size() as usize;
@@ -24,7 +24,7 @@ const PAGE: usize = MACHINE.page_size() as usize;
 const TAIL_BYTES: usize = 32 << 10;
 const LONGEST_NAME: u32 = 4 << 10;
 const BYTES_PER_NAME: u32 = 256;
-/// A forked child's first chunks are smaller than their cells.
+/// A forked child's first chunks each use a whole cell for only a few copies.
 const SPARE_CELLS: u32 = 4;
 /// Kept free below the main thread's stack, beyond its limit.
 const STACK_MARGIN: usize = 1 << 30;
@@ -37,8 +37,8 @@ pub struct CopyChunks {
     /// Where the copies start in a cell.
     code_offset: usize,
     /// The unused cells, and the cell of the current chunk.
-    range: Space,
-    cell: Space,
+    range: ReservedRange,
+    cell: ReservedRange,
     copies_in_next_chunk: usize,
     mapped_copies: usize,
     max_copies: usize,
@@ -52,7 +52,7 @@ impl CopyChunks {
         let code_offset = Image::code_offset_for(MACHINE, &rules);
         let code_offset =
             code_offset.map_err(|error| Problem::new(Kind::Interpreter, error))? as usize;
-        let (range, cell) = (Space::default(), Space::default());
+        let (range, cell) = (ReservedRange::default(), ReservedRange::default());
         Ok(Self {
             plan,
             copies_per_chunk: copies,
@@ -152,7 +152,7 @@ impl ChunkSource for CopyChunks {
         Ok(ChunkPlan { code, capacity, rules: &self.rules, space: &mut self.cell })
     }
 
-    fn advance(&mut self) {
+    fn on_chunk_mapped(&mut self) {
         self.mapped_copies += self.next_copies();
         self.copies_in_next_chunk = (self.copies_in_next_chunk * 4).min(self.copies_per_chunk);
     }
@@ -188,7 +188,7 @@ fn no_free_addresses(error: &io::Error) -> Problem {
     if error.kind() != io::ErrorKind::AddrInUse {
         return Problem::out_of_memory();
     }
-    let text = "flat mode finds no free addresses within 2 GB of the interpreter; activate it \
+    let text = "flat mode cannot find free address space near the interpreter; activate it \
                 earlier, or lower PERFTRAMP_FLAT_MB";
     Problem::new(Kind::System, text)
 }

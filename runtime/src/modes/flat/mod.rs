@@ -43,7 +43,7 @@ pub struct Flat {
     /// Set when making a copy has failed, so that it is not tried again until the next activation.
     has_failed: bool,
     /// The tag of code whose calls are no longer counted.
-    decided_tag: Tag,
+    final_target_tag: Tag,
 }
 
 enum Function {
@@ -54,29 +54,31 @@ enum Function {
 impl Default for Flat {
     fn default() -> Self {
         let (functions, budget) = Default::default();
-        Self { copies: None, functions, budget, has_failed: false, decided_tag: Tag::unique() }
+        Self { copies: None, functions, budget, has_failed: false, final_target_tag: Tag::unique() }
     }
 }
 
 impl Mode for Flat {
     fn target(&mut self, namer: &mut Namer, call: Call) -> Result<Target, NamingError> {
         let Call { code, frame, order, .. } = call;
-        if let Some(decided) = code.cached_target(self.decided_tag.0).filter(|_| order.is_last) {
-            return Ok(Target::at(decided));
+        if let Some(final_target) =
+            code.cached_target(self.final_target_tag.0).filter(|_| order.is_last)
+        {
+            return Ok(Target::at(final_target));
         }
         let is_new_code = code.cached_target(namer.trampolines.tag.0).is_none();
         let trampoline = namer.trampoline_for(code)?;
-        // A copy cannot call another tool's hook, or the evaluator that such a class body needs.
+        // A copy cannot call another tool's hook, or the wrapper for a class body with `__getitem__`.
         if !order.is_last || (is_new_code && code.may_define_getitem()) {
             return Ok(Target::at(trampoline.0));
         }
-        let decided = self.count_call(namer, trampoline, frame, is_new_code)?;
-        decided.inspect(|address| code.cache_target(self.decided_tag.0, 0, address.0));
-        Ok(Target::at(decided.unwrap_or(trampoline).0))
+        let final_target = self.count_call(namer, trampoline, frame, is_new_code)?;
+        final_target.inspect(|address| code.cache_target(self.final_target_tag.0, 0, address.0));
+        Ok(Target::at(final_target.unwrap_or(trampoline).0))
     }
 
     fn fast_path(&self, namer: &Namer, order: HookOrder) -> FastPath {
-        FastPath::Jump(if order.is_last { self.decided_tag } else { namer.trampolines.tag })
+        FastPath::Jump(if order.is_last { self.final_target_tag } else { namer.trampolines.tag })
     }
 
     fn prepare(&mut self, namer: &mut Namer) -> Result<(), Problem> {
@@ -94,14 +96,14 @@ impl Mode for Flat {
         copies.source.set_budget(namer.settings.flat_mb)?;
         if std::mem::take(&mut self.has_failed) {
             // The functions that were refused a copy get another chance.
-            self.decided_tag = Tag::unique();
+            self.final_target_tag = Tag::unique();
         }
         Ok(())
     }
 
     fn on_enabled(&mut self, _: Python, order: HookOrder) {
         if !order.is_last {
-            let text = "flat mode uses no copies while another tool's frame evaluation hook is set; \
+            let text = "flat mode cannot name the running function while another tool's frame evaluation hook is set; \
                         record a call graph, or remove that hook and call perftramp.activate() again";
             Problem::new(Kind::Interpreter, text).with_topic(Topic::StatusOnly).record();
         }
@@ -162,13 +164,13 @@ impl Flat {
         let symbol = namer.file.symbols().iter().rfind(|symbol| symbol.address == trampoline);
         let (Some(copies), Some(&symbol)) = (&mut self.copies, symbol) else { return Ok(None) };
         let added = if copies.source.is_exhausted() && !copies.has_room_for(symbol.name) {
-            Err(budget::too_small(namer.settings.flat_mb))
+            Err(budget::budget_exceeded(namer.settings.flat_mb))
         } else {
             (namer.file.reserve_index().ok_or_else(Problem::out_of_memory))
                 .and_then(|_| copies.add(symbol, &namer.settings.directory))
                 .map_err(|problem| {
                     problem.with_consequence(
-                        "Other functions get no evaluator copy, and no name without a call graph.",
+                        "Other functions will have names only if perf records a call graph.",
                     )
                 })
         };

@@ -68,7 +68,7 @@ impl<'a> Parts<'a> {
         let mut parts = Self { all: Vec::new(), references: Vec::new(), unwind_tables };
         parts.add(module, entry)?;
         if parts.all.first().map(|part| part.start) != Some(entry) {
-            return Err(CopyError("no start of a function", entry));
+            return Err(CopyError("no function in the unwind tables starts", entry));
         }
         parts.follow_jumps(module).map(|()| parts)
     }

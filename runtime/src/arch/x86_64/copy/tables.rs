@@ -8,7 +8,7 @@
 use super::parts::{Parts, Use};
 use super::{CopyError, Module, NO_MEMORY};
 
-/// The evaluator switches on bytes. Past this many entries, only those that lead into it count.
+/// A switch on a byte has at most this many cases. Later entries count only if they lead into the function.
 const USUAL_ENTRIES: usize = 256;
 const MAX_ENTRIES: usize = 4096;
 /// Each version has more opcodes than this, so the table that dispatches them has more targets.
@@ -42,7 +42,8 @@ pub fn find<'a>(module: &'a impl Module, parts: &mut Parts<'a>) -> Result<Vec<Ta
         let tables = in_known_parts(module, parts)?;
         let opcodes = tables.iter().find(|table| table.targets_in(parts) >= MIN_OPCODES);
         let start = parts.all.first().map_or(0, |part| part.start);
-        let opcodes = opcodes.ok_or(CopyError("no table of opcodes in the function", start))?;
+        let opcodes =
+            opcodes.ok_or(CopyError("no opcode dispatch table in the function", start))?;
         // What follows the last entry that we know may be another function's table.
         let mut real =
             opcodes.targets.iter().rev().skip_while(|&&it| !parts.has_instruction_at(it));

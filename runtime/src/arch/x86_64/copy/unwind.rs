@@ -16,7 +16,7 @@ type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 /// What a function may have saved for its caller.
 const SAVED: [Register; 7] =
     [X86_64::RA, X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
-/// The frame's address as a function starts, when only the return address is on the stack.
+/// The CFA as a function starts, when only the return address is on the stack.
 const NO_FRAME: (Register, i32) = (X86_64::RSP, 8);
 
 /// gimli's usual rows take kilobytes each, and activation may run on a small stack.

@@ -19,37 +19,44 @@ const STACK_SYMBOLS: &[&CStr] = &[
     c"JS_NewRuntime",
     c"stack_is_too_deep",
 ];
-/// Every copy of this library has both. It asks for the stack's bounds too, but does not count.
+/// Every copy of this library has both. It also calls `pthread_getattr_np`, but works on an extra stack.
 const OUR_SYMBOLS: &[&CStr] = &[c"perftramp_activate", c"PyInit__native"];
-/// How the names start of the files that define the first two symbols, and of the kernel's own library.
+/// File name prefixes of glibc's libraries, which define the first two symbols, and of the vDSO.
 const SYSTEM_FILES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-", "linux-vdso"];
 
-/// It is also true when that cannot be told.
+/// This is also true if the libraries cannot be inspected.
 pub fn some_library_needs_the_threads_own_stack() -> bool {
     static SEARCH: Lock<LibrarySearch> = Lock::new(LibrarySearch::NEW);
-    search(&SEARCH, "needs each thread's own stack, so no extra one is used", |library| {
-        let has = |names| library.symbols_among(names).map(|found| found.len());
+    let consequence = "may depend on the location of a thread's stack, so deeply nested Python calls \
+                       cannot move to an extra stack, and have no names";
+    let matches = |library: &Library| {
+        let count = |names| library.symbols_among(names).map(|found| found.len());
         !SYSTEM_FILES.iter().any(|start| library.file_name().starts_with(start))
-            && ((has(STACK_SYMBOLS) != Some(0) && has(OUR_SYMBOLS) != Some(OUR_SYMBOLS.len()))
+            && ((count(STACK_SYMBOLS) != Some(0) && count(OUR_SYMBOLS) != Some(OUR_SYMBOLS.len()))
                 || library.needs_executable_stack() != Some(false))
-    })
+    };
+    search(&SEARCH, consequence, matches) != Some(false)
 }
 
 /// HotSpot puts guard pages into the main thread's stack, at the size that it gives its own threads.
 pub fn some_library_may_shrink_the_main_stack() -> bool {
     static SEARCH: Lock<LibrarySearch> = Lock::new(LibrarySearch::NEW);
-    let consequence = "may shrink the main thread's stack, so deep calls have no names there; make them in another thread";
-    search(&SEARCH, consequence, |library| library.file_name() == "libjvm.so")
+    let consequence = "may shrink the main thread's stack, so deeply nested Python calls in that thread \
+                       have no names; run that code in another thread";
+    search(&SEARCH, consequence, |library| library.file_name() == "libjvm.so") == Some(true)
 }
 
-fn search(search: &Lock<LibrarySearch>, consequence: &str, matches: fn(&Library) -> bool) -> bool {
+/// Records a problem about the first library that matches.
+fn search(
+    search: &Lock<LibrarySearch>,
+    consequence: &str,
+    matches: fn(&Library) -> bool,
+) -> Option<bool> {
     let record = |Library { path, .. }: &Library| {
         let name = if path.is_empty() { "the program" } else { path };
         Problem::new(Kind::System, format_args!("{name} {consequence}"))
             .with_topic(Topic::StatusOnly)
             .record();
     };
-    search
-        .lock()
-        .is_none_or(|mut it| it.may_have_found(|it| matches(it).then(|| record(it)).is_some()))
+    search.lock()?.any(|it| matches(it).then(|| record(it)).is_some())
 }
