@@ -4,10 +4,8 @@
 
 use cpython_layout::is_interpreter_name;
 
-use super::frame::{Frame, Kind, UNKNOWN};
+use super::frame::{EVALUATOR, Frame, Kind, UNKNOWN};
 
-/// The interpreter's function that runs bytecode.
-pub const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
 /// How the symbols of the runtime's own functions start.
 const RUNTIME_PREFIX: &str = "perftramp::";
 

@@ -3,9 +3,10 @@
 use protocol::files::FileKind;
 use protocol::names::{self, MARKER_FILE, Marker};
 
-use super::call_helpers::EVALUATOR;
 use crate::text::printable;
 
+/// The interpreter's function that runs bytecode.
+pub const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
 /// What perf prints for a symbol or a binary that it does not know.
 pub const UNKNOWN: &str = "[unknown]";
 

@@ -2,8 +2,7 @@
 
 use protocol::names::Marker;
 
-use super::call_helpers::EVALUATOR;
-use super::frame::{Frame, Kind};
+use super::frame::{EVALUATOR, Frame, Kind};
 
 /// Functions that only ever appear at the root of a thread's stack.
 const ROOTS: &[&str] = &[
