@@ -113,7 +113,10 @@ impl<'a> RequestSender<'a> {
         if self.deadline.is_interrupted() {
             return Interrupted(pid).into();
         }
-        let is_uninterruptible = |&(_, activity): &_| matches!(activity, Activity::Blocked(call) if !call.can_be_interrupted());
+        let is_uninterruptible = |&(_, activity): &_| match activity {
+            Activity::Blocked(call) => !call.can_be_interrupted(),
+            Activity::Running => false,
+        };
         let cause = match (helper, self.stopper.obstacle) {
             (HelperThread::Waiting, _) => "a thread holds the GIL in a long native call",
             (HelperThread::CannotStart, _) => {
@@ -257,7 +260,7 @@ impl<'a> RequestSender<'a> {
     }
 
     /// Stops `thread` for `decide`, and returns whether it has made a call. This waits until the call
-    /// `has_returned`: another stop meanwhile could make the kernel forget the timeout of the thread's sleep.
+    /// `has_returned`: another stop meanwhile could make the kernel forget the timeout of its sleep.
     fn make_call(
         &mut self,
         round: &Round,

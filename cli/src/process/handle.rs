@@ -169,7 +169,8 @@ impl loaded_elf::Memory for Process {
 impl From<&MemoryMap> for Mapping {
     fn from(map: &MemoryMap) -> Self {
         // Even reading a device's memory can have side effects.
-        let is_device = matches!(&map.pathname, MMapPath::Path(it) if it.starts_with("/dev") && !it.starts_with("/dev/shm"));
+        let is_in = |folder| matches!(&map.pathname, MMapPath::Path(it) if it.starts_with(folder));
+        let is_device = is_in("/dev") && !is_in("/dev/shm");
         let is_start =
             map.offset == 0 && map.perms.contains(MMPermissions::READ | MMPermissions::PRIVATE);
         Self {

@@ -1,7 +1,7 @@
 //! The program and the libraries that another process has loaded.
 //!
-//! A mapping of an ELF file does not prove that it is loaded: a `dlopen` that failed can leave part of a library
-//! behind, and a program can map one as data. Only the dynamic loader's own list is reliable.
+//! A mapping of an ELF file does not prove that it is loaded: a `dlopen` that failed can leave part of a
+//! library behind, and a program can map one as data. Only the dynamic loader's own list is reliable.
 
 use std::collections::HashSet;
 

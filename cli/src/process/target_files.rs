@@ -43,7 +43,8 @@ impl LibraryPath {
         let folder = folders.find(|folder| can_hold_code(process, folder)).with_context(|| {
             format!(
                 "process {pid} cannot see the library, and cannot load a copy: each of {} is missing, \
-                 read-only or mounted noexec there; set {FOLDER} to a folder in which it can write and run files",
+                 read-only or mounted noexec there; set {FOLDER} to a folder in which it can write \
+                 and run files",
                 SHARED_FOLDERS.join(", ")
             )
         })?;
