@@ -161,7 +161,7 @@ fn what_is_not_understood_is_refused() {
     let in_register = module(|_| {}, Rule::Register(X86_64::RBX, X86_64::RAX));
     assert!(refusal(&in_register, ENTRY).contains("unusual unwind rule"));
     let plain = module(|_| {}, SAVES_RBX);
-    assert!(refusal(&plain, HELPER).contains("no table of opcodes"));
+    assert!(refusal(&plain, HELPER).contains("no opcode dispatch table"));
     assert!(refusal(&plain, ENTRY + 1).contains("no start of a function"));
     assert!(refusal(&plain, HELPER + 1).contains("no unwind rules"));
 }
