@@ -162,6 +162,6 @@ fn what_is_not_understood_is_refused() {
     assert!(refusal(&in_register, ENTRY).contains("unusual unwind rule"));
     let plain = module(|_| {}, SAVES_RBX);
     assert!(refusal(&plain, HELPER).contains("no opcode dispatch table"));
-    assert!(refusal(&plain, ENTRY + 1).contains("no start of a function"));
+    assert!(refusal(&plain, ENTRY + 1).contains("no function in the unwind tables starts"));
     assert!(refusal(&plain, HELPER + 1).contains("no unwind rules"));
 }
