@@ -8,8 +8,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 use nix::unistd::{SysconfVar, sysconf};
-
-use crate::sys;
+use perf_event::events::Software;
 
 /// Which code may be sampled.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,15 +20,20 @@ pub enum Access {
 /// perf is allowed all that we are, and more if it has file capabilities. Running it is slower than a system
 /// call, so it is asked only when we are refused.
 pub fn access() -> Result<Access> {
-    if sys::open_cpu_clock_event(true).is_ok() || perf_can_count("cpu-clock:k") {
+    if open_cpu_clock_event(true).is_ok() || perf_can_count("cpu-clock:k") {
         return Ok(Access::UserAndKernel);
     }
-    match sys::open_cpu_clock_event(false) {
+    match open_cpu_clock_event(false) {
         Err(error) if !perf_can_count("cpu-clock:u") => {
             bail!(explain_refusal(&error, paranoid_level()))
         }
         _ => Ok(Access::UserOnly),
     }
+}
+
+/// Opens the `cpu-clock` perf event for this process, without starting it.
+fn open_cpu_clock_event(includes_kernel: bool) -> io::Result<perf_event::Counter> {
+    perf_event::Builder::new(Software::CPU_CLOCK).exclude_kernel(!includes_kernel).build()
 }
 
 fn perf_can_count(event: &str) -> bool {

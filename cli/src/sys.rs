@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -39,34 +39,4 @@ pub fn is_open_elsewhere(file: File) -> bool {
         libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK)
     };
     Errno::result(result) == Err(Errno::EWOULDBLOCK)
-}
-
-/// Opens the `cpu-clock` perf event for this process, without starting it.
-pub fn open_cpu_clock_event(includes_kernel: bool) -> io::Result<OwnedFd> {
-    /// The first published form of `struct perf_event_attr`, which every kernel accepts.
-    #[repr(C)]
-    #[derive(Default)]
-    struct Attributes {
-        kind: u32,
-        size: u32,
-        config_to_read_format: [u64; 4],
-        flags: u64,
-        wakeup_to_config1: [u64; 2],
-    }
-    const PERF_TYPE_SOFTWARE: u32 = 1;
-    const DISABLED: u64 = 1;
-    const EXCLUDE_KERNEL: u64 = 1 << 5;
-
-    let attributes = Attributes {
-        kind: PERF_TYPE_SOFTWARE,
-        size: size_of::<Attributes>() as u32,
-        flags: DISABLED | if includes_kernel { 0 } else { EXCLUDE_KERNEL },
-        ..Attributes::default()
-    };
-    // SAFETY: the attributes are a local that outlives the call, and they state their true size. The kernel
-    // returns a new descriptor, which nothing else owns.
-    unsafe {
-        let result = libc::syscall(libc::SYS_perf_event_open, &attributes, 0, -1, -1, 0_u64);
-        Ok(OwnedFd::from_raw_fd(Errno::result(result)? as c_int))
-    }
 }

@@ -3,9 +3,10 @@
 //! Costs are only ever added, so the files of many threads and processes can be read into one graph. The
 //! output gives every name a number first, so that no name can be mistaken for the format's own syntax.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
-use std::rc::Rc;
+
+use indexmap::IndexSet;
 
 /// The id of a name in a [`NameTable`]. No name contains a line feed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,24 +14,16 @@ pub struct NameId(u32);
 
 /// The interned names of objects, files and functions.
 #[derive(Default)]
-pub struct NameTable {
-    all: Vec<Rc<[u8]>>,
-    numbers: HashMap<Rc<[u8]>, NameId>,
-}
+pub struct NameTable(IndexSet<Box<[u8]>>);
 
 impl NameTable {
     pub fn add(&mut self, bytes: &[u8]) -> NameId {
-        if let Some(&text) = self.numbers.get(bytes) {
-            return text;
-        }
-        let (text, bytes) = (NameId(self.all.len() as u32), Rc::<[u8]>::from(bytes));
-        self.all.push(bytes.clone());
-        self.numbers.insert(bytes, text);
-        text
+        let known = self.0.get_index_of(bytes);
+        NameId(known.unwrap_or_else(|| self.0.insert_full(bytes.into()).0) as u32)
     }
 
     pub fn get(&self, text: NameId) -> &[u8] {
-        &self.all[text.0 as usize]
+        &self.0[text.0 as usize]
     }
 }
 

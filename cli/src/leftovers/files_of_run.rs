@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use protocol::files::FileKind;
 
@@ -22,29 +23,18 @@ pub struct FilesOfRun {
     mapped: BTreeSet<String>,
 }
 
-/// Metadata that changes whenever a file is written or replaced.
-#[derive(PartialEq, Eq)]
-struct FileVersion {
-    inode: u64,
-    size: u64,
-    modified: (i64, i64),
-}
+/// The inode, size and time of modification, which together change whenever a file is written or replaced.
+type FileVersion = (u64, u64, SystemTime);
 
-impl FileVersion {
-    fn of(path: &Path) -> Option<Self> {
-        let file = fs::symlink_metadata(path).ok()?;
-        Some(Self {
-            inode: file.ino(),
-            size: file.size(),
-            modified: (file.mtime(), file.mtime_nsec()),
-        })
-    }
+fn version_of(path: &Path) -> Option<FileVersion> {
+    let file = fs::symlink_metadata(path).ok()?;
+    Some((file.ino(), file.size(), file.modified().ok()?))
 }
 
 impl FilesOfRun {
     /// Call this before the program starts.
     pub fn new() -> Self {
-        let earlier = in_all_folders().map(|(_, path)| (path.clone(), FileVersion::of(&path)));
+        let earlier = in_all_folders().map(|(_, path)| (path.clone(), version_of(&path)));
         Self { earlier: earlier.collect(), processes: BTreeSet::new(), mapped: BTreeSet::new() }
     }
 
@@ -74,7 +64,7 @@ impl FilesOfRun {
             // No process maps these, so there is no further evidence to check.
             FileKind::Map | FileKind::AdviceGiven => true,
         };
-        was_used && self.earlier.get(path) != Some(&FileVersion::of(path))
+        was_used && self.earlier.get(path) != Some(&version_of(path))
     }
 }
 

@@ -59,12 +59,8 @@ pub fn unused_files(is_wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
 
 /// The names of the runtime's files that any process maps. A forked child maps its ancestors' images.
 fn mapped_names() -> BTreeSet<OsString> {
-    let mut names = BTreeSet::new();
-    for pid in process::all() {
-        let mapped = process::mapped_names(pid).unwrap_or_default().into_iter();
-        names.extend(mapped.filter(|name| FileKind::parse(name).is_some()).map(OsString::from));
-    }
-    names
+    let names = process::all().flat_map(process::mapped_names).flatten();
+    names.filter(|name| FileKind::parse(name).is_some()).map(OsString::from).collect()
 }
 
 /// Whether any process has the file open or mapped. This also finds the processes that `/proc` hides,

@@ -59,7 +59,7 @@ pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
     };
     match options.pid {
         Some(pid) => session.attach(pid),
-        None => session.launch(&plan.variables(options)),
+        None => session.launch(plan.variables(options)),
     }
 }
 

@@ -1,6 +1,5 @@
 //! Starting the user's command, and pausing it just before its exec until perf is ready to record it.
 
-use std::ffi::OsString;
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
@@ -17,15 +16,9 @@ pub struct PausedChild {
 }
 
 impl PausedChild {
-    pub fn spawn(
-        words: &[OsString],
-        variables: &[(&str, &str)],
-        preload_variables: Vec<(&str, OsString)>,
-    ) -> io::Result<Self> {
+    pub fn spawn(mut command: Command) -> io::Result<Self> {
         let ((resume_reader, resume_writer), (mut pid_reader, pid_writer)) =
             (io::pipe()?, io::pipe()?);
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).envs(variables.iter().copied()).envs(preload_variables);
         let inherited_writer = resume_writer.as_raw_fd();
         // SAFETY: this closure calls only close, getpid, write, read and _exit, which POSIX allows between
         // fork and exec. It closes the child's copy of a descriptor that this function keeps open until

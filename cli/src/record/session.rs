@@ -1,7 +1,7 @@
 //! One recording from start to finish: running perf alongside the program, and then writing the report.
 
 use std::path::Path;
-use std::process::{Child, ExitCode};
+use std::process::{Child, Command, ExitCode};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -39,9 +39,11 @@ pub struct Session<'a> {
 impl Session<'_> {
     /// Runs the command and records it. The exit status is the command's, unless the command succeeded and
     /// the profile could not be written.
-    pub fn launch(mut self, variables: &[(&str, &str)]) -> Result<ExitCode> {
+    pub fn launch(mut self, variables: Vec<(&str, &str)>) -> Result<ExitCode> {
         let command = &self.options.command;
-        let paused = PausedChild::spawn(command, variables, library::preload_variables()?)?;
+        let mut to_run = Command::new(&command[0]);
+        to_run.args(&command[1..]).envs(variables).envs(library::preload_variables()?);
+        let paused = PausedChild::spawn(to_run)?;
         let recorder = Recorder::start(&self.perf, &self.settings, &[paused.pid], &self.data.path);
         let mut recorder = recorder.map_err(explain_start_failure)?;
         let forwarder = Forwarder::start(paused.pid);

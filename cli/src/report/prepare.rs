@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use protocol::files::FileKind;
-use tempfile::TempDir;
+use tempfile::{TempDir, TempPath};
 
 use crate::perf::data::Survey;
 use crate::perf::events::Event;
@@ -22,7 +22,7 @@ pub struct PreparedRecording {
     /// The file to give to `perf script`: the recording itself, or its latest copy.
     pub path: PathBuf,
     /// The files that `perf inject` has created beside the jitdumps. They are removed on drop.
-    injected_files: Vec<PathBuf>,
+    injected_files: Vec<TempPath>,
     scratch: TempDir,
 }
 
@@ -82,7 +82,8 @@ impl PreparedRecording {
             }
             thread::sleep(Duration::from_millis(10));
         }
-        self.injected_files = injected_files(survey).difference(&before).cloned().collect();
+        let after = injected_files(survey);
+        self.injected_files = after.difference(&before).flat_map(TempPath::try_from_path).collect();
         ensure!(
             child.wait()?.success(),
             "perf inject failed: {}; it needs free space in TMPDIR, and write access to the jitdump's folder",
@@ -103,10 +104,4 @@ fn injected_files(survey: &Survey) -> BTreeSet<PathBuf> {
         })
         .map(|it| it.1)
         .collect()
-}
-
-impl Drop for PreparedRecording {
-    fn drop(&mut self) {
-        self.injected_files.iter().for_each(|path| _ = fs::remove_file(path));
-    }
 }
