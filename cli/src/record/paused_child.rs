@@ -4,15 +4,16 @@ use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 
 /// A child that has not called exec yet. If this value is dropped, the child exits instead.
 pub struct PausedChild {
     pub pid: u32,
     /// The child waits for one byte from this pipe.
     resume_writer: PipeWriter,
-    /// `Command::spawn` returns only after the exec, so it runs in a thread of its own.
-    spawning: JoinHandle<io::Result<Child>>,
+    /// The result of `Command::spawn`, which returns only after the exec and so runs in its own thread.
+    spawned: Receiver<io::Result<Child>>,
 }
 
 impl PausedChild {
@@ -33,20 +34,42 @@ impl PausedChild {
                 Ok(())
             })
         };
-        let spawning = thread::spawn(move || command.spawn());
+        let (sender, spawned) = mpsc::channel();
+        thread::spawn(move || {
+            _ = sender.send(command.spawn());
+            // This closes `pid_writer`, which ends the read below if the fork has failed.
+            drop(command);
+            // If this thread ended, a program that uses PR_SET_PDEATHSIG would be told that we had died.
+            loop {
+                thread::park();
+            }
+        });
         let mut pid = [0; 4];
         match pid_reader.read_exact(&mut pid) {
-            Ok(()) => Ok(Self { pid: u32::from_ne_bytes(pid), resume_writer, spawning }),
-            Err(error) => Err(join(spawning).err().unwrap_or(error)),
+            Ok(()) => Ok(Self { pid: u32::from_ne_bytes(pid), resume_writer, spawned }),
+            Err(error) => Err(spawned.recv().ok().and_then(Result::err).unwrap_or(error)),
         }
     }
 
     pub fn resume(mut self) -> io::Result<Child> {
         self.resume_writer.write_all(&[0])?;
-        join(self.spawning)
+        self.spawned.recv().map_err(io::Error::other)?
     }
 }
 
-fn join(spawning: JoinHandle<io::Result<Child>>) -> io::Result<Child> {
-    spawning.join().expect("spawning does not panic")
+#[cfg(test)]
+mod tests {
+    use nix::sys::prctl::set_pdeathsig;
+    use nix::sys::signal::Signal;
+
+    use super::*;
+
+    #[test]
+    fn a_program_that_asks_to_die_with_its_parent_runs_to_its_end() {
+        let mut command = Command::new("sleep");
+        // SAFETY: this closure makes one system call, and takes no lock.
+        unsafe { command.arg("0.2").pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+        let mut program = PausedChild::spawn(command).unwrap().resume().unwrap();
+        assert_eq!(program.wait().unwrap().code(), Some(0));
+    }
 }
