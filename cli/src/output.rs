@@ -62,6 +62,7 @@ impl Output {
             Self::File { given, target } => temporary_file_beside(target)
                 .and_then(|mut file| {
                     write_to(file.as_file_mut())?;
+                    // The umask may have removed some of these when the file was created.
                     if let Ok(old) = fs::metadata(target) {
                         file.as_file().set_permissions(old.permissions())?;
                     }
@@ -114,8 +115,11 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
 }
 
 fn temporary_file_beside(target: &Path) -> io::Result<NamedTempFile> {
+    // Nobody who cannot read the file that is being replaced may read this one.
+    let permissions =
+        fs::metadata(target).map_or(Permissions::from_mode(0o666), |it| it.permissions());
     let mut builder = tempfile::Builder::new();
-    builder.prefix(".perftramp-").permissions(Permissions::from_mode(0o666));
+    builder.prefix(".perftramp-").permissions(permissions);
     builder.tempfile_in(target.parent().unwrap_or(target))
 }
 
@@ -124,4 +128,23 @@ pub fn cannot_write(path: &Path, error: io::Error) -> anyhow::Error {
         "cannot write {}: {error}; choose a file in a writable folder that has free space",
         quoted(path)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_private_profile_is_private_while_it_is_being_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("flame.svg");
+        crate::scratch::create_private(&path).unwrap();
+        let check_modes = |_: &mut dyn Write| {
+            for file in fs::read_dir(&folder)? {
+                assert_eq!(file?.metadata()?.permissions().mode() & 0o777, 0o600);
+            }
+            Ok(())
+        };
+        Output::prepare(Some(&path)).unwrap().write(check_modes).unwrap();
+    }
 }
