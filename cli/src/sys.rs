@@ -8,12 +8,28 @@ use std::process::Command;
 
 use libc::c_int;
 use nix::errno::Errno;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 
 /// Sends `signal` to a process or, if `target` is negative, to a group. nix cannot send real-time signals.
 pub fn kill(target: libc::pid_t, signal: c_int) {
     // SAFETY: the call takes no pointers, and the kernel checks both numbers.
     unsafe { libc::kill(target, signal) };
+}
+
+/// Makes this process ignore `signal`, or restores its default action. Returns whether it was ignored.
+pub fn set_ignored(signal: Signal, is_ignored: bool) -> bool {
+    let action = if is_ignored { SigHandler::SigIgn } else { SigHandler::SigDfl };
+    // SAFETY: neither action is a handler, and this function never calls the one that it replaces.
+    matches!(unsafe { signal::signal(signal, action) }, Ok(SigHandler::SigIgn))
+}
+
+pub fn ignore_signal_in_child(command: &mut Command, signal: Signal) {
+    let ignore = move || {
+        set_ignored(signal, true);
+        Ok(())
+    };
+    // SAFETY: the closure above calls only `signal`, which POSIX allows between fork and exec.
+    unsafe { command.pre_exec(ignore) };
 }
 
 pub fn block_all_signals_in_child(command: &mut Command) -> &mut Command {

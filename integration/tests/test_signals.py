@@ -109,6 +109,21 @@ def test_an_ignored_signal_stays_ignored_until_the_program_handles_it(lab, comma
     process.finish()
 
 
+def ignore_children():
+    """As a server does to avoid zombies. The kernel then discards each child's exit status."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+
+@pytest.mark.parametrize("subcommand", ["record", "callgrind", "run"])
+def test_an_ignored_sigchld_is_passed_on_and_does_not_lose_the_exit_status(command, subcommand):
+    if subcommand == "callgrind":
+        need(shutil.which("valgrind"), "valgrind")
+    program = [command.python, "-S", PROGRAMS / "ignores_sigchld.py"]
+    done = command.run(subcommand, "--", *program, preexec_fn=ignore_children, status=7)
+    # Debian's valgrind is a shell script, and the shell restores the default action.
+    assert done.out == "True\n" or subcommand == "callgrind"
+
+
 @pytest.mark.parametrize("subcommand", ["record", "callgrind"])
 def test_the_program_gets_a_session_leaders_signals_when_the_terminal_closes(
     lab, command, subcommand

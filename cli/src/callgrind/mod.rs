@@ -110,6 +110,7 @@ fn run_valgrind(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
         .envs([(settings::PERF_JIT_SUPPORT, "1"), (settings::LINES, "0")])
         .env(settings::MODE, Mode::Mixed.word())
         .env(settings::FOLDER, folder);
+    signals::restore_sigchld_in_child(&mut valgrind);
     let child = match valgrind.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             bail!("valgrind was not found; install the package valgrind, and put it on PATH")

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::Signal;
 use nix::unistd::{Pid, gettid};
 
 use super::arch::Registers;
@@ -77,8 +78,7 @@ impl Drop for Tracee {
 /// Runs `trace` in a thread of its own. A traced thread that is not stopped can be released only by the
 /// end of the thread that traces it.
 pub fn as_tracer<T: Send>(trace: impl FnOnce() -> T + Send) -> T {
-    // If Ctrl-Z suspended this command now, a traced thread could stay stopped.
-    sys::ignoring_ctrl_z(|| {
+    ignoring_ctrl_z(|| {
         let joined = scope(|scope| scope.spawn(|| (gettid(), trace())).join());
         let (tracer, result) = joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         // `join` returns a moment before the kernel releases the traced threads.
@@ -117,7 +117,7 @@ pub fn watch_for_signal<T>(
             sleep(POLL_INTERVAL);
         }
     };
-    sys::ignoring_ctrl_z(|| {
+    ignoring_ctrl_z(|| {
         scope(|scope| {
             let watcher = scope.spawn(|| as_tracer(watch));
             is_watching.wait();
@@ -126,6 +126,14 @@ pub fn watch_for_signal<T>(
             (result, watcher.join().unwrap_or_default())
         })
     })
+}
+
+/// If Ctrl-Z suspended this command during `work`, a traced thread could stay stopped.
+fn ignoring_ctrl_z<T>(work: impl FnOnce() -> T) -> T {
+    let was_ignored = crate::sys::set_ignored(Signal::SIGTSTP, true);
+    let result = work();
+    crate::sys::set_ignored(Signal::SIGTSTP, was_ignored);
+    result
 }
 
 fn as_pid(thread: u32) -> Pid {

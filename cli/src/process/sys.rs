@@ -5,7 +5,6 @@
 
 use libc::{c_int, c_uint};
 use nix::errno::Errno;
-use nix::sys::signal::{SigHandler, Signal, signal};
 
 const PTRACE_GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
 const KCMP_VM: c_int = 1;
@@ -74,16 +73,4 @@ pub fn share_memory(one: u32, other: u32) -> nix::Result<bool> {
     // SAFETY: the kernel takes no argument of this comparison as a pointer.
     let order = unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0, 0) };
     Errno::result(order).map(|order| order == 0)
-}
-
-/// Runs `work` with Ctrl-Z ignored.
-pub fn ignoring_ctrl_z<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: ignoring a signal installs no handler.
-    let earlier = unsafe { signal(Signal::SIGTSTP, SigHandler::SigIgn) };
-    let result = work();
-    if matches!(earlier, Ok(SigHandler::SigDfl)) {
-        // SAFETY: the default action is not a handler either.
-        _ = unsafe { signal(Signal::SIGTSTP, SigHandler::SigDfl) };
-    }
-    result
 }

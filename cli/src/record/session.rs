@@ -43,6 +43,7 @@ impl Session<'_> {
         let command = &self.options.command;
         let mut to_run = Command::new(&command[0]);
         to_run.args(&command[1..]).envs(variables).envs(library::preload_variables()?);
+        signals::restore_sigchld_in_child(&mut to_run);
         let paused = PausedChild::spawn(to_run)?;
         let recorder = Recorder::start(&self.perf, &self.settings, &[paused.pid], &self.data.path);
         let mut recorder = recorder.map_err(explain_start_failure)?;

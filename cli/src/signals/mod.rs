@@ -8,7 +8,8 @@ mod group_monitor;
 #[allow(unsafe_code)]
 mod handlers;
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::{Result, ensure};
 use libc::c_int;
@@ -16,10 +17,13 @@ use nix::sys::signal::{SigSet, Signal};
 
 pub use self::forward::Forwarder;
 use self::handlers::{Handler, INTERRUPTED_BY, RECEIVED_COUNT};
+use crate::sys;
 
 /// The signals with which a user asks a command to stop. They interrupt this command's own work even
 /// while they are being forwarded. The others, such as SIGALRM, are then meant for the program alone.
 const STOP_REQUESTS: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+
+static WAS_SIGCHLD_IGNORED: AtomicBool = AtomicBool::new(false);
 
 /// Every signal that can be caught and whose default action terminates a process. These are plain numbers,
 /// because nix's `Signal` has no real-time signals.
@@ -34,6 +38,18 @@ fn terminating_signals() -> impl Iterator<Item = c_int> {
 /// The signal's bit in a signal mask, as `/proc/PID/status` shows them.
 fn mask_of(signal: c_int) -> u64 {
     1 << (signal - 1)
+}
+
+/// If we have inherited an ignored SIGCHLD, the kernel discards our children's exit statuses. This ends that.
+pub fn stop_ignoring_sigchld() {
+    WAS_SIGCHLD_IGNORED.store(sys::set_ignored(Signal::SIGCHLD, false), SeqCst);
+}
+
+/// Makes the profiled program start with SIGCHLD ignored if this command did.
+pub fn restore_sigchld_in_child(program: &mut Command) {
+    if WAS_SIGCHLD_IGNORED.load(SeqCst) {
+        sys::ignore_signal_in_child(program, Signal::SIGCHLD);
+    }
 }
 
 /// From now on, a signal interrupts this command instead of terminating it. A signal that is ignored, as
