@@ -22,8 +22,8 @@ impl NameTable {
         NameId(known.unwrap_or_else(|| self.0.insert_full(bytes.into()).0) as u32)
     }
 
-    pub fn get(&self, text: NameId) -> &[u8] {
-        &self.0[text.0 as usize]
+    pub fn get(&self, id: NameId) -> &[u8] {
+        &self.0[id.0 as usize]
     }
 }
 
@@ -98,10 +98,10 @@ impl Graph {
 
         // Objects, files and functions are numbered separately.
         let mut defined = HashSet::new();
-        let mut name = |out: &mut dyn Write, key: &str, kind: u8, text: NameId| {
-            write!(out, "{key}=({})", text.0 + 1)?;
-            if defined.insert((kind, text)) {
-                out.write_all(&[b" ", self.names.get(text)].concat())?;
+        let mut name = |out: &mut dyn Write, key: &str, kind: u8, id: NameId| {
+            write!(out, "{key}=({})", id.0 + 1)?;
+            if defined.insert((kind, id)) {
+                out.write_all(&[b" ", self.names.get(id)].concat())?;
             }
             writeln!(out)
         };

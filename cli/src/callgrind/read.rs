@@ -117,9 +117,9 @@ impl Reader<'_> {
             None => Some(self.graph.names.add(value)),
             Some((number, b"")) => self.numbered.get(&(kind, number)).copied(),
             Some((number, name)) => {
-                let text = self.graph.names.add(name.strip_prefix(b" ")?);
-                self.numbered.insert((kind, number), text);
-                Some(text)
+                let id = self.graph.names.add(name.strip_prefix(b" ")?);
+                self.numbered.insert((kind, number), id);
+                Some(id)
             }
         }
     }

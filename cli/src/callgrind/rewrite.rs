@@ -80,7 +80,7 @@ pub fn add_process(raw: &Graph, trampolines: &Trampolines, result: &mut Graph) -
     let mut renamed = HashMap::new();
     for (&function, role) in &roles {
         let own = own_name(function);
-        let [object, file] = [function.object, function.file].map(|text| raw.names.get(text));
+        let [object, file] = [function.object, function.file].map(|id| raw.names.get(id));
         let (object, file, name, line) = match role {
             Role::Python(it) | Role::PartOf(it) => {
                 (PYTHON_OBJECT, &*it.file, it.name.clone(), Some(it.line))
@@ -131,11 +131,11 @@ fn roles<'a>(raw: &Graph, trampolines: &'a Trampolines) -> HashMap<Function, Rol
         frames(raw, function).enumerate().find_map(|(steps, frame)| Some((steps, named(frame)?)))
     };
 
-    let mut waiting: Vec<_> =
+    let mut to_visit: Vec<_> =
         callers.keys().copied().filter(|&it| matches!(owner(it), Some((0, _)))).collect();
-    let mut leading_to_python: HashSet<_> = waiting.iter().copied().collect();
-    while let Some(function) = waiting.pop() {
-        waiting.extend(callers[&function].iter().filter(|&&it| leading_to_python.insert(it)));
+    let mut leading_to_python: HashSet<_> = to_visit.iter().copied().collect();
+    while let Some(function) = to_visit.pop() {
+        to_visit.extend(callers[&function].iter().filter(|&&it| leading_to_python.insert(it)));
     }
 
     let interpreters: HashSet<_> = (callers.keys())

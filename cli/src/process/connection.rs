@@ -33,7 +33,7 @@ pub struct Connection {
 
 /// The state of a process's names after [`Connection::enable`].
 pub struct Names {
-    /// If so, they have kept their back end and their mode.
+    /// Whether names were enabled already. If so, they have kept their back end and their mode.
     pub were_enabled: bool,
     pub backend: Backend,
     pub mode: Mode,
@@ -41,8 +41,8 @@ pub struct Names {
     pub problems: Vec<String>,
 }
 
-/// Says that a recording needs the names of a process, until it is dropped. It is a shared lock on one of
-/// the process's files in `/proc`, so it ends even if this command is killed.
+/// While this exists, other recordings leave the process's names enabled when they end. It is a shared
+/// lock on one of the process's files in `/proc`, so it ends even if this command is killed.
 pub struct Claim {
     _lock: File,
     process: Process,
@@ -51,7 +51,7 @@ pub struct Claim {
 impl Connection {
     /// This and all later calls end within `timeout`. Each can fail with [`NoInterpreter`].
     pub fn open(pid: u32, timeout: Duration) -> Result<Self> {
-        Self::open_by(pid, Deadline::after(timeout))
+        Self::open_with_deadline(pid, Deadline::after(timeout))
     }
 
     /// The same, but this waits a little for a process that is starting.
@@ -65,7 +65,7 @@ impl Connection {
             )
         };
         loop {
-            match Self::open_by(pid, deadline) {
+            match Self::open_with_deadline(pid, deadline) {
                 Err(error) if may_be_starting(&error) && !start_up.has_passed() => {
                     sleep(4 * POLL_INTERVAL)
                 }
@@ -74,7 +74,7 @@ impl Connection {
         }
     }
 
-    fn open_by(pid: u32, deadline: Deadline) -> Result<Self> {
+    fn open_with_deadline(pid: u32, deadline: Deadline) -> Result<Self> {
         let process = Process::open(pid)?;
         ensure!(
             deadline.wait(|| Ok(process.try_lock()))?,
@@ -86,8 +86,8 @@ impl Connection {
         Ok(Self { process, target: target?, deadline })
     }
 
-    /// `variables` override the process's environment, and the first of a name counts. With
-    /// `is_temporary`, the last recording to end is to disable the names again.
+    /// `variables` override the process's environment. If a name occurs twice, its first value is used.
+    /// With `is_temporary`, the last recording to end will disable the names again.
     pub fn enable(&self, variables: &[(String, OsString)], is_temporary: bool) -> Result<Names> {
         let chosen = variables.iter().find(|(name, value)| name == FOLDER && !value.is_empty());
         let chosen = chosen.map(|(_, folder)| Path::new(folder));

@@ -25,7 +25,7 @@ use super::target::Target;
 use super::thread::{Action, Obstacle, StoppedThread, ThreadStopper};
 use super::{info, ptrace, transfer};
 
-/// The time between two rounds, at first and once every route has been tried.
+/// The time between two [`Round`]s, at first and once every route has been tried.
 const SHORT_INTERVAL: Duration = Duration::from_millis(5);
 const LONG_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a request that has started may take beyond the time limit.
@@ -49,7 +49,7 @@ pub struct RequestSender<'a> {
     /// The threads that have taken the direct route. If the stub declined to serve, it would do so again.
     tried_directly: HashSet<u32>,
     /// Whether the sleeping main thread was needed, but could not be stopped because others were active.
-    has_spared_main_thread: bool,
+    has_skipped_main_thread: bool,
 }
 
 impl<'a> RequestSender<'a> {
@@ -78,20 +78,20 @@ impl<'a> RequestSender<'a> {
             earlier_activities: HashMap::new(),
             first_sleep_counts: HashMap::new(),
             tried_directly: HashSet::new(),
-            has_spared_main_thread: false,
+            has_skipped_main_thread: false,
         })
     }
 
     /// Returns what [`Mailbox::reply`] does. If time runs out, the request is withdrawn.
     pub fn send(mut self, message: &Message) -> Result<(bool, String)> {
         let Some(mailbox) = self.find_or_map_mailbox()? else {
-            bail!(self.timeout(HelperThread::Absent))
+            bail!(self.timeout_error(HelperThread::Absent))
         };
         // An earlier run may have been killed, and have left its request.
         mailbox.withdraw()?;
         ensure!(
             self.deadline.wait(|| Ok(!mailbox.is_busy()?))?,
-            self.timeout(HelperThread::Absent)
+            self.timeout_error(HelperThread::Absent)
         );
         let served_before = mailbox.served_count()?;
         let is_served = || Ok(mailbox.served_count()? != served_before);
@@ -105,10 +105,14 @@ impl<'a> RequestSender<'a> {
              see the result",
             self.process.pid
         );
-        if is_served()? { mailbox.reply() } else { Err(self.timeout(mailbox.helper_thread()?)) }
+        if is_served()? {
+            mailbox.reply()
+        } else {
+            Err(self.timeout_error(mailbox.helper_thread()?))
+        }
     }
 
-    fn timeout(&self, helper: HelperThread) -> anyhow::Error {
+    fn timeout_error(&self, helper: HelperThread) -> anyhow::Error {
         let pid = self.process.pid;
         if self.deadline.is_interrupted() {
             return Interrupted(pid).into();
@@ -134,7 +138,7 @@ impl<'a> RequestSender<'a> {
                 "it is blocked in a system call, such as a write, that would lose data if it were \
                  interrupted"
             }
-            _ if self.has_spared_main_thread => {
+            _ if self.has_skipped_main_thread => {
                 "its main thread sleeps, and its other threads are busy in native code"
             }
             _ => "it is in a long native call, or is not running Python code",
@@ -160,7 +164,7 @@ impl<'a> RequestSender<'a> {
             if is_mapped()? || self.deadline.has_passed() {
                 break;
             }
-            let round = self.look_at_threads(number);
+            let round = self.poll_threads(number);
             match round.thread_to_map_mailbox() {
                 Some(thread) if self.make_call(&round, thread, map, is_mapped)? => break,
                 _ => sleep(interval_after(number)),
@@ -179,7 +183,7 @@ impl<'a> RequestSender<'a> {
             if number == ROUND_FOR_LAST_RESORT {
                 mailbox.forget_pending_call()?;
             }
-            let round = self.look_at_threads(number);
+            let round = self.poll_threads(number);
             let is_gil_awaited = round.threads.iter().any(|it| it.1 == ThreadState::WaitingForLock);
             let is_helper_stale = number == ROUND_FOR_LAST_RESORT && !is_gil_awaited;
             if is_helper_stale && mailbox.helper_thread()? == HelperThread::Waiting {
@@ -200,7 +204,7 @@ impl<'a> RequestSender<'a> {
         self.deadline.wait(is_served).map(drop)
     }
 
-    fn look_at_threads(&mut self, number: usize) -> Round {
+    fn poll_threads(&mut self, number: usize) -> Round {
         let activities = self.process.threads();
         let threads =
             activities.iter().map(|&(id, activity)| (id, self.state_of(id, activity))).collect();
@@ -211,8 +215,8 @@ impl<'a> RequestSender<'a> {
     fn state_of(&mut self, thread: u32, activity: Activity) -> ThreadState {
         let Activity::Blocked(call) = activity else { return ThreadState::Running };
         if self.target.is_safe_sleep(call) {
-            let is_lasting = self.earlier_activities.get(&thread) == Some(&activity);
-            let is_usable = is_lasting && !self.tried_directly.contains(&thread);
+            let was_in_same_call = self.earlier_activities.get(&thread) == Some(&activity);
+            let is_usable = was_in_same_call && !self.tried_directly.contains(&thread);
             return if is_usable { ThreadState::Asleep } else { ThreadState::BrieflyAsleep };
         } else if call.can_be_interrupted() {
             return ThreadState::WaitingForLock;
@@ -304,7 +308,7 @@ impl<'a> RequestSender<'a> {
     ) -> Result<bool> {
         let (process, main) = (self.process, self.process.pid);
         let Some(others) = self.other_threads_if_idle() else {
-            self.has_spared_main_thread = true;
+            self.has_skipped_main_thread = true;
             return Ok(false);
         };
         let status = process.status()?;

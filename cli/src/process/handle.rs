@@ -1,7 +1,7 @@
 //! An open handle on another process: its memory, its mappings and what its threads are doing. This needs
 //! permission to trace the process, but nothing here stops it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -14,6 +14,7 @@ use rustix::fs::{FlockOperation, flock};
 use super::arch::SystemCall;
 use super::error::NoInterpreter;
 use super::{info, sys};
+use crate::kernel;
 
 pub struct Process {
     pub pid: u32,
@@ -65,8 +66,7 @@ impl Process {
     /// Whether this is the child of a `vfork`, which runs in its parent's memory until it calls `exec`.
     pub fn shares_memory_with_parent(&self) -> bool {
         let Some(parent) = info::parent(self.pid) else { return false };
-        let is_in_vfork =
-            |thread| blocked_call(parent, thread).is_some_and(SystemCall::creates_process);
+        let is_in_vfork = |thread| matches!(activity(parent, thread), Some(Activity::Blocked(call)) if call.creates_process());
         sys::share_memory(self.pid, parent)
             .unwrap_or_else(|_| info::threads(parent).any(is_in_vfork))
     }
@@ -153,13 +153,6 @@ fn activity(pid: u32, thread: u32) -> Option<Activity> {
     }
 }
 
-fn blocked_call(pid: u32, thread: u32) -> Option<SystemCall> {
-    match activity(pid, thread)? {
-        Activity::Blocked(call) => Some(call),
-        Activity::Running => None,
-    }
-}
-
 impl loaded_elf::Memory for Process {
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
         self.memory.read_exact_at(bytes, address).ok()
@@ -183,15 +176,14 @@ impl From<&MemoryMap> for Mapping {
 
 /// Explains why the kernel has refused access to `thread`, and what to do about it.
 pub fn access_denied(pid: u32, thread: u32, error: &io::Error) -> anyhow::Error {
-    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let tracer = info::status(thread).map(|status| status.tracerpid).filter(|&it| it != 0);
-    let cause = match (tracer, scope.trim()) {
+    let cause = match (tracer, kernel::sysctl::<u8>("yama/ptrace_scope")) {
         _ if info::is_exiting(pid) => return NoInterpreter::Ended(pid).into(),
         (Some(tracer), _) => format!("process {tracer} is tracing it; detach that debugger first"),
-        (_, "3") => {
+        (_, Some(3)) => {
             "kernel.yama.ptrace_scope is 3; start it with `perftramp run` instead".to_owned()
         }
-        (_, level @ ("1" | "2")) => {
+        (_, Some(level @ (1 | 2))) => {
             format!("{error}, and kernel.yama.ptrace_scope is {level}; run this as root")
         }
         _ => format!("{error}; run this as its user or as root, and in a container add SYS_PTRACE"),

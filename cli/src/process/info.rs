@@ -12,6 +12,8 @@ use nix::unistd::{Pid, geteuid};
 use procfs::FromRead;
 use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Stat, StatFlags, Status};
 
+use crate::signals::mask_of;
+
 /// The user that this command runs as.
 pub fn user() -> u32 {
     geteuid().as_raw()
@@ -63,19 +65,13 @@ pub fn is_exiting(pid: u32) -> bool {
     // The kernel ends the other threads of an exiting process with SIGKILL.
     let ending = (StatFlags::PF_EXITING | StatFlags::PF_SIGNALED).bits();
     let is_ending =
-        |stat: Stat| stat.flags & ending != 0 || stat.signal & signal_bit(libc::SIGKILL) != 0;
+        |stat: Stat| stat.flags & ending != 0 || stat.signal & mask_of(libc::SIGKILL) != 0;
     threads(pid).filter_map(stat).all(is_ending)
-}
-
-/// A signal's bit in a signal mask.
-pub fn signal_bit(signal: libc::c_int) -> u64 {
-    1 << (signal - 1)
 }
 
 /// The main thread or, if that has called `pthread_exit`, another.
 pub fn living_thread(pid: u32) -> u32 {
-    let others = std::iter::once(pid).flat_map(threads);
-    std::iter::once(pid).chain(others).find(|&thread| !has_ended(thread)).unwrap_or(pid)
+    if has_ended(pid) { threads(pid).find(|&it| !has_ended(it)).unwrap_or(pid) } else { pid }
 }
 
 /// The path of a file in `/proc/PID`. Most files of a main thread that has ended are empty, so the path

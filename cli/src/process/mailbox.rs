@@ -44,6 +44,7 @@ pub const RETURNED_FLAG: u64 = at!(has_returned);
 impl<'a> Mailbox<'a> {
     /// `None` if it has not been mapped yet. Call this before writing anything to the process: it fails
     /// if another version of perftramp has attached, because that version's stub may still be in use.
+    /// It also initialises a mailbox that is new, or that a forked child has inherited.
     pub fn find(process: &'a Process) -> Result<Option<Self>> {
         let (pid, end) = (process.pid, ADDRESS + size_of::<Layout>() as u64);
         let mut mappings = process.mappings()?.into_iter().map(|it| it.addresses);
@@ -117,12 +118,12 @@ impl<'a> Mailbox<'a> {
     }
 
     pub fn has_pending_call(&self) -> Result<bool> {
-        self.is_set(at!(is_queued))
+        self.is_set(at!(has_pending_call))
     }
 
     /// For an interpreter that may have been restarted, which empties its queue of pending calls.
     pub fn forget_pending_call(&self) -> Result<()> {
-        self.set(at!(is_queued), 0)
+        self.set(at!(has_pending_call), 0)
     }
 
     pub fn helper_thread(&self) -> Result<HelperThread> {

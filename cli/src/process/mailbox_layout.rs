@@ -18,7 +18,7 @@ pub struct Layout {
     pub started: u64,
     pub finished: u64,
     /// Whether a pending call of ours is in the interpreter's queue.
-    pub is_queued: u64,
+    pub has_pending_call: u64,
     /// The stub sets this when the function of a detour has returned.
     pub has_returned: u64,
     /// Whether the process has more than one thread.

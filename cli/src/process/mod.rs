@@ -6,6 +6,9 @@
 //! it on a detour through the stub, so that the request is served at a safe point of the interpreter
 //! (`delivery`, `routes`). The stub loads the library, which does the rest.
 //!
+//! A *detour* is a stopped thread's run through the stub, after which it restores its own registers and
+//! continues. A *safe point* is a moment at which a thread holds the GIL and may call any of the C API.
+//!
 //! Only `sys` and the stub contain `unsafe` code.
 
 mod arch;

@@ -19,6 +19,8 @@ use super::deadline::{POLL_INTERVAL, wait};
 use super::handle::access_denied;
 use super::info;
 use super::sys::{self, TraceeState};
+use crate::signals::mask_of;
+use crate::sys::set_ignored;
 
 /// The longest wait for the kernel to remove a thread of this command that has returned.
 const THREAD_EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,7 +49,7 @@ impl Tracee {
                     _ = ptrace::interrupt(as_pid(id));
                     sys::resume_with_signal(id, signal);
                 }
-                TraceeState::Suspended => {
+                TraceeState::GroupStopped => {
                     bail!("process {pid} is stopped; resume it with `kill -CONT {pid}`")
                 }
             }
@@ -99,19 +101,19 @@ pub fn watch_for_signal<T>(
         threads.iter().for_each(|&thread| _ = ptrace::seize(as_pid(thread), Options::empty()));
         is_watching.wait();
         loop {
-            let is_last_look = is_finished.load(SeqCst);
+            let is_last_poll = is_finished.load(SeqCst);
             for &thread in threads {
                 let TraceeState::ReceivingSignal(signal) = sys::tracee_state(thread) else {
                     continue;
                 };
                 let details = ptrace::getsiginfo(as_pid(thread));
                 let is_for_process = details.is_ok_and(|it| it.si_code != libc::SI_TKILL);
-                if is_for_process && signals & info::signal_bit(signal) != 0 {
+                if is_for_process && signals & mask_of(signal) != 0 {
                     return Some(thread);
                 }
                 sys::resume_with_signal(thread, signal);
             }
-            if is_last_look {
+            if is_last_poll {
                 return None;
             }
             sleep(POLL_INTERVAL);
@@ -130,9 +132,9 @@ pub fn watch_for_signal<T>(
 
 /// If Ctrl-Z suspended this command during `work`, a traced thread could stay stopped.
 fn ignoring_ctrl_z<T>(work: impl FnOnce() -> T) -> T {
-    let was_ignored = crate::sys::set_ignored(Signal::SIGTSTP, true);
+    let was_ignored = set_ignored(Signal::SIGTSTP, true);
     let result = work();
-    crate::sys::set_ignored(Signal::SIGTSTP, was_ignored);
+    set_ignored(Signal::SIGTSTP, was_ignored);
     result
 }
 

@@ -3,10 +3,9 @@
 
 #![allow(unsafe_code)]
 
-use libc::{c_int, c_uint};
+use libc::{PTRACE_GET_RSEQ_CONFIGURATION, c_int};
 use nix::errno::Errno;
 
-const PTRACE_GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
 const KCMP_VM: c_int = 1;
 
 /// What a traced thread is doing.
@@ -17,7 +16,7 @@ pub enum TraceeState {
     /// It is about to handle this signal.
     ReceivingSignal(c_int),
     /// Its process is stopped, as by `SIGSTOP`.
-    Suspended,
+    GroupStopped,
     Ended,
 }
 
@@ -35,7 +34,7 @@ pub fn tracee_state(thread: u32) -> TraceeState {
         _ if result == 0 && reporter == 0 => TraceeState::Running,
         _ if result != 0 || code != libc::CLD_TRAPPED => TraceeState::Ended,
         (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => TraceeState::Interrupted,
-        (libc::PTRACE_EVENT_STOP, _) => TraceeState::Suspended,
+        (libc::PTRACE_EVENT_STOP, _) => TraceeState::GroupStopped,
         (_, signal) => TraceeState::ReceivingSignal(signal),
     }
 }

@@ -10,14 +10,13 @@ use super::arch::{self, Call, Detour, Frame, Registers, SignalMasks, Step, Stub,
 use super::handle::{Activity, Mapping, Process};
 use super::ptrace::{Tracee, as_tracer};
 use super::{info, sys, transfer};
+use crate::signals::{FAULTS, mask_of};
 
-/// The signals of faults, and the two with which glibc cancels threads and changes user ids. A detour
-/// blocks all others.
-const NEVER_BLOCKED: [libc::c_int; 8] =
-    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS, 32, 33];
+/// glibc cancels threads and changes user ids with these. A detour blocks all but them and [`FAULTS`].
+const GLIBC_SIGNALS: [libc::c_int; 2] = [32, 33];
 /// The bytes of a stack that are searched for the frame of a signal handler.
 const STACK_TO_SEARCH: u64 = 256 << 10;
-/// The offsets of `rseq_cs` in `struct rseq`, and of the start and the length in `struct rseq_cs`.
+/// The offsets of `rseq_cs` in `struct rseq`, and of `start_ip` and `post_commit_offset` in `struct rseq_cs`.
 const RSEQ_CURRENT: u64 = 8;
 const RSEQ_START_AND_LENGTH: u64 = 8;
 
@@ -82,8 +81,8 @@ impl<'a> ThreadStopper<'a> {
         self.running_marks.remove(&thread);
         // All that is slow to find out is read before the thread is stopped.
         let (mappings, main) = (process.mappings()?, process.status()?);
-        let has_other_main = thread != process.pid && !info::has_ended(process.pid);
-        let for_main_thread = if has_other_main { main.sigcgt & !main.sigblk } else { 0 };
+        let leaves_signals_to_main = thread != process.pid && !info::has_ended(process.pid);
+        let for_main_thread = if leaves_signals_to_main { main.sigcgt & !main.sigblk } else { 0 };
         let signals = SignalMasks { blocked: 0, caught: main.sigcgt, for_main_thread };
         let main_stack_size = process.stack_size_limit();
         as_tracer(|| {
@@ -214,9 +213,9 @@ impl<'a> StoppedThread<'a> {
         // glibc puts a thread's own data at the upper end of its stack.
         let is_own = (self.registers.stack_pointer()..addresses.end)
             .contains(&self.registers.thread_pointer());
-        let is_extra =
+        let is_extra_stack =
             || self.process.read_word(addresses.end - 8).is_ok_and(|it| it == EXTRA_STACK_MARK);
-        (is_own || is_extra()).then_some(addresses.start)
+        (is_own || is_extra_stack()).then_some(addresses.start)
     }
 
     /// Whether the thread is inside a restartable sequence, as per-CPU allocators use. The kernel would
@@ -250,7 +249,7 @@ impl<'a> StoppedThread<'a> {
             }
         }
         self.tracee.set_registers(detour.registers)?;
-        let never_blocked: u64 = NEVER_BLOCKED.into_iter().map(info::signal_bit).sum();
+        let never_blocked: u64 = FAULTS.into_iter().chain(GLIBC_SIGNALS).map(mask_of).sum();
         sys::set_signal_mask(self.tracee.id, self.signals.blocked | !never_blocked);
         Some(())
     }

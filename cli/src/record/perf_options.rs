@@ -100,7 +100,8 @@ fn allowed_rate(rate: u32) -> u32 {
     let limit = kernel::sysctl("perf_event_max_sample_rate").unwrap_or(rate);
     if rate > limit {
         tell(format_args!(
-            "warning: the rate was lowered to {limit} samples per second, the most that the sysctl kernel.perf_event_max_sample_rate allows"
+            "warning: the rate was lowered to {limit} samples per second, the most that the sysctl \
+             kernel.perf_event_max_sample_rate allows"
         ));
     }
     rate.min(limit)

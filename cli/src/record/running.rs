@@ -33,8 +33,8 @@ impl Coverage {
             let pids: Vec<_> = pids.into_iter().map(u32::to_string).collect();
             if survey.is_complete && !pids.is_empty() {
                 tell(format_args!(
-                    "warning: {what}: {}; to record every \
-                     process, start the program with `perftramp record`",
+                    "warning: {what}: {}; to record every process, start the program with \
+                     `perftramp record`",
                     pids.join(", ")
                 ));
             }
@@ -52,6 +52,7 @@ impl Coverage {
     }
 }
 
+/// Fails unless `pid` is a process that this user may record.
 pub fn check(pid: u32) -> Result<()> {
     ensure!(
         process::is_alive(pid),

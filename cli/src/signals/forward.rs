@@ -87,7 +87,8 @@ fn forward_until_stopped(program: Pid, mut monitor: GroupMonitor, stopped: &Rece
         if !is_running_after_pause() {
             return;
         }
-        // In this order, a signal that comes too late for `received` is seen by the new monitor.
+        // A monitor's pending signals cannot be cleared, so it is replaced. That comes first, so that the
+        // new one sees any signal that is too late for `received`.
         let old_monitor = std::mem::replace(&mut monitor, GroupMonitor::start());
         let received = TO_FORWARD.swap(0, SeqCst);
         let sent_to_group = old_monitor.signals();

@@ -5,7 +5,7 @@ use std::{mem, ptr};
 
 use libc::{c_int, c_void, siginfo_t};
 
-use super::{STOP_REQUESTS, mask_of};
+use super::{FAULTS, STOP_REQUESTS, mask_of};
 
 /// The latest signal that has interrupted this command, or 0.
 pub static INTERRUPTED_BY: AtomicI32 = AtomicI32::new(0);
@@ -13,10 +13,6 @@ pub static INTERRUPTED_BY: AtomicI32 = AtomicI32::new(0);
 pub static RECEIVED_COUNT: AtomicU32 = AtomicU32::new(0);
 /// A mask of the signals that have arrived since the forwarder last looked.
 pub static TO_FORWARD: AtomicU64 = AtomicU64::new(0);
-
-/// The signals that the kernel raises when an instruction fails.
-const FAULTS: [c_int; 6] =
-    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 
 /// What to do with a signal that comes from outside this process.
 pub enum Handler {
@@ -56,7 +52,8 @@ extern "C" fn on_signal<const INTERRUPTS: bool>(
     info: *mut siginfo_t,
     _: *mut c_void,
 ) {
-    // SAFETY: `install` sets SA_SIGINFO, so the kernel passes a whole, initialised siginfo.
+    // SAFETY: `install` sets SA_SIGINFO, so the kernel passes a whole, initialised siginfo. For a signal
+    // that has no sender, `si_pid` reads another integer of the same union, and the value is not used.
     let (is_from_kernel, sender) = unsafe { ((*info).si_code > 0, (*info).si_pid()) };
     if is_from_kernel && FAULTS.contains(&signal) {
         // This command has crashed. Returning would only run the failed instruction again.

@@ -23,6 +23,10 @@ use crate::sys;
 /// while they are being forwarded. The others, such as SIGALRM, are then meant for the program alone.
 const STOP_REQUESTS: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 
+/// The signals that the kernel raises when an instruction fails.
+pub const FAULTS: [c_int; 6] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
+
 static WAS_SIGCHLD_IGNORED: AtomicBool = AtomicBool::new(false);
 
 /// Every signal that can be caught and whose default action terminates a process. These are plain numbers,
@@ -36,7 +40,7 @@ fn terminating_signals() -> impl Iterator<Item = c_int> {
 }
 
 /// The signal's bit in a signal mask, as `/proc/PID/status` shows them.
-fn mask_of(signal: c_int) -> u64 {
+pub fn mask_of(signal: c_int) -> u64 {
     1 << (signal - 1)
 }
 

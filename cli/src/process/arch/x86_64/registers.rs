@@ -4,10 +4,11 @@ use libc::user_regs_struct;
 
 use super::system_calls::SystemCall;
 
-/// The kernel's results for a system call that it is going to restart. They differ in what a signal
-/// handler does to the call: it ends it unless the handler has `SA_RESTART`, never ends it, or always does.
+/// The kernel restarts a system call with this result, unless a handler without `SA_RESTART` runs first.
 pub const ERESTARTSYS: i64 = -512;
+/// The call is always restarted.
 pub const ERESTARTNOINTR: i64 = -513;
+/// The call is restarted unless a signal handler runs first.
 pub const ERESTARTNOHAND: i64 = -514;
 /// The same as `ERESTARTNOHAND`, for a sleep that continues with the time that it has left.
 pub const ERESTART_RESTARTBLOCK: i64 = -516;

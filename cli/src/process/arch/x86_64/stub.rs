@@ -178,13 +178,13 @@ perftramp_stub_pending_call:
     call [rbx + {is_initialized}]
     test eax, eax
     jz .Lreturn
-    mov byte ptr [rbx + {is_queued}], 1
+    mov byte ptr [rbx + {has_pending_call}], 1
     lea rdi, [rip + .Lpending_call]
     mov rsi, rbx
     call [rbx + {add_pending_call}]
     test eax, eax
     jz .Lreturn
-    mov byte ptr [rbx + {is_queued}], 0
+    mov byte ptr [rbx + {has_pending_call}], 0
     jmp .Lreturn
 
     // For the only thread that can hold the GIL, while it sleeps. It must never have to wait for the GIL.
@@ -265,7 +265,7 @@ perftramp_stub_helper_thread:
 
     // All that follows runs with the GIL held.
 .Lpending_call:
-    mov byte ptr [rdi + {is_queued}], 0
+    mov byte ptr [rdi + {has_pending_call}], 0
 .Lserve:
     push rbx
     mov rbx, rdi
@@ -358,7 +358,7 @@ perftramp_stub_end:
     posted = const offset_of!(Layout, posted),
     started = const offset_of!(Layout, started),
     finished = const offset_of!(Layout, finished),
-    is_queued = const offset_of!(Layout, is_queued),
+    has_pending_call = const offset_of!(Layout, has_pending_call),
     has_threads = const offset_of!(Layout, has_threads),
     helper_thread = const offset_of!(Layout, helper_thread),
     is_temporary = const offset_of!(Layout, is_temporary),
