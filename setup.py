@@ -35,21 +35,27 @@ SUPPORTED = versions_after("version:")
 OLDEST, NEWEST = SUPPORTED[0], SUPPORTED[-1]
 SUPPORTED_TEXT = "CPython {}.{}-{}.{}".format(*OLDEST, *NEWEST)
 
+# PEP 829 replaces the import line of perftramp.pth by a .start file. Such a file makes each start of
+# 3.15 import pkgutil and re, so there is none while every supported version still runs that line.
+assert NEWEST < (3, 18), "Python 3.18 ignores the import lines of .pth files; add a .start file"
+
 
 def generated_files() -> Dict[str, str]:
     """Return the text of each file that tells the Python code which versions are supported."""
-    oldest, newest = (major << 24 | minor << 16 for major, minor in (OLDEST, NEWEST))
+    oldest = OLDEST[0] << 24 | OLDEST[1] << 16
+    (first_with_map,) = versions_after("FIRST_WITH_BUILTIN_MAP: Version =")
     (first_with_jitdump,) = versions_after("FIRST_WITH_BUILTIN_JITDUMP: Version =")
 
     def filled_in(name: str, **values: object) -> str:
         return (ROOT / "runtime/python" / name).read_text().format(**values)
 
     return {
-        # Every start of Python runs this line, so it holds the bounds itself, as `sys.hexversion`s.
-        "perftramp.pth": filled_in("perftramp.pth.in", oldest=oldest, too_new=newest + (1 << 16)),
+        # Every start of Python runs this line, so it holds the bound itself.
+        "perftramp.pth": filled_in("perftramp.pth.in", oldest=oldest),
         "_perftramp_old.py": filled_in("_perftramp_old.py", supported=SUPPORTED_TEXT),
         "perftramp/_versions.py": (
-            f"SUPPORTED = {SUPPORTED_TEXT!r}\nFIRST_WITH_BUILTIN_JITDUMP = {first_with_jitdump}\n"
+            f"SUPPORTED = {SUPPORTED_TEXT!r}\nFIRST_WITH_BUILTIN_MAP = {first_with_map}\n"
+            f"FIRST_WITH_BUILTIN_JITDUMP = {first_with_jitdump}\n"
         ),
     }
 

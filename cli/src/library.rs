@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use cpython_layout::{Support, Version};
 use protocol::files::{LIBRARY, PRELOAD_LIBRARY};
 use protocol::settings;
 
@@ -67,6 +68,13 @@ pub fn preload_variables() -> Result<Vec<(&'static str, OsString)>> {
 pub fn is_mode_automatic() -> bool {
     let word = env::var(settings::MODE).unwrap_or_default();
     ["", settings::AUTOMATIC_MODE].iter().any(|it| it.eq_ignore_ascii_case(word.trim()))
+}
+
+/// Where the names will come from in an interpreter that inherits our environment.
+pub fn support_for(version: Version, is_free_threaded: bool) -> Support {
+    let builtin =
+        version.builtin_support().filter(|_| settings::is_yes(env::var_os(settings::BUILTIN)));
+    builtin.unwrap_or(version.support(is_free_threaded))
 }
 
 /// The colon-separated list in `variable`, with `item` added unless it is there already.

@@ -5,21 +5,18 @@ use crate::layout::*;
 
 impl Layout {
     /// Each number in this layout, beside the C expression that it stands for.
-    pub fn fields(&self) -> Vec<(&'static str, usize)> {
+    pub fn fields(&self) -> Vec<(String, usize)> {
+        let published = self.published_numbers().into_iter();
+        let published =
+            published.map(|(name, at, _)| (format!("offsetof(_Py_DebugOffsets, {name})"), at));
+        let own = [self.objects.fields(), self.core_fields(), self.optional_fields()].concat();
+        own.into_iter().map(|(name, value)| (name.into(), value)).chain(published).collect()
+    }
+
+    fn core_fields(&self) -> Vec<(&'static str, usize)> {
         let mut fields = vec![
-            ("offsetof(PyObject, ob_refcnt)", OBJECT_REFERENCES),
-            ("offsetof(PyObject, ob_type)", OBJECT_TYPE),
-            ("offsetof(PyTypeObject, tp_flags)", TYPE_FLAGS),
-            ("Py_TPFLAGS_READY", TYPE_IS_READY as usize),
-            ("offsetof(PyVarObject, ob_size)", OBJECT_SIZE),
-            ("offsetof(PyTupleObject, ob_item)", TUPLE_ITEMS),
-            ("offsetof(PyBytesObject, ob_sval)", BYTES_DATA),
-            ("offsetof(PyASCIIObject, length)", STR_LENGTH),
-            ("offsetof(PyASCIIObject, state)", STR_STATE),
-            ("STR_COMPACT_ASCII", STR_COMPACT_ASCII.into()),
-            ("sizeof(PyASCIIObject)", STR_ASCII_DATA),
             ("offsetof(PyThreadState, interp)", THREAD_INTERPRETER),
-            ("offsetof(Frame, f_code)", self.frame_code),
+            ("offsetof(Frame, FRAME_CODE)", self.frame_code),
             ("offsetof(PyCodeObject, co_flags)", self.code_flags),
             ("offsetof(PyCodeObject, co_firstlineno)", self.code_first_line),
             ("offsetof(PyCodeObject, co_consts)", self.code_constants),
@@ -31,20 +28,19 @@ impl Layout {
             self.interpreter_hook.map(|at| ("offsetof(PyInterpreterState, eval_frame)", at)),
         );
         if let Some(inlining) = self.inlining {
+            match inlining.thread_cframe {
+                Some(cframe) => fields.extend([
+                    ("offsetof(PyThreadState, cframe)", cframe),
+                    ("offsetof(_PyCFrame, current_frame)", inlining.current_frame),
+                ]),
+                None => {
+                    fields.push(("offsetof(PyThreadState, current_frame)", inlining.current_frame))
+                }
+            }
             fields.extend([
-                ("offsetof(PyThreadState, cframe)", inlining.thread_cframe),
-                ("offsetof(_PyCFrame, current_frame)", inlining.cframe_frame),
-                ("offsetof(Frame, is_entry)", inlining.frame_is_entry),
                 ("offsetof(Frame, owner)", inlining.frame_owner),
                 ("FRAME_OWNED_BY_GENERATOR", FRAME_OWNED_BY_GENERATOR.into()),
-                ("offsetof(PyCodeObject, co_argcount)", inlining.code_argument_count),
-                ("offsetof(Frame, f_locals)", inlining.frame_locals),
-                ("offsetof(PyCodeObject, co_names)", inlining.code_names),
-                ("offsetof(PyFunctionObject, func_version)", inlining.function_version),
-                ("offsetof(PyTypeObject, tp_dict)", inlining.type_dict),
             ]);
-        } else {
-            fields.push(("offsetof(PyThreadState, frame)", THREAD_FRAME));
         }
         match self.bytecode {
             Bytecode::InObject { field, .. } => fields.extend([
@@ -52,11 +48,13 @@ impl Layout {
                 ("offsetof(Frame, f_back)", self.frame_back),
                 ("offsetof(Frame, f_lasti)", self.frame_position),
             ]),
-            Bytecode::Inline { start } => fields.extend([
-                ("offsetof(Frame, previous)", self.frame_back),
-                ("offsetof(Frame, prev_instr)", self.frame_position),
-                ("offsetof(PyCodeObject, co_code_adaptive)", start),
-            ]),
+            Bytecode::Inline { start } | Bytecode::CopiedForThreads { start, .. } => {
+                fields.extend([
+                    ("offsetof(Frame, previous)", self.frame_back),
+                    ("offsetof(Frame, FRAME_INSTRUCTION)", self.frame_position),
+                    ("offsetof(PyCodeObject, co_code_adaptive)", start),
+                ])
+            }
         }
         match self.qualname {
             Qualname::Field(at) => fields.push(("offsetof(PyCodeObject, co_qualname)", at)),
@@ -71,13 +69,78 @@ impl Layout {
         fields.extend(
             self.pending_call_lock.fields().into_iter().map(|(field, at)| (field, at as usize)),
         );
-        fields.extend(self.generators.fields());
+        fields.extend(self.generators.fields(self.executing_state));
+        fields
+    }
+
+    fn optional_fields(&self) -> Vec<(&'static str, usize)> {
+        let mut fields = Vec::new();
+        if let Some(bypass) = self.subscript_bypass {
+            fields.extend([
+                ("offsetof(Frame, is_entry)", bypass.frame_is_entry),
+                ("offsetof(Frame, f_locals)", bypass.frame_locals),
+                ("offsetof(PyCodeObject, co_argcount)", bypass.code_argument_count),
+                ("offsetof(PyCodeObject, co_names)", bypass.code_names),
+                ("offsetof(PyFunctionObject, func_version)", bypass.function_version),
+            ]);
+        }
+        if let Bytecode::CopiedForThreads { code_copies, frame_copy_index, .. } = self.bytecode {
+            fields.extend([
+                ("offsetof(PyCodeObject, co_tlbc)", code_copies),
+                ("offsetof(Frame, tlbc_index)", frame_copy_index),
+            ]);
+        }
+        if let RecursionCheck::Counter { thread_remaining } = self.recursion_check {
+            fields.push(("offsetof(PyThreadState, c_recursion_remaining)", thread_remaining));
+        }
+        if let Some(EntryFrames { frame_function }) = self.entry_frames {
+            fields.push(("FRAME_OWNED_BY_FRAME_OBJECT + 1", FIRST_ENTRY_FRAME_OWNER.into()));
+            fields.extend(frame_function.map(|at| ("offsetof(Frame, f_funcobj)", at)));
+        }
+        if let Some(Parallelism { interpreters_lock, .. }) = self.parallelism {
+            let (RuntimeLock::Pointer(at) | RuntimeLock::Mutex(at)) = interpreters_lock;
+            fields.push(("offsetof(_PyRuntimeState, interpreters.mutex)", at));
+        }
+        if self.has_builtin_support {
+            fields.push(("offsetof(PyConfig, perf_profiling)", CONFIG_PERF_PROFILING));
+        }
+        if let Jumps::Backward([first, ..]) = self.jumps {
+            fields.push(("JUMP_BACKWARD", (*first).into()));
+        }
+        fields
+    }
+}
+
+impl Objects {
+    fn fields(self) -> Vec<(&'static str, usize)> {
+        let offsets = [
+            ("offsetof(PyObject, ob_type)", OBJECT_TYPE),
+            ("offsetof(PyTypeObject, tp_flags)", TYPE_FLAGS),
+            ("offsetof(PyTypeObject, tp_dict)", TYPE_DICT),
+            ("offsetof(PyTypeObject, tp_init)", TYPE_INIT),
+            ("offsetof(PyTypeObject, tp_alloc)", TYPE_ALLOC),
+            ("offsetof(PyTypeObject, tp_new)", TYPE_NEW),
+            ("offsetof(PyVarObject, ob_size)", OBJECT_SIZE),
+            ("offsetof(PyTupleObject, ob_item)", self.tuple_items),
+            ("offsetof(PyBytesObject, ob_sval)", BYTES_DATA),
+            ("offsetof(PyASCIIObject, length)", STR_LENGTH),
+            ("offsetof(PyASCIIObject, state)", STR_STATE),
+            ("sizeof(PyASCIIObject)", self.str_ascii_data),
+        ];
+        let mut fields = offsets.map(|(name, usual)| (name, self.at(usual))).to_vec();
+        fields.extend([
+            ("sizeof(PyObject)", self.header_size),
+            ("Py_TPFLAGS_HEAPTYPE", TYPE_IS_HEAP_TYPE as usize),
+            ("Py_TPFLAGS_READY", TYPE_IS_READY as usize),
+            ("STR_COMPACT_ASCII", self.str_compact_ascii as usize),
+        ]);
+        fields.extend(self.references.map(|at| ("offsetof(PyObject, ob_refcnt)", at)));
         fields
     }
 }
 
 impl Generators {
-    fn fields(self) -> Vec<(&'static str, usize)> {
+    fn fields(self, executing_state: u8) -> Vec<(&'static str, usize)> {
         match self {
             Self::RunningFlag { is_running, frame_generator, frame_values_end } => vec![
                 ("offsetof(PyGenObject, gi_frame)", GENERATOR_FRAME),
@@ -92,18 +155,24 @@ impl Generators {
                 frame_value_count,
             } => vec![
                 ("offsetof(PyGenObject, gi_frame)", GENERATOR_FRAME),
-                ("FRAME_EXECUTING", FRAME_EXECUTING.into()),
+                ("FRAME_EXECUTING", executing_state.into()),
                 ("offsetof(Frame, f_state)", frame_state),
                 ("offsetof(Frame, f_gen)", frame_generator),
                 ("offsetof(Frame, f_valuestack)", frame_values),
                 ("offsetof(Frame, f_stackdepth)", frame_value_count),
             ],
             Self::FrameInside { state, frame, frame_values, frame_value_count } => vec![
-                ("FRAME_EXECUTING", FRAME_EXECUTING.into()),
+                ("FRAME_EXECUTING", executing_state.into()),
                 ("offsetof(PyGenObject, gi_frame_state)", state),
                 ("offsetof(PyGenObject, gi_iframe)", frame),
                 ("offsetof(Frame, localsplus)", frame_values),
                 ("offsetof(Frame, stacktop)", frame_value_count),
+            ],
+            Self::FrameInsideWithPointer { state, frame, frame_values_end } => vec![
+                ("FRAME_EXECUTING", executing_state.into()),
+                ("offsetof(PyGenObject, gi_frame_state)", state),
+                ("offsetof(PyGenObject, gi_iframe)", frame),
+                ("offsetof(Frame, stackpointer)", frame_values_end),
             ],
         }
     }
@@ -112,7 +181,10 @@ impl Generators {
 impl PendingCallLock {
     fn fields(self) -> Vec<(&'static str, u64)> {
         match self {
-            Self::NeverAwaited => Vec::new(),
+            Self::NeverAwaited | Self::Unknown => Vec::new(),
+            Self::ForMainThread { lock } => {
+                vec![("offsetof(_PyRuntimeState, ceval.pending_mainthread.lock)", lock)]
+            }
             Self::InRuntime { lock, is_finishing } => vec![
                 ("offsetof(_PyRuntimeState, ceval.pending.lock)", lock),
                 ("offsetof(_PyRuntimeState, ceval.pending.finishing)", is_finishing),

@@ -4,27 +4,51 @@
 
 use crate::Version;
 
-pub const OBJECT_REFERENCES: usize = 0;
+pub const THREAD_INTERPRETER: usize = 16;
+/// In versions whose generators point to their frame.
+pub const GENERATOR_FRAME: usize = 16;
+pub const FRAME_OWNED_BY_GENERATOR: u8 = 1;
+/// In versions with [`EntryFrames`], a frame with this owner or a greater one is an entry frame.
+pub const FIRST_ENTRY_FRAME_OWNER: u8 = 3;
+pub const TYPE_IS_HEAP_TYPE: u32 = 1 << 9;
+pub const TYPE_IS_READY: u32 = 1 << 12;
+/// In versions that have perf support of their own.
+pub const CONFIG_PERF_PROFILING: usize = 40;
+
+/// The basic objects. Apart from `header_size` and `references`, each number counts from the start of an
+/// object whose header has the usual 16 bytes. Use [`Objects::at`] to get the real offset.
+#[derive(Clone, Copy)]
+pub struct Objects {
+    /// The size of `PyObject`.
+    pub header_size: usize,
+    /// `None` where the count of references is not one number.
+    pub references: Option<usize>,
+    pub tuple_items: usize,
+    /// The `compact` and `ascii` bits of a string's state. With both, its text is at `str_ascii_data`.
+    pub str_compact_ascii: u32,
+    pub str_ascii_data: usize,
+}
+
+/// The fields that move only with the size of the header. Use [`Objects::at`] to get the real offset.
 pub const OBJECT_TYPE: usize = 8;
 pub const OBJECT_SIZE: usize = 16;
 pub const TYPE_FLAGS: usize = 168;
-pub const TYPE_IS_READY: u32 = 1 << 12;
-pub const TUPLE_ITEMS: usize = 24;
+pub const TYPE_DICT: usize = 264;
+pub const TYPE_INIT: usize = 296;
+pub const TYPE_ALLOC: usize = 304;
+pub const TYPE_NEW: usize = 312;
 pub const BYTES_DATA: usize = 32;
 pub const STR_LENGTH: usize = 16;
 pub const STR_STATE: usize = 32;
-/// The `compact` and `ascii` bits of a string's state. With both, its text is at `STR_ASCII_DATA`.
-pub const STR_COMPACT_ASCII: u8 = 0x60;
-pub const STR_ASCII_DATA: usize = 48;
-pub const THREAD_INTERPRETER: usize = 16;
-/// In versions without [`Inlining`].
-pub const THREAD_FRAME: usize = 24;
-/// In versions whose generators point to their frame.
-pub const GENERATOR_FRAME: usize = 16;
 /// In the objects that `__await__()`, `asend()` and `athrow()` return, which no header declares.
 pub const WRAPPED_GENERATOR: usize = 16;
-pub const FRAME_EXECUTING: u8 = 0;
-pub const FRAME_OWNED_BY_GENERATOR: u8 = 1;
+
+impl Objects {
+    /// The real offset of a field that is at `usual` in an object with a header of 16 bytes.
+    pub const fn at(self, usual: usize) -> usize {
+        usual + self.header_size - 16
+    }
+}
 
 /// How a generator says that it is running, and where its frame's stack of values ends.
 #[derive(Clone, Copy)]
@@ -40,6 +64,9 @@ pub enum Generators {
     },
     /// The generator has a state and holds its frame, which holds its values and their number.
     FrameInside { state: usize, frame: usize, frame_values: usize, frame_value_count: usize },
+    /// The generator has a state and holds its frame, which has a pointer past its last value. That
+    /// pointer is also set while the frame runs.
+    FrameInsideWithPointer { state: usize, frame: usize, frame_values_end: usize },
 }
 
 /// Where a function's qualified name is to be found.
@@ -58,6 +85,9 @@ pub enum Bytecode {
     InObject { field: usize, position_bytes: u32 },
     /// In itself, from this offset on. A frame has a pointer.
     Inline { start: usize },
+    /// The same, but a thread may run a copy of its own. The code points to an array of the copies,
+    /// which starts with its length, and a frame has an `int` that is its index there.
+    CopiedForThreads { start: usize, code_copies: usize, frame_copy_index: usize },
 }
 
 /// The instructions that can close a loop.
@@ -72,15 +102,77 @@ pub enum Jumps {
 /// For versions in which, with no hook, a call from Python to Python uses no C stack.
 #[derive(Clone, Copy)]
 pub struct Inlining {
-    pub thread_cframe: usize,
-    pub cframe_frame: usize,
+    /// In versions where the thread state points to a structure that has the current frame.
+    pub thread_cframe: Option<usize>,
+    /// In that structure, or else in the thread state.
+    pub current_frame: usize,
+    pub frame_owner: usize,
+}
+
+/// For versions that put frames of their own between those of Python functions.
+#[derive(Clone, Copy)]
+pub struct EntryFrames {
+    /// In versions that inline `__init__`. The frame before that method's has `None` as its function.
+    pub frame_function: Option<usize>,
+}
+
+/// For versions in which a hot `object[key]` can run `__getitem__` without calling the hook.
+#[derive(Clone, Copy)]
+pub struct SubscriptBypass {
+    /// The first patch release that does not.
+    pub fixed_in: Version,
     pub frame_locals: usize,
     pub frame_is_entry: usize,
-    pub frame_owner: usize,
     pub code_argument_count: usize,
     pub code_names: usize,
     pub function_version: usize,
-    pub type_dict: usize,
+}
+
+/// How the interpreter keeps recursion from overflowing the C stack.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RecursionCheck {
+    /// Only by the limit on Python calls, which a hook does not affect.
+    PythonCalls,
+    /// By a second counter in the thread state, from which each call through a hook takes something.
+    Counter { thread_remaining: usize },
+    /// By comparing the stack pointer with limits in the thread state. Their offset changes between patch
+    /// releases.
+    StackLimits,
+}
+
+/// For versions in which several threads can run Python code at the same time: in a free-threaded
+/// build, or in sub-interpreters that each have a GIL.
+#[derive(Clone, Copy)]
+pub struct Parallelism {
+    pub is_free_threaded: bool,
+    /// The lock of the list of interpreters, in `_PyRuntime`.
+    pub interpreters_lock: RuntimeLock,
+    /// Whether the interpreters share some code objects, which are immortal.
+    pub shares_code: bool,
+    /// Whether a module can declare that it does not need the GIL.
+    pub has_gil_slot: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum RuntimeLock {
+    /// A pointer to a `PyThread_type_lock`.
+    Pointer(usize),
+    /// A `PyMutex`.
+    Mutex(usize),
+}
+
+/// Where `_Py_DebugOffsets`, at the start of `_PyRuntime`, publishes the offsets that we also have.
+#[derive(Clone, Copy)]
+pub struct DebugOffsets {
+    pub thread_interpreter: usize,
+    pub frame_back: usize,
+    pub frame_owner: usize,
+    pub code_filename: usize,
+    pub code_first_line: usize,
+    pub code_bytecode: usize,
+    pub object_type: usize,
+    pub tuple_items: usize,
+    pub str_ascii_data: usize,
 }
 
 /// Where the pointer to the lock of the queue of pending calls is.
@@ -90,6 +182,10 @@ pub enum PendingCallLock {
     NeverAwaited,
     /// In `_PyRuntime`. Once the `int` at `is_finishing` is set, `Py_AddPendingCall` prints an error.
     InRuntime { lock: u64, is_finishing: u64 },
+    /// In `_PyRuntime`, for the queue that only the main thread serves.
+    ForMainThread { lock: u64 },
+    /// It is a `PyMutex`, whose offset changes between patch releases.
+    Unknown,
     /// In each interpreter state. `_PyRuntime` points to the first, and the first word of each to the next.
     InEachInterpreter { first_interpreter: u64, lock: u64 },
 }
@@ -110,26 +206,42 @@ pub struct CodeExtra {
     pub slot_count: isize,
     /// On 3.6, CPython's pointer to the slots, which it will free or resize. It is null.
     pub slots: usize,
-    /// The address to which the hook jumps.
-    pub trampoline: usize,
+    /// The address to which the hook jumps, unless it is in deep mode.
+    pub target: usize,
+    /// The same for deep mode, whose trampolines take more arguments. With a field of its own, a thread
+    /// that races with a change of mode cannot jump to a target of the wrong kind.
+    pub deep_target: usize,
     /// The low half is the tag of the settings that the trampoline was made for. The high half is a
     /// serial number, which tells this code object from earlier ones that had the same address.
     pub identity: u64,
 }
 
-/// One row of the table.
+/// One row of the table. A free-threaded build has a row of its own.
 #[derive(Clone, Copy)]
 pub struct Layout {
     /// The first release of this minor version.
     pub version: Version,
-    /// A symbol that this version exports and earlier ones do not.
-    pub first_export: &'static str,
+    /// A symbol that this version exports and earlier ones do not. `None` if it has `Py_Version`.
+    pub first_export: Option<&'static str>,
     /// The `int` behind `Py_IsInitialized`, in versions that keep it in `_PyRuntime`.
     pub is_initialized: Option<u64>,
     pub pending_call_lock: PendingCallLock,
-    pub collector: Collector,
-    /// Before this patch release, a hot `object[key]` runs `__getitem__` without calling the hook.
-    pub subscript_bypass_fixed_in: Option<Version>,
+    pub objects: Objects,
+    /// `None` in versions in which allocating an object never starts a collection at once.
+    pub collector: Option<Collector>,
+    pub subscript_bypass: Option<SubscriptBypass>,
+    /// Whether a hot call of a class runs `__init__` without calling the hook.
+    pub init_bypasses_hook: bool,
+    /// Whether it has perf support of its own.
+    pub has_builtin_support: bool,
+    pub parallelism: Option<Parallelism>,
+    pub debug_offsets: Option<DebugOffsets>,
+    pub recursion_check: RecursionCheck,
+    pub entry_frames: Option<EntryFrames>,
+    /// The low bits that are flags in a frame's references to its code and its values.
+    pub reference_flags: usize,
+    /// The state of a generator that is running, in versions where it has one.
+    pub executing_state: u8,
     /// Whether the hook's first argument is the thread state, and the frame its second.
     pub hook_takes_thread: bool,
     pub inlining: Option<Inlining>,
@@ -148,4 +260,25 @@ pub struct Layout {
     pub qualname: Qualname,
     pub jumps: Jumps,
     pub generators: Generators,
+}
+
+impl Layout {
+    pub const fn is_free_threaded(&self) -> bool {
+        matches!(self.parallelism, Some(Parallelism { is_free_threaded: true, .. }))
+    }
+
+    /// Whether this row is for that release and kind of build.
+    pub fn is_for(&self, version: Version, is_free_threaded: bool) -> bool {
+        self.version == version.first_release() && self.is_free_threaded() == is_free_threaded
+    }
+}
+
+impl Bytecode {
+    /// The offset of the instructions, in versions that keep them in the code object.
+    pub const fn start(self) -> Option<usize> {
+        match self {
+            Self::InObject { .. } => None,
+            Self::Inline { start } | Self::CopiedForThreads { start, .. } => Some(start),
+        }
+    }
 }

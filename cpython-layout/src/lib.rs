@@ -7,12 +7,13 @@
 #![expect(missing_docs, reason = "an offset is named after the C field that it locates")]
 
 mod c_expressions;
+mod debug_offsets;
 pub mod layout;
 mod table;
 mod usage;
 mod version;
 
 pub use layout::Layout;
-pub use table::{BUILTIN_SUPPORT_SYMBOL, LAYOUTS};
+pub use table::{BUILTIN_SUPPORT_SYMBOL, FREE_THREADING_SYMBOL, LAYOUTS};
 pub use usage::{INTERPRETER_SYMBOL, Unsupported, Usage, is_interpreter_name};
 pub use version::{Support, Version, supported_versions};

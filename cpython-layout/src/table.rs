@@ -1,23 +1,36 @@
 //! The table of versions: one row for each, which says how it differs from the one before.
 
 use crate::Version;
-use crate::layout::{
-    Bytecode, Collector, Generators, Inlining, Jumps, Layout, PendingCallLock, Qualname,
-};
+use crate::layout::*;
 
 /// `JUMP_ABSOLUTE`, `POP_JUMP_IF_FALSE`, `POP_JUMP_IF_TRUE` and, where it exists, `CONTINUE_LOOP`.
 const JUMPS_WITH_CONTINUE: &[u8] = &[113, 114, 115, 119];
 const JUMPS: &[u8] = &[113, 114, 115];
-/// `JUMP_BACKWARD`, `JUMP_BACKWARD_QUICK` and the four `POP_JUMP_BACKWARD_IF_*`.
+/// In 3.11, `JUMP_BACKWARD`, `JUMP_BACKWARD_QUICK` and the four `POP_JUMP_BACKWARD_IF_*`.
 const BACKWARD_JUMPS: &[u8] = &[140, 38, 173, 174, 175, 176];
 
 const PY36: Layout = Layout {
     version: Version::new(3, 6, 0),
-    first_export: "_PyEval_EvalFrameDefault",
+    first_export: Some("_PyEval_EvalFrameDefault"),
     is_initialized: None,
     pending_call_lock: PendingCallLock::NeverAwaited,
-    collector: Collector { entry_sizes: &[24, 32], has_frozen_list: false },
-    subscript_bypass_fixed_in: None,
+    collector: Some(Collector { entry_sizes: &[24, 32], has_frozen_list: false }),
+    objects: Objects {
+        header_size: 16,
+        references: Some(0),
+        tuple_items: 24,
+        str_compact_ascii: 0x60,
+        str_ascii_data: 48,
+    },
+    subscript_bypass: None,
+    init_bypasses_hook: false,
+    has_builtin_support: false,
+    parallelism: None,
+    debug_offsets: None,
+    recursion_check: RecursionCheck::PythonCalls,
+    entry_frames: None,
+    reference_flags: 0,
+    executing_state: 0,
     hook_takes_thread: false,
     inlining: None,
     interpreter_hook: Some(112),
@@ -41,9 +54,9 @@ const PY36: Layout = Layout {
 };
 const PY37: Layout = Layout {
     version: Version::new(3, 7, 0),
-    first_export: "_PyRuntime",
+    first_export: Some("_PyRuntime"),
     is_initialized: Some(0),
-    collector: Collector { entry_sizes: &[24, 32], has_frozen_list: true },
+    collector: Some(Collector { entry_sizes: &[24, 32], has_frozen_list: true }),
     interpreter_hook: Some(464),
     frame_position: 104,
     generators: Generators::RunningFlag {
@@ -55,10 +68,10 @@ const PY37: Layout = Layout {
 };
 const PY38: Layout = Layout {
     version: Version::new(3, 8, 0),
-    first_export: "PyConfig_Clear",
+    first_export: Some("PyConfig_Clear"),
     is_initialized: Some(12),
     pending_call_lock: PendingCallLock::InRuntime { lock: 608, is_finishing: 600 },
-    collector: Collector { entry_sizes: &[16], has_frozen_list: true },
+    collector: Some(Collector { entry_sizes: &[16], has_frozen_list: true }),
     interpreter_hook: Some(568),
     code_flags: 36,
     code_first_line: 40,
@@ -72,7 +85,7 @@ const PY38: Layout = Layout {
 };
 const PY39: Layout = Layout {
     version: Version::new(3, 9, 0),
-    first_export: "PyInterpreterState_Get",
+    first_export: Some("PyInterpreterState_Get"),
     pending_call_lock: PendingCallLock::InEachInterpreter { first_interpreter: 32, lock: 80 },
     hook_takes_thread: true,
     interpreter_hook: None,
@@ -80,7 +93,7 @@ const PY39: Layout = Layout {
 };
 const PY310: Layout = Layout {
     version: Version::new(3, 10, 0),
-    first_export: "Py_NewRef",
+    first_export: Some("Py_NewRef"),
     frame_position: 96,
     bytecode: Bytecode::InObject { field: 48, position_bytes: 2 },
     qualname: Qualname::Derived { function_code: 48, function_qualname: 40 },
@@ -95,24 +108,21 @@ const PY310: Layout = Layout {
 };
 const PY311: Layout = Layout {
     version: Version::new(3, 11, 0),
-    first_export: "Py_Version",
+    first_export: None,
     is_initialized: Some(16),
     pending_call_lock: PendingCallLock::InEachInterpreter { first_interpreter: 40, lock: 112 },
-    subscript_bypass_fixed_in: Some(Version::new(3, 11, 4)),
-    frame_back: 48,
-    frame_position: 56,
-    bytecode: Bytecode::Inline { start: 184 },
-    inlining: Some(Inlining {
-        thread_cframe: 56,
-        cframe_frame: 8,
+    subscript_bypass: Some(SubscriptBypass {
+        fixed_in: Version::new(3, 11, 4),
         frame_locals: 24,
         frame_is_entry: 68,
-        frame_owner: 69,
         code_argument_count: 56,
         code_names: 32,
         function_version: 128,
-        type_dict: 264,
     }),
+    frame_back: 48,
+    frame_position: 56,
+    bytecode: Bytecode::Inline { start: 184 },
+    inlining: Some(Inlining { thread_cframe: Some(56), current_frame: 8, frame_owner: 69 }),
     code_flags: 48,
     code_first_line: 72,
     code_constants: 24,
@@ -129,12 +139,178 @@ const PY311: Layout = Layout {
     },
     ..PY310
 };
+const PY312: Layout = Layout {
+    version: Version::new(3, 12, 0),
+    pending_call_lock: PendingCallLock::ForMainThread { lock: 2024 },
+    objects: Objects { str_ascii_data: 40, ..PY311.objects },
+    collector: None,
+    subscript_bypass: None,
+    has_builtin_support: true,
+    parallelism: Some(Parallelism {
+        is_free_threaded: false,
+        interpreters_lock: RuntimeLock::Pointer(32),
+        shares_code: true,
+        has_gil_slot: false,
+    }),
+    recursion_check: RecursionCheck::Counter { thread_remaining: 36 },
+    entry_frames: Some(EntryFrames { frame_function: None }),
+    inlining: Some(Inlining { thread_cframe: Some(56), current_frame: 0, frame_owner: 70 }),
+    frame_code: 0,
+    frame_back: 8,
+    bytecode: Bytecode::Inline { start: 192 },
+    code_first_line: 68,
+    code_extra: 184,
+    // From here on: `JUMP_BACKWARD`, and the forms that the interpreter changes it into.
+    jumps: Jumps::Backward(&[140, 246]),
+    generators: Generators::FrameInside {
+        state: 67,
+        frame: 72,
+        frame_values: 72,
+        frame_value_count: 64,
+    },
+    ..PY311
+};
+const PY313: Layout = Layout {
+    version: Version::new(3, 13, 0),
+    is_initialized: Some(600),
+    pending_call_lock: PendingCallLock::Unknown,
+    init_bypasses_hook: true,
+    parallelism: with_mutex_at(624, false),
+    debug_offsets: Some(DebugOffsets {
+        thread_interpreter: 176,
+        frame_back: 232,
+        frame_owner: 264,
+        code_filename: 280,
+        code_first_line: 312,
+        code_bytecode: 344,
+        object_type: 360,
+        tuple_items: 408,
+        str_ascii_data: 560,
+    }),
+    recursion_check: RecursionCheck::Counter { thread_remaining: 52 },
+    entry_frames: Some(EntryFrames { frame_function: Some(16) }),
+    inlining: Some(Inlining { thread_cframe: None, current_frame: 72, frame_owner: 70 }),
+    bytecode: Bytecode::Inline { start: 200 },
+    code_extra: 192,
+    jumps: Jumps::Backward(&[77, 249]),
+    ..PY312
+};
+const PY313_FREE_THREADED: Layout = Layout {
+    objects: Objects { header_size: 32, references: None, ..PY313.objects },
+    init_bypasses_hook: false,
+    parallelism: with_mutex_at(624, true),
+    bytecode: Bytecode::Inline { start: 216 },
+    code_flags: 64,
+    code_first_line: 84,
+    code_constants: 40,
+    code_filename: 128,
+    code_name: 136,
+    code_extra: 208,
+    qualname: Qualname::Field(144),
+    generators: Generators::FrameInside {
+        state: 83,
+        frame: 88,
+        frame_values: 72,
+        frame_value_count: 64,
+    },
+    ..PY313
+};
+const PY314: Layout = Layout {
+    version: Version::new(3, 14, 0),
+    is_initialized: Some(776),
+    objects: Objects { tuple_items: 32, ..PY313.objects },
+    init_bypasses_hook: false,
+    parallelism: with_mutex_at(800, false),
+    debug_offsets: Some(DebugOffsets {
+        thread_interpreter: 200,
+        frame_back: 256,
+        frame_owner: 288,
+        code_filename: 320,
+        code_first_line: 352,
+        code_bytecode: 384,
+        object_type: 408,
+        tuple_items: 456,
+        str_ascii_data: 640,
+    }),
+    recursion_check: RecursionCheck::StackLimits,
+    reference_flags: 3,
+    inlining: Some(Inlining { thread_cframe: None, current_frame: 72, frame_owner: 74 }),
+    bytecode: Bytecode::Inline { start: 208 },
+    code_extra: 200,
+    jumps: Jumps::Backward(&[75, 175, 176, 253]),
+    generators: Generators::FrameInsideWithPointer { state: 67, frame: 72, frame_values_end: 64 },
+    ..PY313
+};
+const PY314_FREE_THREADED: Layout = Layout {
+    objects: Objects {
+        header_size: 32,
+        references: None,
+        str_compact_ascii: 0x1800,
+        ..PY314.objects
+    },
+    parallelism: with_mutex_at(800, true),
+    inlining: Some(Inlining { thread_cframe: None, current_frame: 72, frame_owner: 78 }),
+    bytecode: Bytecode::CopiedForThreads { start: 232, code_copies: 224, frame_copy_index: 72 },
+    code_flags: 64,
+    code_first_line: 84,
+    code_constants: 40,
+    code_filename: 128,
+    code_name: 136,
+    code_extra: 216,
+    qualname: Qualname::Field(144),
+    generators: Generators::FrameInsideWithPointer { state: 83, frame: 88, frame_values_end: 64 },
+    ..PY314
+};
+const PY315: Layout = Layout {
+    version: Version::new(3, 15, 0),
+    is_initialized: Some(904),
+    parallelism: with_mutex_at(928, false),
+    debug_offsets: Some(DebugOffsets {
+        thread_interpreter: 200,
+        frame_back: 320,
+        frame_owner: 352,
+        code_filename: 384,
+        code_first_line: 416,
+        code_bytecode: 448,
+        object_type: 472,
+        tuple_items: 552,
+        str_ascii_data: 736,
+    }),
+    executing_state: 4,
+    jumps: Jumps::Backward(&[74, 181, 182, 252]),
+    ..PY314
+};
 
-/// The versions that perftramp's own hook supports, oldest first.
-pub const LAYOUTS: &[Layout] = &[PY36, PY37, PY38, PY39, PY310, PY311];
+/// The parallelism of 3.13 and later.
+const fn with_mutex_at(interpreters_lock: usize, is_free_threaded: bool) -> Option<Parallelism> {
+    Some(Parallelism {
+        is_free_threaded,
+        interpreters_lock: RuntimeLock::Mutex(interpreters_lock),
+        shares_code: false,
+        has_gil_slot: true,
+    })
+}
+
+/// The builds that perftramp's own hook supports, oldest first.
+pub const LAYOUTS: &[Layout] = &[
+    PY36,
+    PY37,
+    PY38,
+    PY39,
+    PY310,
+    PY311,
+    PY312,
+    PY313,
+    PY313_FREE_THREADED,
+    PY314,
+    PY314_FREE_THREADED,
+    PY315,
+];
 
 /// The first version with perf support of its own, and the first that can write a jitdump.
 pub const FIRST_WITH_BUILTIN_MAP: Version = Version::new(3, 12, 0);
 pub const FIRST_WITH_BUILTIN_JITDUMP: Version = Version::new(3, 13, 0);
 /// A symbol that only versions with their own perf support export.
 pub const BUILTIN_SUPPORT_SYMBOL: &str = "PyUnstable_WritePerfMapEntry";
+/// A symbol that only free-threaded builds export.
+pub const FREE_THREADING_SYMBOL: &str = "_Py_DecRefShared";

@@ -1,9 +1,11 @@
 //! Recognising an interpreter by reading its memory, from inside its process or from outside.
 
+use std::fmt;
+
 use loaded_elf::{Memory, Object};
 
 use crate::layout::{Layout, TYPE_FLAGS, TYPE_IS_READY};
-use crate::{BUILTIN_SUPPORT_SYMBOL, LAYOUTS};
+use crate::{FREE_THREADING_SYMBOL, LAYOUTS, Version};
 
 /// A program or library that exports this symbol holds an interpreter.
 pub const INTERPRETER_SYMBOL: &str = "Py_GetVersion";
@@ -25,18 +27,64 @@ pub fn is_interpreter_name(name: &str) -> bool {
 pub enum Unsupported {
     /// It is older than any in the table.
     TooOld,
-    /// It is newer than any in the table, and has perf support of its own.
-    TooNew,
+    /// The table has no row for this release or this kind of build. It has perf support of its own.
+    Unknown { version: Version, is_free_threaded: bool },
+    /// It is an alpha or beta release, whose layout may differ.
+    Prerelease(Version),
+    /// The offset of this name that it publishes is not the one in the table.
+    OtherOffset(&'static str),
+    /// It was built with `Py_TRACE_REFS`, which makes the header of every object longer.
+    TracesReferences,
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::TooOld => write!(out, "a Python older than {:#}", Version::oldest_supported()),
+            Self::Unknown { version, is_free_threaded: false } => write!(out, "Python {version}"),
+            Self::Unknown { version, .. } => {
+                write!(out, "a free-threaded build of Python {version}")
+            }
+            Self::Prerelease(version) => write!(out, "a pre-release of Python {version:#}"),
+            Self::OtherOffset(name) => {
+                write!(out, "a build of Python with an unknown layout ({name})")
+            }
+            Self::TracesReferences => write!(out, "a Python that was built with Py_TRACE_REFS"),
+        }
+    }
 }
 
 impl Layout {
     /// The layout of the interpreter in `object`.
     pub fn of(object: &Object<impl Memory>) -> Result<&'static Self, Unsupported> {
-        if object.export(BUILTIN_SUPPORT_SYMBOL).is_some() {
-            return Err(Unsupported::TooNew);
+        let has = |symbol| object.export(symbol).is_some();
+        let word =
+            |symbol, offset| object.read::<u64>(object.export(symbol)?.start + offset as u64);
+        let layout = match word("Py_Version", 0) {
+            Some(number) => Self::of_release(number as u32, has(FREE_THREADING_SYMBOL))?,
+            None => (LAYOUTS.iter().rfind(|it| it.first_export.is_some_and(has)))
+                .ok_or(Unsupported::TooOld)?,
+        };
+        // In versions that publish their offsets, that option no longer changes the header.
+        if layout.debug_offsets.is_none() && has("_Py_ForgetReference") {
+            return Err(Unsupported::TracesReferences);
         }
-        let is_exported = |layout: &&Self| object.export(layout.first_export).is_some();
-        LAYOUTS.iter().rfind(is_exported).ok_or(Unsupported::TooOld)
+        let disagreement = layout.disagreement(|offset| word("_PyRuntime", offset));
+        disagreement.map_or(Ok(layout), |name| Err(Unsupported::OtherOffset(name)))
+    }
+
+    /// `number` is the value of `Py_Version`, which is that of `sys.hexversion`.
+    fn of_release(number: u32, is_free_threaded: bool) -> Result<&'static Self, Unsupported> {
+        const RELEASE_CANDIDATE: u8 = 0xc0;
+        let [major, minor, micro, level] = number.to_be_bytes();
+        let version = Version::new(major, minor, micro);
+        match LAYOUTS.iter().find(|it| it.is_for(version, is_free_threaded)) {
+            None => Err(Unsupported::Unknown { version, is_free_threaded }),
+            Some(_) if micro == 0 && level < RELEASE_CANDIDATE => {
+                Err(Unsupported::Prerelease(version))
+            }
+            Some(layout) => Ok(layout),
+        }
     }
 }
 
@@ -59,16 +107,35 @@ impl Usage {
     pub fn of(object: &Object<impl Memory>) -> Option<Self> {
         object.export(INTERPRETER_SYMBOL)?;
         let read = |symbol, offset| object.read::<u32>(object.export(symbol)?.start + offset);
-        let is_ready =
-            |symbol| read(symbol, TYPE_FLAGS as u64).is_some_and(|it| it & TYPE_IS_READY != 0);
+        let layout = Layout::of(object);
+        let flags = layout.map_or(TYPE_FLAGS, |layout| layout.objects.at(TYPE_FLAGS)) as u64;
+        let is_ready = |symbol| read(symbol, flags).is_some_and(|it| it & TYPE_IS_READY != 0);
         if !BUILT_IN_TYPES.into_iter().any(is_ready) {
             return Some(Self::Unused);
         }
-        let is_running = match Layout::of(object).map(|layout| layout.is_initialized) {
+        let is_running = match layout.map(|layout| layout.is_initialized) {
             Ok(Some(offset)) => read("_PyRuntime", offset).is_some_and(|flag| flag != 0),
             Ok(None) => read("_Py_Finalizing", 0) == Some(0),
             Err(_) => false,
         };
         Some(if is_running { Self::Running } else { Self::Started })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_builds_that_have_a_row_get_a_layout() {
+        let found = |number, is_free_threaded| {
+            let layout = Layout::of_release(number, is_free_threaded).map_err(|it| it.to_string());
+            layout.map(|it| (it.version.to_string(), it.is_free_threaded()))
+        };
+        assert_eq!(found(0x030d_10f0, true), Ok(("3.13.0".into(), true)));
+        assert_eq!(found(0x030f_00c2, false), Ok(("3.15.0".into(), false)));
+        assert_eq!(found(0x030f_00b1, false), Err("a pre-release of Python 3.15".into()));
+        assert_eq!(found(0x030c_01f0, true), Err("a free-threaded build of Python 3.12.1".into()));
+        assert_eq!(found(0x0363_00f0, false), Err("Python 3.99.0".into()));
     }
 }

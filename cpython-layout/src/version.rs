@@ -18,7 +18,7 @@ pub struct Version {
 pub enum Support {
     /// From perftramp's hook.
     Hook(&'static Layout),
-    /// From the interpreter itself, which writes a perf map, and perhaps a jitdump.
+    /// Only from the interpreter itself, which writes a perf map, and perhaps a jitdump.
     Builtin {
         has_jitdump: bool,
     },
@@ -37,20 +37,28 @@ impl Version {
         Some(Self::new(next()?, next()?, next().unwrap_or(0)))
     }
 
-    pub fn support(self) -> Support {
-        match LAYOUTS.iter().find(|layout| layout.version == Self { micro: 0, ..self }) {
+    /// The release of the same minor version whose last number is zero.
+    pub fn first_release(self) -> Self {
+        Self { micro: 0, ..self }
+    }
+
+    pub fn support(self, is_free_threaded: bool) -> Support {
+        match LAYOUTS.iter().find(|layout| layout.is_for(self, is_free_threaded)) {
             Some(layout) => Support::Hook(layout),
-            None if self >= FIRST_WITH_BUILTIN_MAP => {
-                Support::Builtin { has_jitdump: self >= FIRST_WITH_BUILTIN_JITDUMP }
-            }
-            None => Support::None,
+            None => self.builtin_support().unwrap_or(Support::None),
         }
+    }
+
+    /// The interpreter's own perf support, if it has any.
+    pub fn builtin_support(self) -> Option<Support> {
+        let has_jitdump = self >= FIRST_WITH_BUILTIN_JITDUMP;
+        (self >= FIRST_WITH_BUILTIN_MAP).then_some(Support::Builtin { has_jitdump })
     }
 
     /// If this release can run `__getitem__` without calling the hook, the first one that does not.
     pub fn subscript_bypass_fixed_in(self) -> Option<Self> {
-        let Support::Hook(layout) = self.support() else { return None };
-        layout.subscript_bypass_fixed_in.filter(|&fixed| self < fixed)
+        let Support::Hook(layout) = self.support(false) else { return None };
+        layout.subscript_bypass.map(|it| it.fixed_in).filter(|&fixed| self < fixed)
     }
 
     /// The oldest version that perftramp's hook supports.
@@ -81,7 +89,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// The versions that perftramp's hook supports, for messages: `CPython 3.6-3.11`.
+/// The versions that perftramp's hook supports, for messages: `CPython 3.6-3.15`.
 pub fn supported_versions() -> String {
     let newest = LAYOUTS.last().map_or(Version::oldest_supported(), |layout| layout.version);
     format!("CPython {:#}-{newest:#}", Version::oldest_supported())
@@ -93,13 +101,14 @@ mod tests {
 
     #[test]
     fn each_version_gets_the_support_that_it_has() {
-        let support = |text| Version::parse(text).map(Version::support);
+        let support = |text| Version::parse(text).map(|it| it.support(false));
         assert!(matches!(support("2.7.18 (default)"), Some(Support::None)));
         assert!(
             matches!(support("3.10.0rc1"), Some(Support::Hook(it)) if it.version == Version::new(3, 10, 0))
         );
-        assert!(matches!(support("3.12.1+"), Some(Support::Builtin { has_jitdump: false })));
-        assert!(matches!(support("3.15"), Some(Support::Builtin { has_jitdump: true })));
+        assert!(matches!(support("3.12.1+"), Some(Support::Hook(_))));
+        assert!(matches!(support("3.99"), Some(Support::Builtin { has_jitdump: true })));
+        assert!(matches!(Version::new(3, 15, 0).support(true), Support::Builtin { .. }));
         assert!(support("PyPy").is_none());
     }
 

@@ -3,6 +3,7 @@
 #define Py_BUILD_CORE 1
 #include <Python.h>
 #include <frameobject.h>
+#include <opcode.h>
 #include <stddef.h>
 #if PY_MINOR_VERSION == 7
 #include <internal/pystate.h>
@@ -11,6 +12,10 @@
 #endif
 #if PY_MINOR_VERSION >= 9
 #include <internal/pycore_interp.h>
+#include <internal/pycore_runtime.h>
+#endif
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe.h>
 #endif
 #if PY_MINOR_VERSION >= 11
 #include <internal/pycore_frame.h>
@@ -18,10 +23,17 @@ typedef _PyInterpreterFrame Frame;
 #else
 typedef PyFrameObject Frame;
 #endif
+#if PY_MINOR_VERSION >= 13
+#define FRAME_CODE f_executable
+#define FRAME_INSTRUCTION instr_ptr
+#else
+#define FRAME_CODE f_code
+#define FRAME_INSTRUCTION prev_instr
+#endif
 
 int main(void) {
     PyASCIIObject text = {.state = {.compact = 1, .ascii = 1}};
-    size_t STR_COMPACT_ASCII = *(unsigned char *)&text.state;
+    size_t STR_COMPACT_ASCII = *(unsigned int *)&text.state;
 #define FIELD(expression) printf("%zu\n", (size_t)(expression));
 #include "fields.h"
 }

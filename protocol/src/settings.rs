@@ -16,6 +16,8 @@ pub const LINES: &str = "PERFTRAMP_LINES";
 pub const IMAGE: &str = "PERFTRAMP_IMAGE";
 /// The folder for all files but the map.
 pub const FOLDER: &str = "PERFTRAMP_DIR";
+/// Whether an interpreter that has perf support of its own is left to use that.
+pub const BUILTIN: &str = "PERFTRAMP_BUILTIN";
 /// The word that leaves the choice of the mode to the library.
 pub const AUTOMATIC_MODE: &str = "auto";
 
@@ -87,4 +89,22 @@ impl Mode {
     pub fn from_word(word: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|mode| mode.word().eq_ignore_ascii_case(word.trim()))
     }
+}
+
+/// The words that a yes-or-no variable accepts, in any case.
+pub const BOOLEANS: [(&str, bool); 8] = [
+    ("1", true),
+    ("yes", true),
+    ("true", true),
+    ("on", true),
+    ("0", false),
+    ("no", false),
+    ("false", false),
+    ("off", false),
+];
+
+/// Whether the value of a yes-or-no variable is one of the words for yes.
+pub fn is_yes(value: Option<OsString>) -> bool {
+    let word = value.unwrap_or_default().to_string_lossy().trim().to_ascii_lowercase();
+    BOOLEANS.contains(&(&word, true))
 }

@@ -1,8 +1,8 @@
-"""Imported by perftramp.pth whenever a supported Python starts, so it does as little as it can."""
+"""Imported by perftramp.pth whenever Python starts, so it does as little as it can."""
 
-# It adds to `sys` the three functions that Python 3.12 has, and checks whether an option or
-# variable might enable Python function names. The package is imported only if so, or if one of the
-# functions is called. The native library is loaded only when the names are really enabled.
+# It puts our versions of the three functions that Python 3.12 has into `sys`, and checks whether an
+# option or variable might enable Python function names. The package is imported only if so, or if
+# one of the functions is called.
 
 # This avoids `os`, because keeping a reference to it until exit costs more than all of this module.
 import posix
@@ -30,6 +30,16 @@ def is_stack_trampoline_active() -> bool:
     return perftramp.is_active()
 
 
+#: The interpreter's own functions, if it has any. The package puts them back before it uses them.
+replaced_functions = (
+    {
+        "activate_stack_trampoline": vars(sys)["activate_stack_trampoline"],
+        "deactivate_stack_trampoline": vars(sys)["deactivate_stack_trampoline"],
+        "is_stack_trampoline_active": vars(sys)["is_stack_trampoline_active"],
+    }
+    if "activate_stack_trampoline" in vars(sys)
+    else {}
+)
 vars(sys).update(
     activate_stack_trampoline=activate_stack_trampoline,
     deactivate_stack_trampoline=deactivate_stack_trampoline,
@@ -40,6 +50,7 @@ if (
     sys._xoptions
     or posix.environ.get(b"PYTHONPERFSUPPORT")
     or posix.environ.get(b"PYTHON_PERF_JIT_SUPPORT")
+    or (replaced_functions and posix.environ.get(b"PERFTRAMP_BUILTIN"))
 ):
     from perftramp import _startup
 

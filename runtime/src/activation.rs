@@ -1,17 +1,18 @@
 //! Enabling and disabling names, and reporting their state. Every entry point comes through here.
 
-use protocol::settings::Mode;
+use std::ffi::CString;
+
+use protocol::settings::{BUILTIN, Backend, Mode, is_yes};
 
 use crate::automatic;
 use crate::cpython::{self, Code, Python};
-use crate::intercept::{self, HookProbe};
+use crate::intercept::{self, HookProbe, builtin};
 use crate::problem::{self, Kind, Problem};
 use crate::registry::{self, OnFileError, Registry, Summary};
-use crate::settings::{Request, Settings};
+use crate::settings::{Request, Settings, from_environment};
 use crate::sys::{allocator, stderr};
 
-const IN_SUB_INTERPRETER: &str =
-    "perftramp names functions only in the main interpreter; activate it there";
+const IN_SUB_INTERPRETER: &str = "in this version of Python, perftramp names functions only in the main interpreter; activate it there";
 
 pub struct Status {
     /// `None` while calls get names.
@@ -20,9 +21,33 @@ pub struct Status {
     pub problems: Vec<String>,
 }
 
+/// Who has asked for names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    Call,
+    StartUp,
+    /// The program has not chosen the moment.
+    Attach,
+}
+
+/// Whether the user has asked that the interpreter's own perf support do the work.
+pub fn leaves_work_to_builtin(py: Python) -> bool {
+    py.layout().has_builtin_support && is_yes(from_environment(BUILTIN))
+}
+
+fn start_builtin(py: Python, backend: Backend) -> Result<(), Problem> {
+    let word = CString::new(backend.word()).unwrap_or_default();
+    let text = format!("the interpreter's own perf support cannot start; unset {BUILTIN}");
+    let has_started = py.builtin_support().is_some_and(|it| it.start(&word));
+    has_started.then_some(()).ok_or_else(|| Problem::new(Kind::Interpreter, text))
+}
+
 /// An explicit activation. On failure nothing has changed, and nothing is printed.
 pub fn activate(py: Python, request: Request) -> Result<(), Problem> {
-    let attempt = || enable(py, request, OnFileError::Fail, HookProbe::RunEmptyFrame);
+    if leaves_work_to_builtin(py) {
+        return start_builtin(py, request.backend);
+    }
+    let attempt = || enable(py, request, Occasion::Call);
     let result = problem::roll_back_on_error(attempt).inspect(|()| problem::allow_printing(true));
     problem::print_new();
     result.map(|()| advise())
@@ -31,18 +56,25 @@ pub fn activate(py: Python, request: Request) -> Result<(), Problem> {
 /// Activation by `perftramp attach`, at a moment that the program has not chosen. It runs no Python
 /// code, and from now on nothing is printed: the command reports problems instead.
 pub fn activate_for_attach(py: Python, request: Request) -> Result<(), Problem> {
+    if leaves_work_to_builtin(py) {
+        let text = format!("it was started with {BUILTIN} set; start it without that variable");
+        return Err(Problem::new(Kind::Setting, text));
+    }
     problem::roll_back_on_error(|| {
         problem::clear();
         problem::allow_printing(false);
-        enable(py, request, OnFileError::Fail, HookProbe::Skip)
+        enable(py, request, Occasion::Attach).inspect_err(|_| builtin::resume(py))
     })
 }
 
 /// Activation by an environment variable or `-X perf`. A failure is one line on stderr.
 pub fn activate_at_start_up(py: Python, request: Request) {
     if py.in_main_interpreter() {
-        match enable(py, request, OnFileError::ContinueWithImage, HookProbe::RunEmptyFrame) {
-            Err(problem) => intercept::disable_after_failure(py, problem),
+        match enable(py, request, Occasion::StartUp) {
+            Err(problem) => {
+                builtin::stop(py, None);
+                intercept::disable_after_failure(py, problem)
+            }
             Ok(()) => {
                 problem::print_new();
                 advise();
@@ -58,22 +90,31 @@ fn advise() {
     }
 }
 
-pub fn require_main_interpreter(py: Python) -> Result<(), Problem> {
-    let is_main = py.in_main_interpreter();
-    is_main.then_some(()).ok_or_else(|| Problem::new(Kind::Interpreter, IN_SUB_INTERPRETER))
+/// Whether the current interpreter's functions can have names.
+fn is_supported_interpreter(py: Python) -> bool {
+    py.is_parallel() || py.in_main_interpreter()
 }
 
-fn enable(
-    py: Python,
-    request: Request,
-    on_file_error: OnFileError,
-    probe: HookProbe,
-) -> Result<(), Problem> {
-    require_main_interpreter(py)?;
+pub fn require_supported_interpreter(py: Python) -> Result<(), Problem> {
+    let is_supported = is_supported_interpreter(py);
+    is_supported.then_some(()).ok_or_else(|| Problem::new(Kind::Interpreter, IN_SUB_INTERPRETER))
+}
+
+fn enable(py: Python, request: Request, occasion: Occasion) -> Result<(), Problem> {
+    let (on_file_error, probe) = match occasion {
+        Occasion::Call => (OnFileError::Fail, HookProbe::RunEmptyFrame),
+        Occasion::StartUp => (OnFileError::ContinueWithImage, HookProbe::RunEmptyFrame),
+        Occasion::Attach => (OnFileError::Fail, HookProbe::Skip),
+    };
+    require_supported_interpreter(py)?;
     py.check_hook_offset()?;
     stderr::remember_identity();
     allocator::reset_ran_out();
     let mut settings = Settings::read(request, |options| automatic::choose_mode(py, options))?;
+    match occasion {
+        Occasion::Attach => builtin::pause(py),
+        Occasion::Call | Occasion::StartUp => builtin::stop(py, Some(request.backend)),
+    }
     // This can run Python code, which must not happen while the mode is changing.
     let was_reachable = intercept::is_reachable(py, probe);
     cpython::request_heap_scan();
@@ -87,18 +128,32 @@ fn enable(
         settings.options.lines = false;
     }
     registry::lock()?.select(py, settings, on_file_error)?;
+    builtin::prepare_c_functions(py, request.backend);
     intercept::enable(py, was_reachable)
 }
 
+/// Also stops the interpreter's own perf support.
 pub fn deactivate(py: Python) {
-    if py.in_main_interpreter() {
+    if is_supported_interpreter(py) {
         intercept::disable(py);
+        builtin::stop(py, None);
     }
+}
+
+/// Deactivation by `perftramp attach`. If that has paused the interpreter's own perf support, it goes on.
+pub fn deactivate_for_attach(py: Python) {
+    intercept::disable(py);
+    builtin::resume(py);
+}
+
+/// Whether calls get names, from us or from the interpreter's own perf support.
+pub fn is_active(py: Python) -> bool {
+    builtin::is_active(py) || reason_for_no_names(py).is_none()
 }
 
 pub fn reason_for_no_names(py: Python) -> Option<String> {
     intercept::handle_fork(py);
-    match py.in_main_interpreter() {
+    match is_supported_interpreter(py) {
         true => intercept::reason_for_no_names(py, HookProbe::RunEmptyFrame),
         false => Some(IN_SUB_INTERPRETER.into()),
     }
@@ -120,5 +175,5 @@ pub fn status(py: Python) -> Result<Status, Problem> {
 
 /// Names `code` ahead of its first call, and says whether it has a name now.
 pub fn precompile(py: Python, code: Code) -> bool {
-    py.in_main_interpreter() && intercept::name_in_advance(py, code)
+    is_supported_interpreter(py) && intercept::name_in_advance(py, code)
 }

@@ -35,7 +35,7 @@
 //! 11. `entry`: the Python module, the C API and preloading.
 //!
 //! `unsafe` is allowed in the first layer and the last. Elsewhere it is allowed only in `sinks::gdb`,
-//! `modes::deep::{awaiters, call_sites}` and `intercept::{callbacks, stacks}`.
+//! `modes::deep::awaiters` and `intercept::{callbacks, stacks}`.
 
 #![deny(unsafe_code)]
 #![cfg_attr(

@@ -29,7 +29,7 @@ pub enum Topic {
     NameLimit,
     NodeLimit,
     CopyLimit,
-    /// It is never printed: the program does nothing wrong, and its output must stay as it is.
+    /// It is listed by `status()` but never printed, because its cause is normal behaviour of the program.
     StatusOnly,
 }
 
@@ -85,7 +85,7 @@ impl Problem {
     }
 
     /// Records this as the reason that the program has no names.
-    pub fn record_as_fatal(self) {
+    pub fn record_as_disabling_names(self) {
         self.with_consequence("Continuing without Python function names.").record();
     }
 

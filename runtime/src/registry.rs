@@ -178,7 +178,7 @@ impl Registry {
     }
 
     /// In a new child process, stops using the parent's files. If names are enabled, opens the child's.
-    pub fn handle_fork(&mut self, is_enabled: bool) -> Result<(), Problem> {
+    pub fn handle_fork(&mut self, py: Python, is_enabled: bool) -> Result<(), Problem> {
         if std::mem::replace(&mut self.generation, fork::generation()) == self.generation {
             return Ok(());
         }
@@ -189,6 +189,8 @@ impl Registry {
             mode.on_forked();
         }
         let Some(settings) = self.settings.clone().filter(|_| is_enabled) else { return Ok(()) };
+        // The interpreter's own support would do this, so that the program's own entries go to the child's map.
+        py.close_builtin_map();
         self.file_of(settings.options.backend).open_in_child(&settings.directory)
     }
 

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use protocol::settings::{self as names, Backend, Mode};
+use protocol::settings::{self as names, BOOLEANS, Backend, Mode};
 
 use crate::problem::{Kind, Problem};
 use crate::sys;
@@ -64,16 +64,6 @@ const MODE_REASONS: [(&str, ModeReason); 15] = [
         ModeReason::JitDumpWithoutCallers,
     ),
     ("deep mode needs an image, and PERFTRAMP_IMAGE is off", ModeReason::NoImage),
-];
-const BOOLEANS: [(&str, bool); 8] = [
-    ("1", true),
-    ("yes", true),
-    ("true", true),
-    ("on", true),
-    ("0", false),
-    ("no", false),
-    ("false", false),
-    ("off", false),
 ];
 
 /// The error has the wording of CPython's own.
@@ -167,6 +157,8 @@ impl Settings {
             Some(lines) => lines,
             None => boolean(names::LINES)?.unwrap_or(false),
         };
+        // It is read elsewhere, but a mistyped value is reported here.
+        boolean(names::BUILTIN)?;
         let image = boolean(names::IMAGE)?.unwrap_or(true);
         let limit =
             |name, default, max| word(name).map_or(Ok(default), |given| parse_count(given, max));

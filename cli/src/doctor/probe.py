@@ -16,6 +16,7 @@ def describe():
     facts = {
         "implementation": platform.python_implementation(),
         "version": list(sys.version_info[:3]),
+        "is_free_threaded": "t" in getattr(sys, "abiflags", ""),
         "active": getattr(sys, "is_stack_trampoline_active", bool)(),
     }
     try:

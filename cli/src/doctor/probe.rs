@@ -28,6 +28,7 @@ const CHAIN: [&str; 3] = ["leaf", "middle", "outer"];
 pub struct Facts {
     pub implementation: String,
     version: [u8; 3],
+    is_free_threaded: bool,
     /// Whether `PYTHONPERFSUPPORT=1` enabled Python function names.
     pub active: bool,
     /// `perftramp.status()`, if the package could be imported.
@@ -50,7 +51,11 @@ impl Facts {
     }
 
     pub fn support(&self) -> Support {
-        if self.implementation == "CPython" { self.version().support() } else { Support::None }
+        if self.implementation == "CPython" {
+            library::support_for(self.version(), self.is_free_threaded)
+        } else {
+            Support::None
+        }
     }
 
     /// Whether the interpreter needs the runtime but lacks the package, so that `perftramp run` must load it.

@@ -245,7 +245,7 @@ impl<'a> RequestSender<'a> {
             let is_asleep = call.is_some_and(|call| target.is_safe_sleep(call));
             let is_transferring = call.is_some_and(|call| call.as_transfer().is_some());
             let is_safe = match route {
-                Route::PendingCall => target.can_add_pending_call(process),
+                Route::PendingCall => target.can_add_pending_call(process, stopped),
                 _ if stopped.is_in_signal_handler() => false,
                 Route::Direct => is_asleep,
                 Route::HelperThread => {

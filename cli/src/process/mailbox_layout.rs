@@ -90,6 +90,11 @@ impl Function {
         (Self::ReleaseGil, "PyGILState_Release"),
     ];
 
+    /// The name that it has in recent versions, if that is another one.
+    pub fn newer_name(self) -> Option<&'static str> {
+        matches!(self, Self::GilHolderState).then_some("PyThreadState_GetUnchecked")
+    }
+
     /// The offset of its address in the mailbox.
     pub const fn offset(self) -> usize {
         offset_of!(Layout, functions) + size_of::<u64>() * self as usize

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use cpython_layout::layout::PendingCallLock;
-use cpython_layout::{INTERPRETER_SYMBOL, Layout, Unsupported, Usage, Version};
+use cpython_layout::{BUILTIN_SUPPORT_SYMBOL, INTERPRETER_SYMBOL, Layout, Usage};
 use protocol::attach::ENTRY_POINT;
 use protocol::settings::PERF_SUPPORT;
 
@@ -16,6 +16,7 @@ use super::error::NoInterpreter;
 use super::handle::Process;
 use super::mailbox_layout::Function;
 use super::objects::{LoadedObject, loaded_objects};
+use super::thread::StoppedThread;
 
 /// This ends the walk through a list of interpreters that changes while it is being read.
 const MAX_INTERPRETERS: usize = 1 << 10;
@@ -34,6 +35,8 @@ pub struct Target {
     unused_code_space: Vec<Range<u64>>,
     /// Where the GIL's own condition variables may be.
     gil_addresses: Vec<Range<u64>>,
+    interpreter_code: Vec<Range<u64>>,
+    evaluator: Range<u64>,
     loader_code: Vec<Range<u64>>,
     /// The code of all objects but the loader, the C library and any other allocator.
     lock_free_code: Vec<Range<u64>>,
@@ -77,7 +80,10 @@ impl Target {
             mmap: address_of("mmap")?,
             errno_location: address_of("__errno_location")?,
             functions: (Function::SYMBOLS.into_iter())
-                .map(|(function, name)| Ok((function, address_of(name)?)))
+                .map(|(function, name)| {
+                    let renamed = function.newer_name().and_then(|name| python.address_of(name));
+                    Ok((function, renamed.map_or_else(|| address_of(name), Ok)?))
+                })
                 .collect::<Result<_>>()?,
             library_entry_point: objects.iter().find_map(|object| object.address_of(ENTRY_POINT)),
             runtime: runtime.as_ref().map_or(0, |runtime| runtime.start),
@@ -89,6 +95,8 @@ impl Target {
                 Some(runtime) => vec![runtime],
                 None => python.elf.segments().map(|segment| segment.addresses).collect(),
             },
+            interpreter_code: python.code().collect(),
+            evaluator: python.elf.export("_PyEval_EvalFrameDefault").unwrap_or_default(),
             loader_code: loader().flat_map(LoadedObject::code).collect(),
             lock_free_code: (objects.iter().filter(|object| !may_hold_lock(object)))
                 .flat_map(LoadedObject::code)
@@ -125,11 +133,22 @@ impl Target {
 
     /// Whether a stopped thread can call `Py_AddPendingCall`. That takes a lock, and would wait for ever
     /// if the thread itself holds it. The lock is a semaphore, whose first word is zero while it is held.
-    pub fn can_add_pending_call(&self, process: &Process) -> bool {
+    ///
+    /// Where its place is not known, the thread's instruction decides. The lock is held only inside a few
+    /// small functions of the interpreter, which call nothing outside it meanwhile.
+    pub fn can_add_pending_call(&self, process: &Process, thread: &StoppedThread) -> bool {
         let word = |address| process.read_word(address).ok();
         let is_free = |pointer| word(pointer).and_then(word).is_some_and(|value| value as u32 == 1);
         match self.pending_call_lock {
             PendingCallLock::NeverAwaited => true,
+            PendingCallLock::ForMainThread { lock } => is_free(self.runtime + lock),
+            PendingCallLock::Unknown => {
+                let instruction = thread.instruction_pointer();
+                let is_in_interpreter =
+                    self.interpreter_code.iter().any(|it| it.contains(&instruction));
+                (self.evaluator.contains(&instruction) || !is_in_interpreter)
+                    && !thread.is_in_signal_handler()
+            }
             PendingCallLock::InRuntime { lock, is_finishing } => {
                 is_free(self.runtime + lock)
                     && word(self.runtime + is_finishing).is_some_and(|flag| flag as u32 == 0)
@@ -157,16 +176,12 @@ fn find_interpreter<'a, 'b>(
     let supported = cpython_layout::supported_versions();
     match Layout::of(&python.elf) {
         Ok(layout) => Ok((python, layout)),
-        Err(Unsupported::TooOld) => {
-            bail!(
-                "process {pid} runs a Python older than {:#}; use {supported}",
-                Version::oldest_supported()
-            )
-        }
-        Err(Unsupported::TooNew) => bail!(
-            "process {pid} runs Python {:#} or later, and attaching needs {supported}; start it with \
-             {PERF_SUPPORT}=1, or have it call sys.activate_stack_trampoline(\"perf\")",
-            Version::first_with_builtin_map()
+        Err(unsupported) if python.address_of(BUILTIN_SUPPORT_SYMBOL).is_some() => bail!(
+            "process {pid} runs {unsupported}, and attaching needs a release build of {supported}; start \
+             it with {PERF_SUPPORT}=1, or have it call sys.activate_stack_trampoline(\"perf\")"
         ),
+        Err(unsupported) => {
+            bail!("process {pid} runs {unsupported}; use a release build of {supported}")
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use cpython_layout::{Version, is_interpreter_name};
+use cpython_layout::{Support, Version, is_interpreter_name};
 use protocol::settings::{PERF_JIT_SUPPORT, PERF_SUPPORT};
 use serde::Deserialize;
 
@@ -16,6 +16,7 @@ use serde::Deserialize;
 #[derive(Deserialize)]
 pub struct Interpreter {
     version: [u8; 3],
+    is_free_threaded: bool,
     pub frame_pointers: bool,
 }
 
@@ -30,6 +31,10 @@ impl Interpreter {
         command.env_remove(PERF_SUPPORT).env_remove(PERF_JIT_SUPPORT).stdin(Stdio::null());
         let output = command.output().ok()?.stdout;
         output.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())
+    }
+
+    pub fn support(&self) -> Support {
+        crate::library::support_for(self.version(), self.is_free_threaded)
     }
 
     pub fn version(&self) -> Version {

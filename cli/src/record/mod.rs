@@ -89,7 +89,7 @@ fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
     let supported = format!("CPython {:#} or later", Version::oldest_supported());
     let mut advice =
         advice_for(plan, format!("the command must run {supported}, and pass LD_PRELOAD on to it"));
-    match interpreter.map(|it| (it.version(), it.version().support())) {
+    match interpreter.map(|it| (it.version(), it.support())) {
         Some((version, Support::Builtin { .. })) => {
             let stacks = plan.describe_builtin_support();
             let ignored = options.mode.map_or("", |_| "; --mode and --lines have no effect");

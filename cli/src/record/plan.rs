@@ -29,7 +29,7 @@ impl Plan {
     /// The plan for a command that we start. An unknown interpreter is assumed to use the runtime.
     pub fn for_command(interpreter: Option<&Interpreter>, mode: Option<Mode>) -> Self {
         let wants_jitdump = Backend::from_variables(|it| env::var_os(it)) == Some(Backend::JitDump);
-        match (interpreter.map(|it| (it.version().support(), it.frame_pointers)), mode) {
+        match (interpreter.map(|it| (it.support(), it.frame_pointers)), mode) {
             (Some((Support::Builtin { .. }, true)), _) => Self::FramePointers,
             (Some((Support::Builtin { has_jitdump: true }, _)), _) => Self::JitDump,
             (Some((Support::Builtin { .. }, _)), _) => Self::InnermostOnly,

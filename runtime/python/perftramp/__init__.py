@@ -5,28 +5,34 @@ Most programs need no import: set PYTHONPERFSUPPORT=1. To cover only part of a r
     with perftramp.active():
         work()
 
-On Python 3.12 and later these functions forward to the interpreter's own support.
+With PERFTRAMP_BUILTIN=1, on Python 3.12 and later, these functions forward to the interpreter's own
+support.
 """
 
 # This is imported at start-up when perftramp is enabled, so it avoids the slow import of `typing`.
 import _thread
 import os
-import sys
+
+from . import _choice, _library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import List, Optional
 
-    from ._types import Status
-
-# If this function is written in C, the interpreter has perf support of its own. Otherwise it is
-# missing, or _perftramp_boot has added it.
-if not isinstance(getattr(sys, "activate_stack_trampoline", None), type(len)):
-    from . import _library as _provider
-else:
-    from . import _builtin as _provider  # type: ignore[no-redef]
+    from ._types import Provider, Status
 
 __all__ = ["activate", "active", "deactivate", "is_active", "precompile", "status"]
+
+
+def _provider(for_activation: bool = False) -> "Provider":
+    """Return the module that implements the API. The library stops any other when it activates."""
+    if _choice.uses_builtin() or (
+        _choice.HAS_BUILTIN and not for_activation and _library.builtin_is_active()
+    ):
+        from . import _builtin
+
+        return _builtin
+    return _library
 
 
 def activate(
@@ -46,22 +52,22 @@ def activate(
         raise TypeError(f"backend must be str, not {type(backend).__name__}")
     if not (mode is None or isinstance(mode, str)):
         raise TypeError(f"mode must be str or None, not {type(mode).__name__}")
-    _provider.activate(backend, mode, lines)
+    _provider(for_activation=True).activate(backend, mode, lines)
 
 
 def deactivate() -> None:
     """Disable Python function names, which restores the interpreter's speed. The files are kept."""
-    _provider.deactivate()
+    _provider().deactivate()
 
 
 def is_active() -> bool:
     """Return whether Python function names are enabled."""
-    return _provider.is_active()
+    return _provider().is_active()
 
 
 def status() -> "Status":
     """Return a dict of the settings, files and counts, and the cause of any problem."""
-    return _provider.status()
+    return _provider().status()
 
 
 def precompile(code_or_module: object) -> int:
@@ -73,7 +79,7 @@ def precompile(code_or_module: object) -> int:
     """
     from ._collect import code_in
 
-    return _provider.precompile(code_in(code_or_module))
+    return _provider().precompile(code_in(code_or_module))
 
 
 class active:
@@ -112,7 +118,7 @@ class active:
             elif earlier_backend is None:
                 deactivate()
             else:
-                _provider.restore(earlier_backend, active._before)
+                _provider(for_activation=True).restore(earlier_backend, active._before)
 
 
 def _new_lock() -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from . import _choice
 from ._startup import requested_backend
 from ._status import empty_status
 from ._versions import FIRST_WITH_BUILTIN_JITDUMP
@@ -14,8 +15,10 @@ if TYPE_CHECKING:
 
     from ._types import Status
 
-# This only tells type checkers that `sys` has the functions that are called below.
-assert sys.version_info >= (3, 12)
+# Type checkers know of these only from 3.12 on.
+_activate = vars(sys)["activate_stack_trampoline"]
+_deactivate = vars(sys)["deactivate_stack_trampoline"]
+_is_active = vars(sys)["is_stack_trampoline_active"]
 
 # The interpreter does not report which back end is active, so this is the last one that we know of.
 _has_jitdump = sys.version_info >= FIRST_WITH_BUILTIN_JITDUMP
@@ -29,9 +32,10 @@ def activate(backend: str, mode: "Optional[str]", lines: "Optional[bool]") -> No
             "this interpreter uses its own support for perf, which has only mixed mode and no line "
             "numbers; leave out `mode` and `lines`"
         )
+    _choice.warn_of_fallback()
     # 3.13 can start with "perf_jit", but its early releases cannot switch to it.
     if not (backend == _backend == "perf_jit" and is_active()):
-        sys.activate_stack_trampoline(backend)
+        _activate(backend)
     _backend = backend
 
 
@@ -40,15 +44,16 @@ def restore(backend: str, earlier: "Status") -> None:
 
 
 def deactivate() -> None:
-    sys.deactivate_stack_trampoline()
+    _deactivate()
 
 
 def is_active() -> bool:
-    return sys.is_stack_trampoline_active()
+    return bool(_is_active())
 
 
 def status() -> "Status":
     result = empty_status(None if is_active() else "not activated")
+    result["problems"] = [_choice.fallback_problem] if _choice.fallback_problem else []
     if result["active"]:
         result["backend"], result["mode"] = _backend, "mixed"
         result["mode_reason"] = "the interpreter's own support for perf has only this mode"

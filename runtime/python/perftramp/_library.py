@@ -66,6 +66,11 @@ def is_active() -> bool:
     return _is_in_use() and _native.is_active()
 
 
+def builtin_is_active() -> bool:
+    """Return whether the interpreter's own support is running, and has not been taken over yet."""
+    return _is_in_use() and _native.builtin_is_active()
+
+
 def status() -> "Status":
     try:
         load()

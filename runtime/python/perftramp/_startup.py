@@ -3,6 +3,8 @@
 import os
 import sys
 
+from . import _choice, _library
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Optional
@@ -30,10 +32,12 @@ def requested_backend(use_environment: bool) -> "Optional[str]":
 
 def start() -> None:
     """Activate if an option or variable asks for it. On failure, print one line on stderr."""
-    if requested_backend(use_environment=True) is None:
+    is_requested = requested_backend(use_environment=True) is not None
+    if not (is_requested or _choice.builtin_is_requested()):
         return
-    from . import _library
-
+    if _choice.uses_builtin():
+        _choice.warn_of_fallback()
+        return
     try:
         _library.load()
     except RuntimeError as error:

@@ -1,6 +1,7 @@
+from types import CodeType
 from typing import List, Optional
 
-from typing_extensions import TypedDict
+from typing_extensions import Protocol, TypedDict
 
 class Status(TypedDict):
     active: bool
@@ -17,3 +18,11 @@ class Status(TypedDict):
     dump: Optional[str]
     images: List[str]
     problems: List[str]
+
+class Provider(Protocol):
+    def activate(self, backend: str, mode: Optional[str], lines: Optional[bool]) -> None: ...
+    def restore(self, backend: str, earlier: Status) -> None: ...
+    def deactivate(self) -> None: ...
+    def is_active(self) -> bool: ...
+    def status(self) -> Status: ...
+    def precompile(self, codes: List[CodeType]) -> int: ...

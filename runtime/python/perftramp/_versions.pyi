@@ -2,4 +2,5 @@
 from typing import Tuple
 
 SUPPORTED: str
+FIRST_WITH_BUILTIN_MAP: Tuple[int, int]
 FIRST_WITH_BUILTIN_JITDUMP: Tuple[int, int]

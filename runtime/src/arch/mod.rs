@@ -15,7 +15,7 @@ use elf_image::UnwindRules;
 use loaded_elf::this_process::PinnedObject;
 pub use x86_64::{
     CopyPlan, HEAP_ADDRESSES, MACHINE, TRAP, deep_trampoline, hook_for, plain_trampoline,
-    saved_by_deep_trampoline, sets_up_frame_pointer, wrapped_evaluator,
+    saved_by_deep_trampoline, sets_up_frame_pointer, thread_pointer, wrapped_evaluator,
 };
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.
@@ -45,15 +45,17 @@ pub trait SlowPath {
 
 /// What a [`wrapped_evaluator`] does before and after the evaluator that it runs.
 pub trait Wrapper {
+    /// What it stores in `saved` is given to `after`.
+    ///
     /// # Safety
     /// Only `wrapped_evaluator` calls this, with the GIL held.
-    unsafe fn before() -> Callee;
+    unsafe fn before(saved: &mut usize) -> Callee;
 
     /// Gets the evaluator's first two arguments. It must leave `errno` as it is.
     ///
     /// # Safety
     /// Only `wrapped_evaluator` calls this, with the GIL held, back on the stack that it started on.
-    unsafe fn after(first: usize, second: usize);
+    unsafe fn after(first: usize, second: usize, saved: usize);
 }
 
 /// The evaluator that a [`Wrapper`] runs.

@@ -20,20 +20,21 @@ impl Code {
         match self.0.py.layout().bytecode {
             // SAFETY: the layout gives this field of a code object.
             Bytecode::InObject { field, .. } => unsafe { self.0.field(field) },
-            Bytecode::Inline { .. } => None,
+            Bytecode::Inline { .. } | Bytecode::CopiedForThreads { .. } => None,
         }
     }
 
-    /// Gives the instructions to `read`, which must not run Python code. On 3.11, code that has run
+    /// Gives the instructions to `read`, which must not run Python code. From 3.11 on, code that has run
     /// before has the interpreter's caches among them.
     pub(super) fn with_bytecode<T>(self, read: impl FnOnce(&[u8]) -> T) -> T {
         match self.0.py.layout().bytecode {
             // SAFETY: the layout gives the start. The size of such a code object counts its two-byte
-            // instructions, which change only while it runs.
-            Bytecode::Inline { start } => read(unsafe {
+            // instructions. Another thread may replace one by a specialised form meanwhile, and the callers
+            // accept either value.
+            Bytecode::Inline { start } | Bytecode::CopiedForThreads { start, .. } => read(unsafe {
                 std::slice::from_raw_parts(
                     self.0.field_pointer(start),
-                    2 * self.0.read::<usize>(OBJECT_SIZE),
+                    2 * self.0.read::<usize>(self.0.py.object_field(OBJECT_SIZE)),
                 )
             }),
             Bytecode::InObject { .. } => {
@@ -43,7 +44,7 @@ impl Code {
     }
 }
 
-/// All but the `EXTENDED_ARG` prefixes.
+/// All but the `EXTENDED_ARG` prefixes. This knows the opcode of that prefix only up to 3.12.
 pub fn instructions(bytecode: &[u8]) -> impl Iterator<Item = Instruction> {
     let mut extended = 0;
     bytecode.as_chunks().0.iter().enumerate().filter_map(move |(index, &[opcode, argument])| {

@@ -9,30 +9,43 @@
 //! cleanly when a tool does set one. From then on the block is theirs, and the code is looked up by
 //! name at each call.
 
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+
 use cpython_layout::layout::CodeExtra;
 
-use super::Code;
+use super::{Code, builtin_support};
+
+/// Says which settings a cached target is for, and so which field of the block holds it.
+#[derive(Clone, Copy)]
+pub struct CacheKey {
+    pub tag: u32,
+    pub is_deep: bool,
+}
 
 impl Code {
-    fn extra_field(self) -> *mut *mut CodeExtra {
-        // SAFETY: the layout gives this field of a code object.
-        unsafe { self.0.field_pointer(self.0.py.layout().code_extra) }
+    fn extra_field(&self) -> &AtomicPtr<CodeExtra> {
+        // SAFETY: the layout gives this field of a code object. Where other threads can write it, CPython
+        // does so with one store.
+        unsafe { AtomicPtr::from_ptr(self.0.field_pointer(self.0.py.layout().code_extra)) }
     }
 
     fn extra_with_tag(self, tag: u32) -> Option<CodeExtra> {
+        let extra = self.extra_field().load(Acquire);
         // SAFETY: CPython starts each block with its number of slots, and never makes one without any.
-        // So a block with none is one that `cache_target` has written.
+        // So a block with none is one that `cache_target` has written. All callers of both functions hold
+        // the registry's lock.
         unsafe {
-            let extra = self.extra_field().read();
             (!extra.is_null() && (*extra).slot_count == 0)
                 .then(|| extra.read())
                 .filter(|it| it.identity as u32 == tag)
         }
     }
 
-    /// The address that [`Code::cache_target`] has last stored, if that was with `tag`.
-    pub fn cached_target(self, tag: u32) -> Option<usize> {
-        self.extra_with_tag(tag).map(|extra| extra.trampoline)
+    /// The address that [`Code::cache_target`] has last stored, if that was with `key`.
+    pub fn cached_target(self, key: CacheKey) -> Option<usize> {
+        let extra = self.extra_with_tag(key.tag)?;
+        Some(if key.is_deep { extra.deep_target } else { extra.target })
     }
 
     /// The serial number and the tag, as one word.
@@ -42,20 +55,50 @@ impl Code {
 
     /// Stores the address for the hook to jump to, unless the block is another tool's or there is no
     /// memory. `serial` tells this code object from all others, including freed ones.
-    pub fn cache_target(self, tag: u32, serial: u32, trampoline: usize) {
-        let identity = u64::from(serial) << 32 | u64::from(tag);
-        // SAFETY: as in `extra_with_tag`. CPython frees the block with PyMem_Free.
+    pub fn cache_target(self, key: CacheKey, serial: u32, target: usize) {
+        let Some(extra) = self.own_extra() else { return };
+        // SAFETY: `own_extra` gives a block of ours. The hook may be reading it on another thread. It reads
+        // the identity first, so that is written last.
         unsafe {
-            let mut extra = self.extra_field().read();
-            if extra.is_null() {
-                extra = (self.0.py.api().PyMem_Malloc)(size_of::<CodeExtra>()).cast();
-            } else if (*extra).slot_count != 0 {
-                return;
-            }
-            if !extra.is_null() {
-                extra.write(CodeExtra { slot_count: 0, slots: 0, trampoline, identity });
-                self.extra_field().write(extra);
-            }
+            let field =
+                if key.is_deep { &raw mut (*extra).deep_target } else { &raw mut (*extra).target };
+            AtomicUsize::from_ptr(field).store(target, Relaxed);
+            AtomicU64::from_ptr(&raw mut (*extra).identity)
+                .store(u64::from(serial) << 32 | u64::from(key.tag), Release);
         }
+    }
+
+    /// Our block of this code object, which is made if need be.
+    fn own_extra(self) -> Option<*mut CodeExtra> {
+        let (py, old) = (self.0.py, self.extra_field().load(Acquire));
+        // SAFETY: as in `extra_with_tag`.
+        match (!old.is_null()).then(|| unsafe { (*old).slot_count }) {
+            Some(0) => return Some(old),
+            // That block is not freed, because another thread may be reading it.
+            Some(1) if builtin_support::owns_first_slot() && py.in_main_interpreter() => {}
+            Some(_) => return None,
+            // The main interpreter frees the blocks of shared code, and others have their own allocators.
+            None if self.is_shared() && !py.in_main_interpreter() => return None,
+            None => {}
+        }
+        // SAFETY: the new block has room for the value. CPython frees it with PyMem_Free.
+        let new = unsafe {
+            let new =
+                std::ptr::NonNull::new((py.api().PyMem_Malloc)(size_of::<CodeExtra>()).cast())?;
+            new.write(CodeExtra {
+                slot_count: 0,
+                slots: 0,
+                target: 0,
+                deep_target: 0,
+                identity: 0,
+            });
+            new.as_ptr()
+        };
+        self.extra_field().compare_exchange(old, new, Release, Relaxed).ok().map(|_| new)
+    }
+
+    fn is_shared(self) -> bool {
+        self.0.py.layout().parallelism.is_some_and(|it| it.shares_code)
+            && self.0.reference_count().is_some_and(i32::is_negative)
     }
 }

@@ -36,9 +36,9 @@ pub(super) struct Collector {
 }
 
 impl Collector {
-    /// `None` if there is no memory. No exception may be pending.
+    /// `None` if there is no memory, or the layout has no collector. No exception may be pending.
     pub fn find(py: Python) -> Option<Self> {
-        let api = py.api();
+        let (api, layout) = (py.api(), py.layout().collector?);
         // SAFETY: `PyErr_Restore` takes over the reference to `None`, and `PyList_New` returns a new
         // reference or null. An allocation starts no collection while an exception is pending.
         let newest = unsafe {
@@ -48,7 +48,7 @@ impl Collector {
             (api.PyErr_Restore)(null_mut(), null_mut(), null_mut());
             list?
         };
-        py.layout().collector.entry_sizes.iter().find_map(|&entry_size| {
+        layout.entry_sizes.iter().find_map(|&entry_size| {
             let entry = newest.0.raw().wrapping_byte_sub(entry_size).cast::<ListEntry>();
             // SAFETY: CPython has just linked the list's entry. With a size that is one word too
             // small, this follows its `previous` pointer, which also leads to an entry.
@@ -93,7 +93,7 @@ impl Collector {
         let generation = move |index| self.youngest.wrapping_byte_add(index * generation_size);
         let after = generation(GENERATIONS);
         // SAFETY: from 3.7 on, the collector's state goes on after the generations.
-        let has_frozen_list = self.py.layout().collector.has_frozen_list
+        let has_frozen_list = self.py.layout().collector.is_some_and(|it| it.has_frozen_list)
             && unsafe { after.cast::<*mut ListEntry>().read() } == self.youngest;
         let frozen = has_frozen_list.then(|| after.wrapping_byte_add(alignment));
         (0..GENERATIONS).map(generation).chain(frozen)
@@ -104,6 +104,9 @@ impl Python {
     /// Runs `work`, which may allocate objects but must call no Python code, in a way that the program cannot
     /// notice: the garbage collector does not run, and a pending exception stays as it is.
     pub(super) fn without_side_effects<T>(self, work: impl FnOnce() -> Option<T>) -> Option<T> {
-        self.with_exception_saved(|| Collector::find(self)?.while_disabled(work))
+        self.with_exception_saved(|| match self.layout().collector {
+            Some(_) => Collector::find(self)?.while_disabled(work),
+            None => work(),
+        })
     }
 }

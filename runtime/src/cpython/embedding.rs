@@ -6,14 +6,14 @@
 //! finds its initialiser in a writable table. So we put a function of ours there. The table outlives
 //! `Py_Finalize`, and a program that extends it copies our entry along.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null_mut;
 
 use loaded_elf::this_process::symbol_in_object_exporting;
 
-use super::api::{self, find};
+use super::api::find;
 use super::object::Owned;
-use super::{Method, Object, Python, RawObject};
+use super::{CFunction, Method, Object, Python, RawObject};
 
 /// The attribute of `sys` that says that the fork handler is registered. The package sets it too.
 const REGISTERED_ATTRIBUTE: &CStr = c"_perftramp";
@@ -48,36 +48,17 @@ pub unsafe fn intercept_start(ours: ModuleInitialiser) -> Option<usize> {
     }
 }
 
-/// Says whether the interpreter has perf support of its own. If it has, but ignores `PYTHONPERFSUPPORT`
-/// because of `-E` or `-I`, `with_map` enables its map.
+/// Sets the attribute of `sys` that says that this library has seen the interpreter.
 ///
 /// # Safety
-/// The caller holds the GIL, with no exception pending.
-pub unsafe fn start_builtin_support(with_map: bool) -> bool {
+/// The caller holds the GIL.
+pub unsafe fn mark_as_prepared() -> Option<()> {
+    type Set = unsafe extern "C" fn(*const c_char, RawObject) -> c_int;
     // SAFETY: the types are those of CPython's headers.
-    let start = || unsafe {
-        type Interpreter = unsafe extern "C" fn() -> *mut c_void;
-        type Call = unsafe extern "C" fn(RawObject, *const c_char, ...) -> RawObject;
-        let is_main = find::<Interpreter>(c"PyInterpreterState_Get")?()
-            == find::<Interpreter>(c"PyInterpreterState_Main")?();
-        let ignores = find::<*const c_int>(c"Py_IgnoreEnvironmentFlag")?.read() != 0;
-        let from_sys =
-            find::<unsafe extern "C" fn(*const c_char) -> RawObject>(c"PySys_GetObject")?;
-        let activate = from_sys(c"activate_stack_trampoline".as_ptr());
-        if is_main && ignores && with_map && !activate.is_null() {
-            let call = find::<Call>(c"PyObject_CallFunction")?;
-            // The result is `None`, which is immortal there.
-            call(activate, c"s".as_ptr(), c"perf".as_ptr());
-            find::<unsafe extern "C" fn()>(c"PyErr_Clear")?();
-        }
-        Some(())
+    unsafe {
+        find::<Set>(c"PySys_SetObject")?(REGISTERED_ATTRIBUTE.as_ptr(), find(c"_Py_NoneStruct")?)
     };
-    let has_support =
-        CString::new(cpython_layout::BUILTIN_SUPPORT_SYMBOL).is_ok_and(|it| api::exports(&it));
-    if has_support {
-        start();
-    }
-    has_support
+    Some(())
 }
 
 pub fn may_be_initialised() -> bool {
@@ -104,25 +85,37 @@ impl Python {
         }
     }
 
-    /// A function of a module that is imported already, unless the program has replaced it by its own.
-    fn builtin_function(self, module: &CStr, name: &CStr) -> Option<Object> {
-        let api = self.api();
-        // SAFETY: each function returns a borrowed reference or null, and runs no Python code.
+    /// A module in `sys.modules`. This imports nothing.
+    pub(super) fn imported_module(self, name: &CStr) -> Option<Object> {
+        // SAFETY: the function returns a borrowed dict.
         unsafe {
-            let item = |dict, key: &CStr, class| {
-                Object::borrow(self, (api.PyDict_GetItemString)(dict, key.as_ptr()))
-                    .filter(|object| object.is_a(class))
-            };
-            let module = item((api.PyImport_GetModuleDict)(), module, api.PyModule_Type)?;
-            item((api.PyModule_GetDict)(module.raw()), name, api.PyCFunction_Type)
+            self.item_of_class(
+                (self.api().PyImport_GetModuleDict)(),
+                name,
+                self.api().PyModule_Type,
+            )
         }
     }
 
+    /// A function of a module that is imported already, unless the program has replaced it by its own.
+    fn builtin_function(self, module: &CStr, name: &CStr) -> Option<Object> {
+        let (api, module) = (self.api(), self.imported_module(module)?);
+        // SAFETY: the function returns a borrowed dict.
+        unsafe {
+            self.item_of_class((api.PyModule_GetDict)(module.raw()), name, api.PyCFunction_Type)
+        }
+    }
+
+    /// # Safety
+    /// The caller passes a dict.
+    unsafe fn item_of_class(self, dict: RawObject, key: &CStr, class: usize) -> Option<Object> {
+        // SAFETY: the function returns a borrowed reference or null, and runs no Python code.
+        unsafe { Object::borrow(self, (self.api().PyDict_GetItemString)(dict, key.as_ptr())) }
+            .filter(|object| object.is_a(class))
+    }
+
     /// Has `in_child` called after `os.fork()`, in versions that have `os.register_at_fork`.
-    pub fn register_fork_handler(
-        self,
-        in_child: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
-    ) {
+    pub fn register_fork_handler(self, in_child: CFunction) {
         type New = unsafe extern "C" fn(*const Method, RawObject, RawObject) -> RawObject;
         type Call = unsafe extern "C" fn(RawObject, RawObject, RawObject) -> RawObject;
         let api = self.api();
@@ -130,11 +123,7 @@ impl Python {
         // CPython keeps a pointer to the method, so it is leaked.
         self.without_side_effects(|| unsafe {
             let own = |raw| Owned::new(self, raw);
-            let set = find::<unsafe extern "C" fn(*const c_char, RawObject) -> c_int>(
-                c"PySys_SetObject",
-            )?;
-            set(REGISTERED_ATTRIBUTE.as_ptr(), api._Py_NoneStruct as RawObject);
-
+            mark_as_prepared()?;
             let register = self.builtin_function(c"posix", c"register_at_fork")?;
             let method = Box::into_raw(Box::new(Method::new(c"perftramp_after_fork", in_child)));
             let callback = own(find::<New>(c"PyCFunction_NewEx")?(method, null_mut(), null_mut()))?;

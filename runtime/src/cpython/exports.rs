@@ -4,7 +4,7 @@
 use std::ffi::{CStr, c_void};
 use std::mem::transmute_copy;
 
-use cpython_layout::Usage;
+use cpython_layout::{Layout, Unsupported, Usage};
 use loaded_elf::this_process::find_object;
 
 #[derive(Clone, Copy)]
@@ -36,6 +36,11 @@ impl Exports {
         const { assert!(size_of::<T>() == size_of::<usize>()) };
         // SAFETY: the caller promises that this is the address's type.
         Some(unsafe { transmute_copy(&address) })
+    }
+
+    pub fn layout(self) -> Result<&'static Layout, Unsupported> {
+        find_object(|position, it| (Some(position) == self.position).then(|| Layout::of(&it)))
+            .unwrap_or(Err(Unsupported::TooOld))
     }
 
     pub fn has(self, name: &CStr) -> bool {

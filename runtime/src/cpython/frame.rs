@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::layout::{Bytecode, THREAD_FRAME};
+use super::layout::{Bytecode, FIRST_ENTRY_FRAME_OWNER, Inlining};
 use super::{Code, Object, Python};
 
 /// A frame that is running, or about to.
@@ -13,35 +13,29 @@ pub struct Frame {
 }
 
 impl Python {
-    fn frame(self, address: *const c_void) -> Option<Frame> {
-        (!address.is_null()).then_some(Frame { py: self, address })
-    }
-
+    /// The frame at `address`, or the first of its callers that belongs to a Python function.
+    ///
     /// # Safety
-    /// The caller passes a live thread state.
-    unsafe fn innermost_frame(self, thread: *const c_void) -> Option<Frame> {
-        let follow = |at: *const c_void, offset| {
-            // SAFETY: the layout gives this field of the thread state. One that is still being set up holds null.
-            (!at.is_null()).then(|| unsafe { at.byte_add(offset).cast::<*const c_void>().read() })
-        };
-        self.frame(match self.layout().inlining {
-            Some(it) => follow(follow(thread, it.thread_cframe)?, it.cframe_frame)?,
-            None => follow(thread, THREAD_FRAME)?,
-        })
+    /// The caller passes null, or a frame that outlives every use of the result.
+    unsafe fn function_frame(self, mut address: *const c_void) -> Option<Frame> {
+        loop {
+            let frame = (!address.is_null()).then_some(Frame { py: self, address })?;
+            if frame.belongs_to_function() {
+                return Some(frame);
+            }
+            // SAFETY: the layout gives this field of a frame, whose callers outlive it.
+            address = unsafe { frame.read(self.layout().frame_back) };
+        }
     }
 
-    /// The frames of all the main interpreter's threads. No Python code may run while they are in use.
-    pub fn running_frames(self) -> impl Iterator<Item = Frame> {
-        let (api, some) =
-            (self.api(), |thread: *mut c_void| Some(thread).filter(|it| !it.is_null()));
-        // SAFETY: frames end only with the GIL held, and so do Python's threads. We assume that the
-        // program does not call `PyThreadState_Delete` without the GIL during this walk.
+    /// The frame that this thread is running.
+    fn current_frame(self, inlining: Inlining) -> Option<Frame> {
+        // SAFETY: the layout gives these fields of the thread state, which keeps its frames alive.
         unsafe {
-            let first = some((api.PyInterpreterState_ThreadHead)(self.main_interpreter()));
-            std::iter::successors(first, move |&thread| some((api.PyThreadState_Next)(thread)))
-                .flat_map(move |thread| {
-                    std::iter::successors(self.innermost_frame(thread), |it| it.caller())
-                })
+            let follow = |at: *mut c_void, offset| at.byte_add(offset).cast::<*mut c_void>().read();
+            let thread = self.thread_state();
+            let holder = inlining.thread_cframe.map_or(thread, |at| follow(thread, at));
+            self.function_frame(follow(holder, inlining.current_frame))
         }
     }
 }
@@ -64,24 +58,52 @@ impl Frame {
         unsafe { self.address.byte_add(offset).cast::<T>().read() }
     }
 
+    /// # Safety
+    /// The caller knows from the layout that a frame has a reference at `offset`.
+    unsafe fn reference(self, offset: usize) -> usize {
+        // SAFETY: our caller promises the field.
+        (unsafe { self.read::<usize>(offset) }) & !self.py.layout().reference_flags
+    }
+
+    /// False for the frames that the interpreter puts between those of Python functions.
+    fn belongs_to_function(self) -> bool {
+        let layout = self.py.layout();
+        // SAFETY: the layout gives these fields. Only an entry frame leaves its function unset.
+        layout.entry_frames.zip(layout.inlining).is_none_or(|(entry_frames, inlining)| unsafe {
+            self.read::<u8>(inlining.frame_owner) < FIRST_ENTRY_FRAME_OWNER
+                && (entry_frames.frame_function)
+                    .is_none_or(|at| self.reference(at) != self.py.api()._Py_NoneStruct)
+        })
+    }
+
+    pub fn python(self) -> Python {
+        self.py
+    }
+
     pub fn code(self) -> Option<Code> {
         // SAFETY: a frame keeps its code alive, at this offset.
-        unsafe { Object::borrow(self.py, self.read(self.py.layout().frame_code)).map(Code) }
+        unsafe {
+            Object::borrow(self.py, self.reference(self.py.layout().frame_code) as _).map(Code)
+        }
     }
 
     /// The caller of a running frame. It outlives this frame.
     pub fn caller(self) -> Option<Self> {
         // SAFETY: the layout gives this field of a frame.
-        self.py.frame(unsafe { self.read(self.py.layout().frame_back) })
+        unsafe { self.py.function_frame(self.read(self.py.layout().frame_back)) }
     }
 
     /// The caller of the frame that the hook has just been given. Some versions have not linked it yet.
     pub fn caller_before_start(self) -> Option<Self> {
         match self.py.layout().inlining {
-            // SAFETY: a thread that holds the GIL has a state.
-            Some(_) => unsafe { self.py.innermost_frame((self.py.api().PyThreadState_Get)()) },
+            Some(inlining) => self.py.current_frame(inlining),
             None => self.caller(),
         }
+    }
+
+    /// All the callers of the frame that the hook has just been given, innermost first.
+    pub fn callers_before_start(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(self.caller_before_start(), |frame| frame.caller())
     }
 
     /// The position of this frame's current instruction in its code.
@@ -100,6 +122,13 @@ impl Frame {
             Bytecode::Inline { start } => {
                 self.position().wrapping_sub((code.address() + start) as u32)
             }
+            // SAFETY: the layout gives both fields. The array has an entry for each copy that a frame
+            // runs, and the interpreter frees a replaced array only once this thread has run Python code.
+            Bytecode::CopiedForThreads { code_copies, frame_copy_index, .. } => unsafe {
+                let index = usize::try_from(self.read::<c_int>(frame_copy_index)).ok()?;
+                let start = code.0.read::<*const usize>(code_copies).add(1 + index).read();
+                self.position().wrapping_sub(start as u32)
+            },
         };
         // SAFETY: this only reads the line table. Before the first instruction the offset is negative,
         // which it takes for the first line.
@@ -111,11 +140,9 @@ impl Frame {
     /// generators that it passes through into the chain, and for `__getitem__` see `getitem`.
     pub fn may_start_without_hook(self) -> bool {
         let Some(code) = self.code() else { return true };
-        let inlining =
-            self.py.layout().inlining.filter(|_| self.py.interpreter.getitem_bypasses_hook);
         // SAFETY: the layout gives these fields of a frame and of a code object.
         code.is_resumable()
-            || inlining.is_some_and(|it| unsafe {
+            || self.py.subscript_bypass().is_some_and(|it| unsafe {
                 self.read::<u8>(it.frame_is_entry) == 0
                     && code.0.read::<c_int>(it.code_argument_count) == 2
             })

@@ -5,10 +5,8 @@ use std::ffi::{c_int, c_void};
 
 use loaded_elf::Memory;
 
-use super::layout::{
-    FRAME_EXECUTING, GENERATOR_FRAME, Generators, OBJECT_REFERENCES, OBJECT_TYPE, WRAPPED_GENERATOR,
-};
-use super::{Frame, Python};
+use super::layout::{GENERATOR_FRAME, Generators, WRAPPED_GENERATOR};
+use super::{Frame, Object, Python, RawObject};
 
 const WORD: usize = size_of::<usize>();
 
@@ -40,7 +38,8 @@ fn read_bytes<const LENGTH: usize>(
 }
 
 impl Awaiter {
-    /// `address` looks like a generator's, but may be stale. `None` if no awaiter is there.
+    /// Reads the awaiter at `address`, which was found on the C stack and may point to freed memory.
+    /// `None` if no awaiter is there.
     pub fn read(py: Python, address: usize, memory: &impl Memory) -> Option<Self> {
         let word = |base, offset| read_bytes(memory, base, offset).map(usize::from_ne_bytes);
         let byte = |base, offset| read_bytes(memory, base, offset).map(u8::from_ne_bytes);
@@ -55,18 +54,22 @@ impl Awaiter {
             }
             Generators::StateInFrame { frame_state, frame_values, frame_value_count, .. } => {
                 let frame = word(address, GENERATOR_FRAME)?;
-                byte(frame, frame_state).filter(|&state| state == FRAME_EXECUTING)?;
+                byte(frame, frame_state).filter(|&state| state == py.layout().executing_state)?;
                 let length = count(frame, frame_value_count)? * WORD;
                 (frame, word(frame, frame_values)?.checked_add(length)?)
             }
             Generators::FrameInside { state, frame, frame_values, frame_value_count } => {
-                byte(address, state).filter(|&state| state == FRAME_EXECUTING)?;
+                byte(address, state).filter(|&state| state == py.layout().executing_state)?;
                 let frame = address + frame;
                 (frame, frame + frame_values + count(frame, frame_value_count)? * WORD)
             }
+            Generators::FrameInsideWithPointer { state, frame, frame_values_end } => {
+                byte(address, state).filter(|&state| state == py.layout().executing_state)?;
+                (address + frame, word(address + frame, frame_values_end)?)
+            }
         };
-        let awaited = word(values_end.checked_sub(WORD)?, 0)?;
-        let wrapped = word(awaited, WRAPPED_GENERATOR).unwrap_or(0);
+        let awaited = word(values_end.checked_sub(WORD)?, 0)? & !py.layout().reference_flags;
+        let wrapped = word(awaited, py.object_field(WRAPPED_GENERATOR)).unwrap_or(0);
         Some(Self { generator: address, frame, awaited: [awaited, wrapped] })
     }
 
@@ -75,8 +78,8 @@ impl Awaiter {
     }
 
     /// # Safety
-    /// The caller has seen that this [waits for](Self::waits_for) a generator that is running on this
-    /// thread. That shows it to be a real one, which the interpreter keeps alive until the other stops.
+    /// The caller has seen `self.waits_for(inner)` hold for a generator `inner` that is running on this
+    /// thread. Then `self` is a real generator, and stays alive until `inner` yields or returns.
     pub unsafe fn frame(&self, py: Python) -> Frame {
         // SAFETY: our caller has shown that the generator is real, and it owns this frame.
         unsafe { Frame::borrow(py, self.frame as *const c_void) }
@@ -95,18 +98,19 @@ impl Frame {
             let generator = match self.py.layout().generators {
                 Generators::RunningFlag { frame_generator, .. }
                 | Generators::StateInFrame { frame_generator, .. } => self.read(frame_generator),
-                // The call that makes a generator runs the same code, in a frame of the thread's.
-                Generators::FrameInside { frame, .. } => {
+                // Calling a generator function first runs its code in a frame that the thread owns.
+                Generators::FrameInside { frame, .. }
+                | Generators::FrameInsideWithPointer { frame, .. } => {
                     self.is_inside_generator().then(|| self.address() - frame)?
                 }
             };
-            let field = |offset: usize| ((generator + offset) as *const usize).read();
-            // An awaited generator has one reference from its awaiter, and one from the throw. A wrapper
-            // object can hold both instead, but plain generators have no wrappers. So this test skips the most
-            // common throw, which is into a generator that is being freed.
+            let object = Object::borrow(self.py, generator as RawObject)?;
+            // A plain generator with one reference has no awaiter, because the awaiter and the throw
+            // would each hold one. This skips the most common throw: closing a generator that is being freed.
+            // Coroutines cannot be judged in this way, as a wrapper object may hold their only reference.
             let is_unshared =
-                || field(OBJECT_TYPE) == self.py.api().PyGen_Type && field(OBJECT_REFERENCES) == 1;
-            (generator != 0 && !is_unshared()).then_some(generator)
+                object.is_exactly(self.py.api().PyGen_Type) && object.reference_count() == Some(1);
+            (!is_unshared).then_some(generator)
         }
     }
 
@@ -117,11 +121,12 @@ impl Frame {
         })
     }
 
-    /// Whether this is a generator's frame that the evaluator is not running. Such a frame is among
+    /// Whether this may be a generator's frame that the evaluator is not running. Such a frame is among
     /// the callers only while a throw passes through it.
-    pub fn is_suspended(self) -> bool {
-        // SAFETY: the layout gives these fields of a frame. The evaluator overwrites these fields while it runs the frame.
-        let has_saved_values = unsafe {
+    pub fn may_be_suspended(self) -> bool {
+        // SAFETY: the layout gives these fields of a frame.
+        let has_saved_stack_top = unsafe {
+            // While the evaluator runs a frame, it sets the saved top of the value stack to null or -1.
             match self.py.layout().generators {
                 Generators::RunningFlag { frame_values_end, .. } => {
                     self.read::<usize>(frame_values_end) != 0
@@ -130,14 +135,15 @@ impl Frame {
                 | Generators::FrameInside { frame_value_count, .. } => {
                     self.read::<c_int>(frame_value_count) >= 0
                 }
+                Generators::FrameInsideWithPointer { .. } => true,
             }
         };
-        has_saved_values && self.code().is_some_and(|code| code.is_resumable())
+        has_saved_stack_top && self.code().is_some_and(|code| code.is_resumable())
     }
 
     /// Whether this frame has callers that [`Frame::caller`] does not lead to. 3.9 and 3.10 make an
     /// awaiter the thread's current frame during a throw, without linking it to the frame before.
     pub fn hides_its_callers(self) -> bool {
-        self.caller().is_none() && self.is_suspended()
+        self.py.layout().inlining.is_none() && self.caller().is_none() && self.may_be_suspended()
     }
 }

@@ -7,12 +7,10 @@
 //!
 //! Methods are found in the classes that exist at activation, and in each class body that runs later.
 
-use std::ffi::c_void;
-
-use hashbrown::HashSet;
 use parking_lot::Mutex;
 use protocol::names::Text;
 
+use super::layout::{SubscriptBypass, TYPE_DICT};
 use super::object::Owned;
 use super::{Code, Frame, Object, Python, RawObject};
 
@@ -30,10 +28,18 @@ static METHODS: Mutex<Methods> =
     Mutex::new(Methods { references: Vec::new(), next_version: u32::MAX });
 
 impl Python {
+    /// `None` unless this very release needs what is here.
+    pub(super) fn subscript_bypass(self) -> Option<SubscriptBypass> {
+        self.layout().subscript_bypass.filter(|_| self.interpreter.getitem_bypasses_hook)
+    }
+
     /// Finds the methods of all existing classes.
     pub fn find_getitem_methods(self) {
-        if self.interpreter.getitem_bypasses_hook {
-            self.without_side_effects(|| walk_classes(self));
+        if self.subscript_bypass().is_some() {
+            self.for_each_class(|class| {
+                // SAFETY: a class has a dict or null at that offset.
+                unsafe { class.field(self.object_field(TYPE_DICT)) }.and_then(add_method_in);
+            });
         }
     }
 
@@ -51,13 +57,9 @@ impl Python {
 impl Code {
     /// Whether this is a class body whose frame should go to [`Frame::find_new_getitem_method`].
     pub fn may_define_getitem(self) -> bool {
-        let Some(inlining) =
-            self.0.py.layout().inlining.filter(|_| self.0.py.interpreter.getitem_bypasses_hook)
-        else {
-            return false;
-        };
+        let Some(bypass) = self.0.py.subscript_bypass() else { return false };
         // SAFETY: the layout gives this field of a code object.
-        let names = unsafe { self.0.field(inlining.code_names) };
+        let names = unsafe { self.0.field(bypass.code_names) };
         let uses = |wanted: &[u8]| {
             let mut names = names.into_iter().flat_map(Object::items);
             names.any(|name| matches!(name.as_text(), Some(Text::Ascii(it)) if it == wanted))
@@ -72,35 +74,10 @@ impl Frame {
         let py = self.py;
         // SAFETY: the layout gives this field of a frame, which keeps the namespace alive.
         let namespace = py
-            .layout()
-            .inlining
+            .subscript_bypass()
             .and_then(|it| unsafe { Object::borrow(py, self.read(it.frame_locals)) });
         py.without_side_effects(|| add_method_in(namespace?));
     }
-}
-
-fn walk_classes(py: Python) -> Option<()> {
-    let (api, inlining) = (py.api(), py.layout().inlining?);
-    // SAFETY: `waiting` owns its classes, each of which has a dict or null at that offset. The call
-    // returns a new list of classes, or null.
-    unsafe {
-        let mut waiting = vec![Object::borrow(py, api.PyBaseObject_Type as RawObject)?.to_owned()];
-        let mut seen = HashSet::<*mut c_void>::new();
-        while let Some(class) = waiting.pop() {
-            if let Some(names) = class.0.field(inlining.type_dict) {
-                add_method_in(names);
-            }
-            let (type_, method) = (api.PyType_Type as RawObject, c"__subclasses__".as_ptr());
-            let list = Owned::new(
-                py,
-                (api.PyObject_CallMethod)(type_, method, c"O".as_ptr(), class.0.raw()),
-            )?;
-            waiting.extend(
-                list.0.list_items().filter(|it| seen.insert(it.raw())).map(Object::to_owned),
-            );
-        }
-    }
-    Some(())
 }
 
 fn add_method_in(namespace: Object) -> Option<()> {
@@ -152,8 +129,8 @@ fn set_version(function: Object, counter: Option<&mut u32>) {
         *next -= 1;
         *next
     });
-    if let Some(inlining) = function.py.layout().inlining {
+    if let Some(bypass) = function.py.subscript_bypass() {
         // SAFETY: both callers have checked that it is a function, and the layout gives this field.
-        unsafe { function.field_pointer::<u32>(inlining.function_version).write(version) }
+        unsafe { function.field_pointer::<u32>(bypass.function_version).write(version) }
     }
 }

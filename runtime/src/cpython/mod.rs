@@ -1,4 +1,6 @@
 //! The interpreter in this process. Everything here needs the GIL, for which a [`Python`] stands.
+//! In a free-threaded build, "the GIL" means that this thread's state is attached. There, and beside
+//! sub-interpreters with a GIL of their own, other threads run Python code meanwhile.
 //!
 //! Three facts make the unsafe code here sound, and the safety notes refer to them:
 //!
@@ -11,7 +13,10 @@
 //!   any, and no lock is held around those.
 
 mod api;
+mod builtin_method;
+pub mod builtin_support;
 mod bytecode;
+mod classes;
 mod code;
 mod code_extra;
 mod collector;
@@ -20,27 +25,33 @@ mod exports;
 mod frame;
 mod generator;
 mod getitem;
+mod init_bypass;
 mod interpreter;
 mod loops;
 mod module;
 mod object;
 mod probe_frame;
 mod qualname;
+mod recursion;
+mod subinterpreters;
 
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 pub use api::RawObject;
+pub use builtin_method::{BuiltinMethod, CFunction};
 pub use code::Code;
-use cpython_layout::{Layout, Support, Version, layout};
+pub use code_extra::CacheKey;
+use cpython_layout::{Layout, Unsupported, Version, layout};
 pub use embedding::{may_be_initialised, may_hold_gil};
 pub use frame::Frame;
 pub use generator::Awaiter;
-pub use interpreter::Evaluator;
+pub use interpreter::{Evaluator, SetHook};
 use loaded_elf::this_process::PinnedObject;
 pub use module::{Method, ModuleDefinition, Value, raise};
 pub use object::Object;
 pub use qualname::request_heap_scan;
+pub use recursion::StackLimits;
 
 /// Why we cannot work with the interpreter.
 pub struct UnsupportedInterpreter(pub String);
@@ -52,6 +63,8 @@ struct Interpreter {
     object: Option<PinnedObject>,
     /// See [`getitem`].
     getitem_bypasses_hook: bool,
+    /// The hook's offset in an interpreter's state, if it is known.
+    hook_offset: Option<usize>,
 }
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
@@ -82,7 +95,9 @@ impl Python {
                 let object =
                     unsafe { PinnedObject::containing(api._PyEval_EvalFrameDefault as usize) };
                 let getitem_bypasses_hook = version.subscript_bypass_fixed_in().is_some();
+                let hook_offset = interpreter::find_hook_offset(&api, layout);
                 INTERPRETER.get_or_init(|| Interpreter {
+                    hook_offset,
                     api,
                     layout,
                     object,
@@ -109,6 +124,16 @@ impl Python {
         self.interpreter.object.as_ref()
     }
 
+    /// Whether other threads can run Python code while this one does.
+    pub fn is_parallel(self) -> bool {
+        self.layout().parallelism.is_some()
+    }
+
+    /// The real offset of a field that moves only with the size of an object's header.
+    pub fn object_field(self, usual_offset: usize) -> usize {
+        self.layout().objects.at(usual_offset)
+    }
+
     fn api(self) -> &'static api::Api {
         &self.interpreter.api
     }
@@ -117,12 +142,9 @@ impl Python {
 fn identify() -> Result<(&'static Layout, Version), String> {
     let version = api::version().and_then(|text| Version::parse(&text.to_string_lossy()));
     let version = version.ok_or("this process has not loaded CPython")?;
-    let Support::Hook(layout) = version.support() else {
-        return Err(format!("this is Python {version}"));
-    };
-    // Such a build has a longer object header, which moves every field.
-    if api::exports(c"_Py_ForgetReference") {
-        return Err("this interpreter was built with Py_TRACE_REFS".into());
+    match exports::Exports::of_running_interpreter().layout() {
+        Ok(layout) => Ok((layout, version)),
+        Err(Unsupported::TooOld) => Err(format!("this is Python {version}")),
+        Err(unsupported) => Err(format!("this is {unsupported}")),
     }
-    Ok((layout, version))
 }

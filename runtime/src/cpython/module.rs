@@ -5,62 +5,87 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 
+use protocol::names::Text;
+
+use super::layout::OBJECT_TYPE;
 use super::object::Owned;
-use super::{Object, Python, RawObject, api};
+use super::{CFunction, Object, Python, RawObject, api};
 
 const METH_VARARGS: c_int = 1;
-const PYTHON_API_VERSION: c_int = 1013;
+/// The slots by which a module says that it works in interpreters with their own GIL, and without a GIL.
+const SUPPORTS_OWN_GIL: [usize; 2] = [3, 2];
+const NEEDS_NO_GIL: [usize; 2] = [4, 1];
 
 /// `PyMethodDef`.
 #[repr(C)]
 pub struct Method {
-    name: *const c_char,
-    function: Option<unsafe extern "C" fn(RawObject, RawObject) -> RawObject>,
+    pub(super) name: *const c_char,
+    pub(super) function: Option<CFunction>,
     flags: c_int,
     doc: *const c_char,
 }
 
 impl Method {
-    pub fn new(
-        name: &'static CStr,
-        function: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
-    ) -> Self {
+    pub fn new(name: &'static CStr, function: CFunction) -> Self {
         Self { name: name.as_ptr(), function: Some(function), flags: METH_VARARGS, doc: null() }
     }
 }
 
-/// `PyModuleDef`.
+/// `PyModuleDef`, after its object header.
 #[repr(C)]
 pub struct ModuleDefinition {
-    base: [usize; 5],
+    base: [usize; 3],
     name: *const c_char,
     doc: *const c_char,
     size: isize,
-    methods: *const Method,
-    rest: [usize; 4],
+    methods: *mut Method,
+    slots: *const [usize; 2],
+    rest: [usize; 3],
 }
 
 impl ModuleDefinition {
-    /// Makes the module. CPython keeps pointers to the definition for good, so it is leaked.
+    /// Returns what a module's init function is to return, so that each interpreter makes a module of its
+    /// own. CPython keeps pointers to the definition for good, so it is leaked.
     pub fn create(py: Python, name: &'static CStr, mut methods: Vec<Method>) -> RawObject {
         methods.push(Method { name: null(), function: None, flags: 0, doc: null() });
-        let methods = methods.leak().as_ptr();
-        // The first word is the reference count.
+        let parallelism = py.layout().parallelism;
+        let slots = [
+            parallelism.map(|_| SUPPORTS_OWN_GIL),
+            parallelism.filter(|it| it.has_gil_slot).map(|_| NEEDS_NO_GIL),
+            Some([0, 0]),
+        ];
         let definition = Self {
-            base: [1, 0, 0, 0, 0],
+            base: [0; 3],
             name: name.as_ptr(),
             doc: null(),
             size: 0,
-            methods,
-            rest: [0; 4],
+            methods: methods.leak().as_mut_ptr(),
+            slots: slots.into_iter().flatten().collect::<Vec<_>>().leak().as_ptr(),
+            rest: [0; 3],
         };
-        // SAFETY: the definition is complete, and is never freed.
+        let header_size = py.layout().objects.header_size;
+        let block = vec![0usize; (header_size + size_of::<Self>()) / size_of::<usize>()].leak();
+        let start: RawObject = block.as_mut_ptr().cast();
+        // SAFETY: the block has room for the header and the definition, and is never freed. A definition's
+        // header is that of a static object, such as `None`, except for the type, which the call sets.
         unsafe {
-            (py.api().PyModule_Create2)(
-                Box::into_raw(Box::new(definition)).cast(),
-                PYTHON_API_VERSION,
-            )
+            let before_type = py.object_field(OBJECT_TYPE);
+            start.copy_from_nonoverlapping(py.api()._Py_NoneStruct as RawObject, before_type);
+            start.byte_add(header_size).cast::<Self>().write(definition);
+            (py.api().PyModuleDef_Init)(start)
         }
+    }
+}
+
+/// The table of methods that a module was defined with.
+pub(super) fn methods_of(module: Object) -> Option<*mut Method> {
+    let py = module.py;
+    // SAFETY: the function returns a static definition or null, and raises nothing for a module.
+    unsafe {
+        let definition = std::ptr::NonNull::new((py.api().PyModule_GetDef)(module.raw()))?;
+        let definition =
+            definition.byte_add(py.layout().objects.header_size).cast::<ModuleDefinition>();
+        Some(definition.as_ref().methods).filter(|it| !it.is_null())
     }
 }
 
@@ -103,6 +128,16 @@ impl Object {
         }
     }
 
+    /// The text of a string, with each lone surrogate replaced. `None` for another object.
+    pub fn to_string_lossy(self) -> Option<String> {
+        Some(match self.as_text()? {
+            Text::Ascii(bytes) => String::from_utf8_lossy(bytes).into_owned(),
+            Text::CodePoints(points) => {
+                points.map(|it| char::from_u32(it).unwrap_or('?')).collect()
+            }
+        })
+    }
+
     /// The items of an argument tuple, which keeps them alive during the call.
     pub fn arguments(self) -> impl Iterator<Item = Self> {
         self.items()
@@ -117,7 +152,7 @@ pub enum Value {
     /// Text in the file system's encoding.
     Text(Vec<u8>),
     List(Vec<Value>),
-    Dict(Vec<(&'static str, Value)>),
+    Dict(Vec<(String, Value)>),
 }
 
 impl From<String> for Value {

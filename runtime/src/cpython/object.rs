@@ -49,14 +49,21 @@ impl Object {
     pub(super) fn is_a(self, class: usize) -> bool {
         // SAFETY: every object has a type, and PyType_IsSubtype only reads.
         unsafe {
-            let own = self.read(layout::OBJECT_TYPE);
+            let own = self.read(self.py.object_field(layout::OBJECT_TYPE));
             own == class || (self.py.api().PyType_IsSubtype)(own, class) != 0
         }
     }
 
     pub(super) fn is_exactly(self, class: usize) -> bool {
         // SAFETY: every object has a type.
-        unsafe { self.read::<usize>(layout::OBJECT_TYPE) == class }
+        unsafe { self.read::<usize>(self.py.object_field(layout::OBJECT_TYPE)) == class }
+    }
+
+    /// The low half of the count, which is negative for an immortal object. `None` if the build has no
+    /// single count.
+    pub(super) fn reference_count(self) -> Option<i32> {
+        // SAFETY: the layout gives this field of every object.
+        self.py.layout().objects.references.map(|at| unsafe { self.read(at) })
     }
 
     /// The items of a tuple; nothing for another object.
@@ -67,10 +74,13 @@ impl Object {
     pub(super) fn item(self, index: usize) -> Option<Self> {
         // SAFETY: a tuple has a size, and that many items.
         unsafe {
-            let is_in_range =
-                self.is_a(self.py.api().PyTuple_Type) && index < self.read(layout::OBJECT_SIZE);
+            let is_in_range = self.is_a(self.py.api().PyTuple_Type)
+                && index < self.read(self.py.object_field(layout::OBJECT_SIZE));
             if is_in_range {
-                self.field(layout::TUPLE_ITEMS + index * size_of::<RawObject>())
+                self.field(
+                    self.py.object_field(self.py.layout().objects.tuple_items)
+                        + index * size_of::<RawObject>(),
+                )
             } else {
                 None
             }
@@ -99,26 +109,28 @@ impl Object {
         // SAFETY: a bytes object holds its size and then its data, which never changes.
         self.is_a(self.py.api().PyBytes_Type).then(|| unsafe {
             std::slice::from_raw_parts(
-                self.field_pointer(layout::BYTES_DATA),
-                self.read(layout::OBJECT_SIZE),
+                self.field_pointer(self.py.object_field(layout::BYTES_DATA)),
+                self.read(self.py.object_field(layout::OBJECT_SIZE)),
             )
         })
     }
 
     /// The characters of a string, lone surrogates included.
     pub(super) fn as_text(&self) -> Option<Text<'_, impl Iterator<Item = u32>>> {
-        let (api, raw) = (self.py.api(), self.raw());
+        let (api, objects, raw) = (self.py.api(), self.py.layout().objects, self.raw());
         if !self.is_a(api.PyUnicode_Type) {
             return None;
         }
         // SAFETY: it is a string, and its state says whether its data is inline. For an index in
         // range the two functions only read.
         unsafe {
-            if self.read::<u8>(layout::STR_STATE) & layout::STR_COMPACT_ASCII
-                == layout::STR_COMPACT_ASCII
+            if self.read::<u32>(self.py.object_field(layout::STR_STATE)) & objects.str_compact_ascii
+                == objects.str_compact_ascii
             {
-                let (data, length) =
-                    (self.field_pointer(layout::STR_ASCII_DATA), self.read(layout::STR_LENGTH));
+                let (data, length) = (
+                    self.field_pointer(self.py.object_field(objects.str_ascii_data)),
+                    self.read(self.py.object_field(layout::STR_LENGTH)),
+                );
                 return Some(Text::Ascii(std::slice::from_raw_parts(data, length)));
             }
             let indexes = 0..(api.PyUnicode_GetLength)(raw);
@@ -138,10 +150,9 @@ impl Owned {
         unsafe { Object::borrow(py, raw) }.map(Self)
     }
 
-    /// Whether anyone else refers to the object.
+    /// Whether anyone else may refer to the object.
     pub fn is_shared(&self) -> bool {
-        // SAFETY: every object has a count.
-        unsafe { self.0.read::<isize>(layout::OBJECT_REFERENCES) > 1 }
+        self.0.reference_count() != Some(1)
     }
 
     pub fn into_raw(self) -> RawObject {

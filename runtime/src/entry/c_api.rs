@@ -9,8 +9,9 @@ use perfmap_writer::Entry;
 use protocol::attach::{self, Reply};
 use protocol::settings::Backend;
 
-use super::{in_first_copy, register_fork_handler};
+use super::{in_first_copy, prepare_interpreter};
 use crate::cpython::{self, Python};
+use crate::intercept::builtin;
 use crate::problem::{self, Kind, Problem};
 use crate::settings::{Request, parse_backend};
 use crate::{activation, sinks};
@@ -48,7 +49,10 @@ exported! {
     }
 
     fn perftramp_status() -> c_int {
-        to_status_code(python().map(|py| activation::reason_for_no_names(py).map(set_message).is_none().into()))
+        to_status_code(python().map(|py| {
+            let reason = activation::reason_for_no_names(py).filter(|_| !builtin::is_active(py));
+            reason.map(set_message).is_none().into()
+        }))
     }
 
     fn perftramp_add_map_entry(address: *const c_void, size: usize, name: *const c_char) -> c_int {
@@ -102,11 +106,11 @@ fn python() -> Result<Python, Problem> {
 /// Returns whether anything has changed, as 1 or 0, and the text of the reply.
 fn serve(words: &[&[u8]]) -> Result<(c_int, String), Problem> {
     let py = python()?;
-    activation::require_main_interpreter(py)?;
+    activation::require_supported_interpreter(py)?;
     let was_enabled = activation::settings_in_force(py)?.is_some();
     let (has_changed, lists_problems) = match attach::Request::decode(words) {
         Some(attach::Request::Disable) => {
-            activation::deactivate(py);
+            activation::deactivate_for_attach(py);
             (was_enabled, true)
         }
         Some(attach::Request::Enable { .. }) if was_enabled => (false, false),
@@ -114,7 +118,7 @@ fn serve(words: &[&[u8]]) -> Result<(c_int, String), Problem> {
             let request = Request { variables: &variables, ..Request::new(Backend::Map) };
             let backend =
                 Backend::from_variables(|name| request.variable(name)).unwrap_or(Backend::Map);
-            register_fork_handler(py);
+            prepare_interpreter(py);
             activation::activate_for_attach(py, Request { backend, ..request })?;
             (true, wants_problems)
         }
@@ -132,7 +136,7 @@ fn serve(words: &[&[u8]]) -> Result<(c_int, String), Problem> {
 
 fn activate(request: Request) -> Result<(), Problem> {
     let py = python()?;
-    register_fork_handler(py);
+    prepare_interpreter(py);
     activation::activate(py, request)
 }
 

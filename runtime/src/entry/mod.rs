@@ -7,6 +7,7 @@
 mod c_api;
 mod preload;
 mod python_module;
+mod sys_functions;
 
 use loaded_elf::this_process::{find_object, symbol_in_object_exporting};
 
@@ -34,9 +35,9 @@ unsafe fn in_first_copy<T>(name: &str) -> Option<T> {
     Some(unsafe { std::mem::transmute_copy(&address) })
 }
 
-/// Does, once, what the `perftramp` package does when it loads the library. A forked child makes its
-/// files at its first Python call, but it may make none and only continue the frames that it inherits.
-fn register_fork_handler(py: Python) {
+/// Does, once, what happens when the `perftramp` package loads the library. It registers a fork handler: a
+/// child makes its files at its first Python call, but may make none and only continue the frames that it inherits.
+fn prepare_interpreter(py: Python) {
     unsafe extern "C" fn in_child(_: RawObject, _: RawObject) -> RawObject {
         // SAFETY: CPython calls a method with the GIL held.
         unsafe { Python::if_found() }.map_or(std::ptr::null_mut(), |py| {
@@ -46,5 +47,6 @@ fn register_fork_handler(py: Python) {
     }
     if !py.has_fork_handler() {
         py.register_fork_handler(in_child);
+        sys_functions::replace(py);
     }
 }

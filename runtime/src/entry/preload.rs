@@ -10,12 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use loaded_elf::this_process::load_count;
-use protocol::settings::Backend;
+use protocol::settings::{BUILTIN, Backend, is_yes};
 
-use super::{is_first_copy, register_fork_handler};
+use super::{is_first_copy, prepare_interpreter};
 use crate::activation;
 use crate::cpython::embedding::{self, ModuleInitialiser};
-use crate::cpython::{Python, RawObject};
+use crate::cpython::{Python, RawObject, builtin_support};
 use crate::problem::{self, Problem};
 use crate::settings::{self, Request};
 
@@ -63,23 +63,45 @@ unsafe extern "C" fn when_python_starts() -> RawObject {
     if let Some(&Some(backend)) = REQUESTED_BACKEND.get() {
         // SAFETY: an import holds the GIL, with no exception pending.
         match unsafe { Python::find() } {
+            // SAFETY: as above.
+            Ok(py) if activation::leaves_work_to_builtin(py) => unsafe {
+                use_builtin_support(backend)
+            },
             // A program may import the module again.
             Ok(py) if py.in_main_interpreter() && !py.has_fork_handler() => {
-                register_fork_handler(py);
+                prepare_interpreter(py);
+                py.builtin_support().inspect(|builtin| builtin.cancel_start());
                 activation::activate_at_start_up(py, Request::new(backend));
             }
             Ok(_) => {}
-            // SAFETY: as above.
-            Err(_) if unsafe { embedding::start_builtin_support(backend == Backend::Map) } => {}
-            Err(unsupported) => {
-                Problem::from(unsupported).record_as_fatal();
-                problem::print_new();
+            Err(unsupported) if builtin_support::exists() => {
+                if !is_yes(settings::from_environment(BUILTIN)) {
+                    let consequence = "Continuing with the interpreter's own perf support.";
+                    Problem::from(unsupported).with_consequence(consequence).record();
+                }
+                // SAFETY: as above.
+                unsafe { use_builtin_support(backend) }
             }
+            Err(unsupported) => Problem::from(unsupported).record_as_disabling_names(),
         }
+        problem::print_new();
     }
     // SAFETY: `look_for_python` has stored the function that the interpreter meant to call.
     unsafe {
         std::mem::transmute::<usize, Option<ModuleInitialiser>>(ORIGINAL_INITIALISER.load(Relaxed))
             .map_or(std::ptr::null_mut(), |original| original())
+    }
+}
+
+/// # Safety
+/// The caller holds the GIL, with no exception pending.
+unsafe fn use_builtin_support(backend: Backend) {
+    // SAFETY: our caller makes the same promise.
+    unsafe {
+        // This tells the package that the user has been warned already, if there was a need.
+        embedding::mark_as_prepared();
+        if backend == Backend::Map {
+            builtin_support::start_if_variable_is_ignored();
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use crate::activation::{self, Status};
 use crate::cpython::{self, Code, Method, ModuleDefinition, Object, Python, RawObject, Value};
+use crate::intercept::builtin;
 use crate::problem::{Kind, Problem};
 use crate::settings::{ModeReason, Request, parse_backend};
 use crate::sys;
@@ -29,7 +30,8 @@ macro_rules! methods {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn PyInit__native() -> RawObject {
     type Initialiser = unsafe extern "C" fn() -> RawObject;
-    // SAFETY: that is this function's type, and the caller's promise holds for the other copy too.
+    // If this library is loaded twice, the instance that was loaded first does the work.
+    // SAFETY: that is this function's type, and the caller's promise holds for the other instance too.
     unsafe {
         if let Some(other) = super::in_first_copy::<Initialiser>("PyInit__native") {
             return other();
@@ -45,7 +47,8 @@ pub unsafe extern "C" fn PyInit__native() -> RawObject {
             activation::deactivate(py);
             Some(Ok(Value::None))
         },
-        c"is_active" => |py, _| Some(Ok(Value::Bool(activation::reason_for_no_names(py).is_none()))),
+        c"is_active" => |py, _| Some(Ok(Value::Bool(activation::is_active(py)))),
+        c"builtin_is_active" => |py, _| Some(Ok(Value::Bool(builtin::is_active(py)))),
         c"status" => |py, _| Some(activation::status(py).map(describe)),
         c"precompile" => |py, arguments| {
             let codes = arguments.arguments().filter_map(Code::from_object);
@@ -60,7 +63,10 @@ pub unsafe extern "C" fn PyInit__native() -> RawObject {
     // SAFETY: an import holds the GIL.
     unsafe {
         match Python::find() {
-            Ok(py) => ModuleDefinition::create(py, c"perftramp._native", methods),
+            Ok(py) => {
+                super::sys_functions::replace(py);
+                ModuleDefinition::create(py, c"perftramp._native", methods)
+            }
             Err(unsupported) => raise(&unsupported.into()),
         }
     }
@@ -68,7 +74,7 @@ pub unsafe extern "C" fn PyInit__native() -> RawObject {
 
 /// # Safety
 /// The caller holds the GIL.
-unsafe fn raise(problem: &Problem) -> RawObject {
+pub(super) unsafe fn raise(problem: &Problem) -> RawObject {
     let class = match problem.kind {
         Kind::Setting => c"PyExc_ValueError",
         Kind::System => c"PyExc_OSError",
@@ -107,7 +113,7 @@ fn with_request(arguments: Object, work: impl FnOnce(Request) -> Result<(), Prob
 fn describe(Status { reason_for_no_names, summary, problems }: Status) -> Value {
     let settings = summary.settings.filter(|_| reason_for_no_names.is_none());
     let options = settings.as_ref().map(|settings| settings.options);
-    Value::Dict(vec![
+    let entries = [
         ("active", Value::Bool(reason_for_no_names.is_none())),
         ("reason", reason_for_no_names.into()),
         ("backend", options.map(|options| options.backend.word().to_owned()).into()),
@@ -122,5 +128,6 @@ fn describe(Status { reason_for_no_names, summary, problems }: Status) -> Value 
         ("dump", summary.jitdump.into()),
         ("images", summary.mapped_files.into()),
         ("problems", problems.into()),
-    ])
+    ];
+    Value::Dict(entries.map(|(key, value)| (key.to_owned(), value)).into())
 }

@@ -12,12 +12,12 @@ use super::stacks;
 use super::state::{Event, MAX_POSITIONS};
 use crate::arch::fast_path::{Dispatch, FAST_PATH};
 use crate::arch::{self, Callee, SlowPath, Wrapper, wrapped_evaluator};
-use crate::cpython::{Evaluator, Frame, Python};
+use crate::cpython::{BuiltinMethod, Evaluator, Frame, Python, RawObject, SetHook};
 use crate::modes::running;
 use crate::sys::{self, PerThread, fork};
 
 /// # Safety
-/// The caller was reached through our hook, and so holds the GIL.
+/// The caller was reached through our hook or a method, and so holds the GIL.
 unsafe fn python() -> Python {
     // SAFETY: `enable` takes a `Python` to install the hook, so the interpreter has been found.
     unsafe { Python::if_found().unwrap_unchecked() }
@@ -70,12 +70,27 @@ pub fn register(py: Python) -> Option<()> {
 /// The child's first call takes the slow path, which makes its files. So a child that only calls `exec`
 /// makes none. A suspension ends here, because the thread that began it may not exist in the child.
 extern "C" fn in_forked_child() {
-    FAST_PATH.disable();
+    FAST_PATH.reset_in_child();
     // SAFETY: the child has only this thread, so nothing else uses the interpreter.
-    unsafe { Python::if_found() }
-        .filter(|_| hook::is_suspended())
-        .into_iter()
-        .for_each(super::resume);
+    if let Some(py) = unsafe { Python::if_found() }.filter(|_| hook::is_suspended()) {
+        super::resume_main_interpreter(py, SetHook::StoreOnly);
+    }
+}
+
+/// Has the hook installed in each sub-interpreter that starts while names are enabled. Every interpreter
+/// calls `_imp.exec_builtin` as it starts, before any of the program's code, and seldom afterwards.
+pub fn watch_for_new_interpreters(py: Python) {
+    static EXEC_BUILTIN: BuiltinMethod = BuiltinMethod::new(c"_imp", c"exec_builtin");
+    unsafe extern "C" fn exec_builtin(module: RawObject, argument: RawObject) -> RawObject {
+        // SAFETY: CPython calls a method with the GIL held, and with the arguments that it takes.
+        unsafe {
+            if !python().in_main_interpreter() && super::is_enabled(python()) {
+                hook::install_in_this_subinterpreter(python());
+            }
+            EXEC_BUILTIN.call_original(python(), module, argument)
+        }
+    }
+    EXEC_BUILTIN.replace(py, exec_builtin);
 }
 
 /// The evaluator that frames go on to after us.
@@ -113,7 +128,7 @@ fn choose_tool(py: Python, first: usize, second: usize, outer: (usize, usize)) -
     let frame = frame_argument(py, first, second);
     let reentries = if outer.0 == frame { (outer.1 + 1).min(MAX_POSITIONS) } else { 0 };
     let tool = hook::apply(py, Event::Refresh).state.tool_for_reentry(reentries);
-    tool.filter(|_| replace_passed_on((frame, reentries)).is_some())
+    tool.filter(|_| py.in_main_interpreter() && replace_passed_on((frame, reentries)).is_some())
         .unwrap_or(py.default_evaluator())
 }
 
@@ -124,18 +139,18 @@ fn replace_passed_on(new: (usize, usize)) -> Option<(usize, usize)> {
 
 /// Defines a function that returns the address of a [`wrapped_evaluator`] with these two parts.
 macro_rules! wrapper {
-    ($(#[$doc:meta])* fn $name:ident($py:ident, $frame:pat) { before: $before:expr, after: $after:expr, }) => {
+    ($(#[$doc:meta])* fn $name:ident($py:ident, $frame:pat, $saved:pat) { before: $before:expr, after: $after:expr, }) => {
         $(#[$doc])*
         pub fn $name() -> usize {
             struct Parts;
             impl Wrapper for Parts {
-                unsafe fn before() -> Callee {
+                unsafe fn before($saved: &mut usize) -> Callee {
                     // SAFETY: the hook or a trampoline has called `wrapped_evaluator`.
                     let $py = unsafe { python() };
                     $before
                 }
 
-                unsafe fn after(first: usize, second: usize) {
+                unsafe fn after(first: usize, second: usize, $saved: usize) {
                     // SAFETY: as in `before`.
                     let $py = unsafe { python() };
                     let $frame = frame_argument($py, first, second);
@@ -149,9 +164,10 @@ macro_rules! wrapper {
 
 wrapper! {
     /// Moves to the thread's extra stack, and there gives the frame to our hook again.
-    fn on_extra_stack(py, _) {
-        before: match ENTRY_POINTS.get().zip(stacks::enter_extra_stack()) {
-            Some((&[hook, ..], stack_top)) => Callee { evaluator: hook as usize, stack_top },
+    fn on_extra_stack(py, _, _) {
+        // SAFETY: the slow path has just chosen the extra stack for this call.
+        before: match hook::first_entry_point().zip(unsafe { stacks::enter_extra_stack() }) {
+            Some((hook, stack_top)) => Callee { evaluator: hook as usize, stack_top },
             None => callee_after_us(py),
         },
         // SAFETY: `wrapped_evaluator` is back on the thread's own stack, and the call has returned.
@@ -160,24 +176,37 @@ wrapper! {
 }
 
 wrapper! {
+    /// Gives the frame to our hook again, with the interpreter's whole budget for C recursion. Calls through a
+    /// hook use that up, where without one they would not. Only calls that can be named get here, and those
+    /// have at least seven eighths of a stack left.
+    fn with_recursion_counter_refilled(py, _, added) {
+        before: {
+            *added = py.refill_recursion_counter() as usize;
+            hook::first_entry_point().map_or_else(|| callee_after_us(py), |hook| stay_on_stack(hook as usize))
+        },
+        after: py.reduce_recursion_counter(added as c_int),
+    }
+}
+
+wrapper! {
     /// Runs the frame, and all that it calls, with the hook uninstalled.
-    fn with_hook_suspended(py, _) {
-        before: stay_on_stack(next_evaluator(py, &hook::apply(py, Event::Suspend))),
+    fn with_hook_suspended(py, _, _) {
+        before: stay_on_stack(next_evaluator(py, &super::suspend(py))),
         after: super::resume(py),
     }
 }
 
 wrapper! {
     /// Removes the frame from the table of running frames when it ends, which plain trampolines do not do.
-    fn removing_running_frame(py, frame) {
+    fn removing_running_frame(py, frame, _) {
         before: callee_after_us(py),
-        after: running::remove(frame),
+        after: running::remove(py, frame),
     }
 }
 
 wrapper! {
     /// Runs a class body, and then sends the `__getitem__` that it has defined through the hook.
-    fn for_class_body(py, frame) {
+    fn for_class_body(py, frame, _) {
         before: callee_after_us(py),
         after: if super::is_enabled(py) {
             // SAFETY: the interpreter clears a class body's frame only after the evaluator has returned.

@@ -1,10 +1,13 @@
-//! Applying the [state machine](super::state) to the interpreter's hook.
+//! Applying the [state machine](super::state) to the main interpreter's hook.
+//!
+//! A sub-interpreter has no such state. We install our hook there only if it has none, and pass its frames
+//! to the default evaluator.
 
 use std::sync::OnceLock;
 
 use super::state::{Activity, Event, HookState, Installed, MAX_POSITIONS};
 use crate::arch::fast_path::FAST_PATH;
-use crate::cpython::{Evaluator, Python};
+use crate::cpython::{Evaluator, Python, SetHook};
 use crate::modes::HookOrder;
 use crate::sys::Lock;
 
@@ -29,9 +32,44 @@ impl Snapshot {
         let is_first = matches!(self.installed, Installed::Ours(_));
         HookOrder { is_first, is_last: self.state.next_tool().is_none() }
     }
+
+    /// Whether the current interpreter has no other tool's hook, in front of ours or behind it.
+    pub fn is_only_hook(&self, py: Python) -> bool {
+        match py.in_main_interpreter() {
+            true => self.state.is_only_hook(self.installed),
+            false => {
+                first_entry_point().is_some_and(|ours| py.is_hook_of_this_subinterpreter(ours))
+            }
+        }
+    }
+}
+
+pub fn first_entry_point() -> Option<Evaluator> {
+    ENTRY_POINTS.get().map(|&[first, ..]| first)
+}
+
+pub fn install_in_subinterpreters(py: Python) {
+    first_entry_point()
+        .inspect(|&ours| py.replace_hooks_of_subinterpreters(py.default_evaluator(), ours));
+}
+
+/// Says whether it has. It does nothing in the main interpreter.
+pub fn install_in_this_subinterpreter(py: Python) -> bool {
+    first_entry_point()
+        .is_some_and(|ours| py.replace_hook_of_this_subinterpreter(py.default_evaluator(), ours))
+}
+
+/// It does nothing in the main interpreter.
+pub fn uninstall_in_this_subinterpreter(py: Python) {
+    first_entry_point()
+        .map(|ours| py.replace_hook_of_this_subinterpreter(ours, py.default_evaluator()));
 }
 
 pub fn apply(py: Python, event: Event) -> Snapshot {
+    apply_with(py, event, SetHook::ThroughSetter)
+}
+
+pub fn apply_with(py: Python, event: Event, how: SetHook) -> Snapshot {
     let (default, ours) = (py.default_evaluator(), ENTRY_POINTS.get().map_or(&[][..], |it| it));
     // If the lock cannot be had, frames go to the default evaluator.
     let Some(mut stored) = STATE.lock() else {
@@ -55,7 +93,7 @@ pub fn apply(py: Python, event: Event) -> Snapshot {
         Installed::Other(tool) => tool,
     };
     if wanted as usize != hook as usize {
-        py.set_hook(wanted);
+        py.set_hook(wanted, how);
     }
     if matches!(event, Event::Enable { .. } | Event::Disable | Event::StartProbe) {
         FAST_PATH.disable();
@@ -70,6 +108,15 @@ pub fn apply(py: Python, event: Event) -> Snapshot {
         _ => {}
     }
     Snapshot { previous, state, installed }
+}
+
+/// Whether names have been disabled since `earlier`, or frames must now go to another evaluator.
+pub fn has_changed_since(earlier: &Snapshot) -> bool {
+    STATE.lock().is_none_or(|state| {
+        state.activity == Activity::Disabled
+            || state.next_tool().is_some() != earlier.state.next_tool().is_some()
+            || state.awaits_probe_frame
+    })
 }
 
 pub fn is_suspended() -> bool {
@@ -90,7 +137,7 @@ pub enum HookProbe {
 pub fn is_reachable(py: Python, probe: HookProbe) -> bool {
     let Snapshot { state, installed, .. } = apply(py, Event::Refresh);
     state.is_reachable(installed).unwrap_or_else(|| {
-        probe == HookProbe::Skip || {
+        probe == HookProbe::Skip || !py.in_main_interpreter() || {
             apply(py, Event::StartProbe);
             py.run_empty_frame();
             !apply(py, Event::EndProbe).previous.awaits_probe_frame

@@ -3,6 +3,7 @@
 //! Those take the slow path: a function's first call, the first call after a change of thread or a fork,
 //! and deeply nested calls.
 
+pub mod builtin;
 #[expect(unsafe_code)]
 mod callbacks;
 mod hook;
@@ -17,8 +18,8 @@ use self::hook::Snapshot;
 pub use self::hook::{HookProbe, is_reachable};
 use self::stacks::Placement;
 use self::state::{Activity, Event};
-use crate::arch::fast_path::{Dispatch, FAST_PATH, Target};
-use crate::cpython::{Code, Frame, Python, UnsupportedInterpreter};
+use crate::arch::fast_path::{Conditions, Dispatch, FAST_PATH, Target};
+use crate::cpython::{Code, Frame, Python, SetHook, UnsupportedInterpreter};
 use crate::modes::{Call, Mode, running};
 use crate::naming::{Namer, NamingError};
 use crate::problem::{self, Problem};
@@ -37,19 +38,33 @@ fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -
     let hook = hook::apply(py, Event::FrameArrived);
     let (order, evaluator) = (hook.order(), callbacks::next_evaluator(py, &hook));
     let jump_to = |address| Dispatch { target: Target::at(address), evaluator };
-    if !hook.is_enabled() || hook.previous.awaits_probe_frame {
+    if !hook.is_enabled() {
+        hook::uninstall_in_this_subinterpreter(py);
+        return jump_to(evaluator);
+    } else if hook.previous.awaits_probe_frame {
         return jump_to(evaluator);
     }
-    let (fast_path_range, stack) = match stacks::place_call(py, saved_registers) {
+    let (stack_pointers, stack) = match stacks::place_call(py, saved_registers) {
         Placement::Named { fast_path_range, stack } => (fast_path_range, stack),
         Placement::OnExtraStack => return jump_to(callbacks::on_extra_stack()),
         Placement::Unnamed(marker) => return dispatch_unnamed(py, frame, marker, &hook),
     };
+    let (recursion_threshold, needs_refill) = py.recursion_threshold();
+    if needs_refill {
+        return jump_to(callbacks::with_recursion_counter_refilled());
+    }
     let Some(code) = frame.code() else { return jump_to(evaluator) };
+    let conditions =
+        Conditions { stack_pointers, is_parallel: py.is_parallel(), recursion_threshold };
     let target = with_current_mode(py, |mode, namer| {
-        FAST_PATH.enable(&fast_path_range, mode.fast_path(namer, order), evaluator);
-        mode.target(namer, Call { frame, code, is_throw, stack, order })
+        let target = mode.target(namer, Call { frame, code, is_throw, stack, order })?;
+        FAST_PATH.enable(&conditions, mode.fast_path(namer, order), evaluator);
+        Ok(target)
     });
+    // Another thread may have disabled names, or changed the chain of hooks, since the start of this function.
+    if py.is_parallel() && hook::has_changed_since(&hook) {
+        FAST_PATH.disable();
+    }
     match target {
         Some(target) if code.may_define_getitem() => {
             Dispatch { target, evaluator: callbacks::for_class_body() }
@@ -66,9 +81,9 @@ fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -
 /// Some versions run Python calls without any C stack, but only while no hook is set. There the hook is
 /// suspended until this call returns. All threads share it, so their new calls get no names meanwhile.
 fn dispatch_unnamed(py: Python, frame: Frame, marker: Marker, hook: &Snapshot) -> Dispatch {
-    let suspends = py.layout().inlining.is_some() && hook.state.is_only_hook(hook.installed);
-    let callers = std::iter::successors(frame.caller_before_start(), |caller| caller.caller());
-    let needs_marker = suspends || !callers.take(CALLS_PER_MARKER - 1).any(running::has_marker);
+    let suspends = py.layout().inlining.is_some() && hook.is_only_hook(py);
+    let needs_marker = suspends
+        || !frame.callers_before_start().take(CALLS_PER_MARKER - 1).any(running::has_marker);
     let name_marker = |mode: &mut dyn Mode, namer: &mut Namer| {
         let name = Name::of_marker(marker).ok_or(NamingError::SkipCall)?;
         let trampoline = namer.trampoline_named(&name)?;
@@ -78,7 +93,7 @@ fn dispatch_unnamed(py: Python, frame: Frame, marker: Marker, hook: &Snapshot) -
     let evaluator = if suspends && is_enabled(py) {
         tell_perf_of_suspension();
         callbacks::with_hook_suspended()
-    } else if target.as_ref().is_some_and(|target| target.running.is_none()) {
+    } else if target.as_ref().is_some_and(|target| target.running == 0) {
         running::insert_with_marker(frame, 0);
         callbacks::removing_running_frame()
     } else {
@@ -94,10 +109,30 @@ fn tell_perf_of_suspension() {
     ONCE.call_once(|| _ = descriptor::announce_to_perf(protocol::files::HOOK_SUSPENDED_MEMFD));
 }
 
-/// Ends a suspension, if there is one.
+/// Uninstalls the current interpreter's hook until [`resume`].
+fn suspend(py: Python) -> Snapshot {
+    let is_main = py.in_main_interpreter();
+    hook::uninstall_in_this_subinterpreter(py);
+    hook::apply(py, if is_main { Event::Suspend } else { Event::Refresh })
+}
+
+/// Ends the current interpreter's suspension, if there is one.
 fn resume(py: Python) {
-    if hook::apply(py, Event::Resume).previous.activity == Activity::Suspended
-        && let Ok(mut registry) = registry::lock()
+    if py.in_main_interpreter() {
+        resume_main_interpreter(py, SetHook::ThroughSetter);
+    } else if is_enabled(py) && hook::install_in_this_subinterpreter(py) {
+        tell_mode_of_resumption(py);
+    }
+}
+
+fn resume_main_interpreter(py: Python, how: SetHook) {
+    if hook::apply_with(py, Event::Resume, how).previous.activity == Activity::Suspended {
+        tell_mode_of_resumption(py);
+    }
+}
+
+fn tell_mode_of_resumption(py: Python) {
+    if let Ok(mut registry) = registry::lock()
         && let Ok((mode, _)) = registry.current(py)
     {
         mode.on_resumed();
@@ -110,7 +145,7 @@ fn with_current_mode<T>(
     work: impl Fn(&mut dyn Mode, &mut Namer) -> Result<T, NamingError>,
 ) -> Option<T> {
     let mut result = registry::lock().and_then(|mut registry| {
-        registry.handle_fork(true)?;
+        registry.handle_fork(py, true)?;
         registry.with_current_mode(py, work)
     });
     if allocator::ran_out() {
@@ -129,7 +164,8 @@ pub fn name_in_advance(py: Python, code: Code) -> bool {
 /// Call this before anything else that uses the registry.
 pub fn handle_fork(py: Python) {
     let is_enabled = is_enabled(py);
-    if let Err(problem) = registry::lock().and_then(|mut registry| registry.handle_fork(is_enabled))
+    if let Err(problem) =
+        registry::lock().and_then(|mut registry| registry.handle_fork(py, is_enabled))
     {
         disable_after_failure(py, problem);
     }
@@ -142,21 +178,28 @@ pub fn enable(py: Python, was_reachable: bool) -> Result<(), Problem> {
     callbacks::register(py).ok_or_else(unsupported)?;
     set_failure(None);
     let order = hook::apply(py, Event::Enable { was_reachable }).order();
-    registry::lock()?.current(py)?.0.on_enabled(py, order);
+    registry::lock()?.current(py)?.0.on_enabled(order);
+    if py.is_parallel() {
+        callbacks::watch_for_new_interpreters(py);
+        hook::install_in_subinterpreters(py);
+    }
     py.find_getitem_methods();
+    py.send_init_through_hook(true);
     Ok(())
 }
 
+/// Each sub-interpreter uninstalls the hook at its next call.
 pub fn disable(py: Python) {
     set_failure(None);
     hook::apply(py, Event::Disable);
+    py.send_init_through_hook(false);
 }
 
 /// The interpreter gets its evaluator back, and the user gets one line on stderr.
 pub fn disable_after_failure(py: Python, problem: Problem) {
     hook::apply(py, Event::Disable);
     set_failure(Some(problem.to_string()));
-    problem.record_as_fatal();
+    problem.record_as_disabling_names();
     problem::print_new();
 }
 

@@ -2,6 +2,8 @@
 
 use std::ffi::CStr;
 
+use crate::arch::Module;
+use crate::cpython::Python;
 use crate::problem::{Kind, Problem, Topic};
 use crate::sys::Lock;
 use crate::sys::libraries::{Library, LibrarySearch};
@@ -19,20 +21,31 @@ const STACK_SYMBOLS: &[&CStr] = &[
     c"JS_NewRuntime",
     c"stack_is_too_deep",
 ];
+/// The symbols that count in an interpreter that checks the stack pointer. It uses the first one of
+/// `STACK_SYMBOLS` for that itself.
+const STACK_SYMBOLS_IN_INTERPRETER: &[&CStr] = STACK_SYMBOLS.split_at(1).1;
+/// A sub-interpreter that is entered from an extra stack would check the pointer against the thread's own stack.
+const SUBINTERPRETER_SYMBOLS: &[&CStr] = &[c"PyInit__interpreters"];
 /// Every copy of this library has both. It also calls `pthread_getattr_np`, but works on an extra stack.
 const OUR_SYMBOLS: &[&CStr] = &[c"perftramp_activate", c"PyInit__native"];
 /// File name prefixes of glibc's libraries, which define the first two symbols, and of the vDSO.
 const SYSTEM_FILES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-", "linux-vdso"];
 
 /// This is also true if the libraries cannot be inspected.
-pub fn some_library_needs_the_threads_own_stack() -> bool {
+pub fn some_library_needs_the_threads_own_stack(py: Python) -> bool {
     static SEARCH: Lock<LibrarySearch> = Lock::new(LibrarySearch::NEW);
     let consequence = "may depend on the location of a thread's stack, so deeply nested Python calls \
                        cannot move to an extra stack, and have no names";
     let matches = |library: &Library| {
         let count = |names| library.symbols_among(names).map(|found| found.len());
+        let is_interpreter = py.loaded_object().is_some_and(|it| library.lies_in(it.span()));
+        let stack_symbols = match is_interpreter && py.checks_stack_pointer() {
+            true => STACK_SYMBOLS_IN_INTERPRETER,
+            false => STACK_SYMBOLS,
+        };
         !SYSTEM_FILES.iter().any(|start| library.file_name().starts_with(start))
-            && ((count(STACK_SYMBOLS) != Some(0) && count(OUR_SYMBOLS) != Some(OUR_SYMBOLS.len()))
+            && ((count(stack_symbols) != Some(0) && count(OUR_SYMBOLS) != Some(OUR_SYMBOLS.len()))
+                || (py.checks_stack_pointer() && count(SUBINTERPRETER_SYMBOLS) != Some(0))
                 || library.needs_executable_stack() != Some(false))
     };
     search(&SEARCH, consequence, matches) != Some(false)
@@ -50,7 +63,7 @@ pub fn some_library_may_shrink_the_main_stack() -> bool {
 fn search(
     search: &Lock<LibrarySearch>,
     consequence: &str,
-    matches: fn(&Library) -> bool,
+    matches: impl Fn(&Library) -> bool,
 ) -> Option<bool> {
     let record = |Library { path, .. }: &Library| {
         let name = if path.is_empty() { "the program" } else { path };

@@ -12,7 +12,7 @@ use protocol::settings::{self, Backend};
 use crate::arch::fast_path::{FastPath, Target};
 use crate::arch::{self, Trampoline};
 use crate::code_memory::Backing;
-use crate::cpython::{Code, Frame, Python};
+use crate::cpython::{Code, Frame};
 use crate::naming::{Namer, NamingError};
 use crate::problem::Problem;
 use crate::settings::NamingOptions;
@@ -100,8 +100,8 @@ pub trait Mode: Send {
         Ok(())
     }
 
-    /// Called at each activation, after the hook is installed and before the next frame.
-    fn on_enabled(&mut self, _: Python, _: HookOrder) {}
+    /// Called at each activation, after the hook is installed.
+    fn on_enabled(&mut self, _: HookOrder) {}
 
     /// Called when the hook is back after a suspension, during which frames have started without it.
     fn on_resumed(&mut self) {}

@@ -11,12 +11,13 @@ use std::path::PathBuf;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 use protocol::names::{Marker, Name};
+use protocol::settings::Mode;
 
 use self::chunks::TrampolineChunks;
 use crate::arch::Trampoline;
 use crate::arch::fast_path::Tag;
 use crate::code_memory::{Backing, CodeMemory, find_deleted};
-use crate::cpython::{Code, Python};
+use crate::cpython::{CacheKey, Code, Python};
 use crate::problem::{Kind, Problem, Topic};
 use crate::settings::Settings;
 use crate::sinks::{BackendFile, CodeAddress, Symbol};
@@ -69,8 +70,7 @@ pub struct Namer<'a> {
 impl Namer<'_> {
     /// Finds or makes the trampoline for `code`. This is what a function's first call does.
     pub fn trampoline_for(&mut self, code: Code) -> Result<CodeAddress, NamingError> {
-        let tag = self.trampolines.tag;
-        if let Some(cached) = code.cached_target(tag.0) {
+        if let Some(cached) = code.cached_target(self.cache_key()) {
             return Ok(CodeAddress(cached));
         }
         let mut name = code.name().ok_or(NamingError::SkipCall)?;
@@ -81,9 +81,14 @@ impl Namer<'_> {
         // From now on the fast path finds it, except for a class body that needs the slow path each time.
         if !code.may_define_getitem() {
             self.trampolines.last_serial = self.trampolines.last_serial.saturating_add(1);
-            code.cache_target(tag.0, self.trampolines.last_serial, trampoline.0);
+            code.cache_target(self.cache_key(), self.trampolines.last_serial, trampoline.0);
         }
         Ok(trampoline)
+    }
+
+    /// The key under which a code object caches its trampoline.
+    pub fn cache_key(&self) -> CacheKey {
+        CacheKey { tag: self.trampolines.tag.0, is_deep: self.settings.options.mode == Mode::Deep }
     }
 
     /// Finds or makes the trampoline for `name`. Past the limit on names, all new ones share a marker.

@@ -39,7 +39,7 @@ fn with_lock<T>(work: impl FnOnce(&mut Shared) -> io::Result<T>) -> io::Result<T
 }
 
 impl Map {
-    /// Any Python names in the file are removed, so the caller must write them all again.
+    /// The Python names in the file are removed, so the caller must write all of its own again.
     pub fn open(path: &Path) -> Result<Self, Problem> {
         let file = with_lock(|shared| {
             OwnedFile::open_for_appending(path.into(), remove_stale_lines)
@@ -76,13 +76,17 @@ pub fn add_program_entry(entry: Entry) -> Result<(), Problem> {
 }
 
 /// Removes the lines of an earlier program that had our process id, or that ran in this process before
-/// an `exec`. A line stays if it is not a Python name and may be from another JIT in this process: that
-/// is, if another descriptor has the map open, or the line's address is mapped.
+/// an `exec`. A line stays if it may be from another JIT in this process: that is, if another descriptor has
+/// the map open, or the line's address is mapped. A Python name stays only if its address is in anonymous
+/// code, where the interpreter's own perf support has its trampolines.
 fn remove_stale_lines(map: &File) -> io::Result<()> {
-    let (is_shared, mappings) = (is_open_elsewhere(map)?, mapped_addresses());
+    let (is_shared, mappings) = (is_open_elsewhere(map)?, mappings());
     let is_live = |entry: Entry| {
-        !entry.name().starts_with(protocol::names::PREFIX.as_bytes())
-            && (is_shared || mappings.iter().any(|range| range.contains(&entry.start())))
+        let mapping = mappings.iter().find(|it| it.addresses.contains(&entry.start()));
+        match entry.name().starts_with(protocol::names::PREFIX.as_bytes()) {
+            true => mapping.is_some_and(|it| it.is_anonymous_code),
+            false => is_shared || mapping.is_some(),
+        }
     };
     let (mut offset, mut any_live, mut stale) = (0, is_shared, Vec::<Range<u64>>::new());
     for line in BufReader::new(map).split(b'\n') {
@@ -110,11 +114,21 @@ fn remove_stale_lines(map: &File) -> io::Result<()> {
     Ok(())
 }
 
-fn mapped_addresses() -> Vec<Range<u64>> {
+struct Mapping {
+    addresses: Range<u64>,
+    is_anonymous_code: bool,
+}
+
+fn mappings() -> Vec<Mapping> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let range = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+    let parse = |line: &str| {
+        let mut fields = line.split_ascii_whitespace();
+        let (start, end) = fields.next()?.split_once('-')?;
+        Some(Mapping {
+            addresses: u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?,
+            // After the permissions come the offset, the device and the inode.
+            is_anonymous_code: fields.next()?.contains('x') && fields.nth(2)? == "0",
+        })
     };
-    String::from_utf8_lossy(&maps).lines().filter_map(range).collect()
+    String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
 }

@@ -135,6 +135,11 @@ impl Library {
         Some(Self { path, entry, memory })
     }
 
+    /// Whether this is the library that is loaded at these addresses.
+    pub fn lies_in(&self, addresses: std::ops::Range<u64>) -> bool {
+        addresses.contains(&(self.entry.dynamic_section as u64))
+    }
+
     pub fn file_name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
     }

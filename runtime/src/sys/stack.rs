@@ -3,12 +3,12 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// The addresses of a stack of the calling thread. Every address from a live local variable up to the
-/// top is mapped.
+/// The addresses of a stack of the calling thread. Every address from a local variable of a running
+/// function up to the highest one is mapped.
 #[derive(Default)]
 pub struct Stack(pub(super) Range<usize>);
 
-/// The part of a stack from a live variable up to the end.
+/// The part of a stack from a local variable of a running function up to its highest address.
 #[derive(Clone, Copy)]
 pub struct StackWords<'a> {
     start: usize,

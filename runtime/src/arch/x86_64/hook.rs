@@ -7,16 +7,17 @@
 //! The interpreter calls it through a pointer, so it starts with `endbr64`, for indirect branch
 //! tracking. It leaves by `notrack` jumps, so trampolines need no `endbr64`.
 
-use std::arch::naked_asm;
+use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
-use cpython_layout::layout::CodeExtra;
+use cpython_layout::layout::{CodeExtra, FIRST_ENTRY_FRAME_OWNER, Inlining, RecursionCheck};
 use cpython_layout::{LAYOUTS, Layout};
 
 use crate::arch::SlowPath;
 use crate::arch::fast_path::{
     CALL_SITES_MASK, CALL_SITES_START, CallSite, Dispatch, FAST_PATH, FastPathState,
     HASH_MULTIPLIER, RUNNING_FRAME_COUNT, RUNNING_FRAME_SHIFT, RUNNING_FRAMES, RunningFrame,
+    SLOTS_TO_SEARCH, THREAD_HASH_BITS, THREAD_HASH_MULTIPLIER,
 };
 
 type Hook = unsafe extern "C" fn(usize, usize, usize) -> usize;
@@ -27,7 +28,7 @@ pub fn hook_for<S: SlowPath>(layout: &Layout) -> Option<Hook> {
     macro_rules! hook_of_row {
         ($($row:literal)*) => {{
             const { assert!(LAYOUTS.len() <= [$($row),*].len()) };
-            $(if $row < LAYOUTS.len() && row::<$row>().version == layout.version {
+            $(if $row < LAYOUTS.len() && row::<$row>().is_for(layout.version, layout.is_free_threaded()) {
                 return Some(hook::<S, $row>);
             })*
             None
@@ -41,13 +42,36 @@ const fn row<const ROW: usize>() -> &'static Layout {
     &LAYOUTS[ROW % LAYOUTS.len()]
 }
 
-/// In versions where a new frame is not yet linked to its caller, the offsets that lead from the thread
-/// state to the calling frame.
-const fn to_running_frame<const ROW: usize>() -> (usize, usize) {
+// The assembly tests these for zero, which stands for a version that has no such field.
+const fn inlining<const ROW: usize>() -> Inlining {
     match row::<ROW>().inlining {
-        Some(inlining) => (inlining.thread_cframe, inlining.cframe_frame),
-        None => (0, 0),
+        Some(inlining) => inlining,
+        None => Inlining { thread_cframe: None, current_frame: 0, frame_owner: 0 },
     }
+}
+
+const fn thread_cframe<const ROW: usize>() -> usize {
+    match inlining::<ROW>().thread_cframe {
+        Some(offset) => offset,
+        None => 0,
+    }
+}
+
+const fn recursion_counter<const ROW: usize>() -> usize {
+    match row::<ROW>().recursion_check {
+        RecursionCheck::Counter { thread_remaining } => thread_remaining,
+        RecursionCheck::PythonCalls | RecursionCheck::StackLimits => 0,
+    }
+}
+
+/// A number that no other running thread has, and that the hook can read with one instruction.
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: the x86-64 ABI keeps the thread pointer at the start of the `fs` segment.
+    unsafe {
+        asm!("mov {}, fs:[0]", out(reg) pointer, options(nostack, readonly, preserves_flags))
+    };
+    pointer
 }
 
 // The code below relies on these sizes and offsets.
@@ -62,59 +86,100 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         ".cfi_startproc",
         "endbr64",
         // Is the fast path enabled for this thread, at this depth of its stack?
+        ".if {is_parallel}",
+        // Put the thread's slot in r11. Stacks do not overlap, so no other thread's range can match.
+        "lea r8, [rip + {state}]",
+        "imul r11d, dword ptr fs:[0], {thread_multiplier}",
+        "shr r11d, 32 - {thread_hash_bits}",
+        "cmp rsp, [r8 + 8*r11 + {stack_lows}]",
+        "jb 20f",
+        "cmp rsp, [r8 + 8*r11 + {stack_highs}]",
+        "ja 20f",
+        "21:",
+        ".else",
         "cmp rsp, [rip + {state} + {stack_low}]",
         "jb 9f",
         "cmp rsp, [rip + {state} + {stack_high}]",
         "ja 9f",
-        // Has the frame's code cached a target, with the current tag?
+        ".endif",
+        // Have calls through the hook used too much of the interpreter's budget for C recursion?
+        ".if {recursion_counter}",
+        "mov eax, [rip + {state} + {recursion_threshold}]",
+        "cmp [rdi + {recursion_counter}], eax",
+        "jl 9f",
+        ".endif",
+        // Does the code's `co_extra` hold an address to jump to, made for the current settings?
         ".if {frame_is_second}",
         "mov r10, [rsi + {frame_code}]",
         ".else",
         "mov r10, [rdi + {frame_code}]",
         ".endif",
+        ".if {reference_flags}",
+        "and r10, ~{reference_flags}",
+        ".endif",
         "mov rcx, [r10 + {code_extra}]",
         "jrcxz 8f",
+        // Our block claims to have no slots. Any other count means that it is another tool's.
         "cmp qword ptr [rcx + {extra_slot_count}], 0",
         "jne 9f",
+        // The low half of the identity is the tag.
         "mov eax, [rcx + {extra_identity}]",
-        "cmp eax, [rip + {state} + {jump_tag}]",
+        "cmp eax, [rip + {state} + {tag_for_direct_jump}]",
         "jne 2f",
         "mov rax, [rip + {state} + {evaluator}]",
-        "notrack jmp [rcx + {extra_trampoline}]",
+        "notrack jmp [rcx + {extra_target}]",
         // jrcxz tests and jumps in one instruction, but cannot reach the slow path.
         "8:",
         "jmp 9f",
 
-        // Deep mode. Put the calling frame in r8. If there is none, zero is also the node.
+        // Deep mode. Adding the throw flag makes the tag differ, so that a throw takes the slow path.
         "2:",
-        // Adding the throw flag makes the tag differ, so that a throw takes the slow path.
         ".if {frame_is_second}",
         "add eax, edx",
         ".else",
         "add eax, esi",
         ".endif",
-        "cmp eax, [rip + {state} + {callers_tag}]",
+        "cmp eax, [rip + {state} + {tag_for_deep_mode}]",
         "jne 9f",
+        // Put the table of running frames in r11.
+        ".if {is_parallel}",
+        // The slot may have changed owners between the reads of the two ends of its range.
+        "mov rax, fs:[0]",
+        "cmp rax, [r8 + 8*r11 + {owners}]",
+        "jne 9f",
+        "mov r11, [r8 + 8*r11 + {running_tables}]",
+        "test r11, r11",
+        "jz 9f",
+        ".else",
         "lea r11, [rip + {running}]",
+        ".endif",
+        // Put the calling frame in r8. With no caller it is zero, which is also the node for no callers.
         ".if {thread_cframe}",
         "mov r8, [rdi + {thread_cframe}]",
-        "mov r8, [r8 + {cframe_frame}]",
+        "mov r8, [r8 + {current_frame}]",
+        ".elseif {current_frame}",
+        "mov r8, [rdi + {current_frame}]",
         ".elseif {frame_is_second}",
         "mov r8, [rsi + {frame_back}]",
         ".else",
         "mov r8, [rdi + {frame_back}]",
         ".endif",
+        "22:",
         "test r8, r8",
         "jz 5f",
-        // Is the caller among the running frames?
+        // Does the table have an entry for the caller?
         "mov r9d, r8d",
         "and r9d, {running_mask}",
         "cmp r8, [r11 + 2*r9]",
-        "jne 9f",
+        "jne 23f",
         "mov rax, [r8 + {frame_code}]",
+        ".if {reference_flags}",
+        "and rax, ~{reference_flags}",
+        ".endif",
         "cmp rax, [r11 + 2*r9 + {running_code}]",
         "jne 9f",
-        // Look up its location (rax) and its own callers (r9) among the call sites.
+        // Find this call's node among the call sites. The key is the caller's code and position, in rax,
+        // and the node for the caller's own callers, in r9.
         "mov eax, [r8 + {frame_position}]",
         "and eax, [rip + {state} + {position_mask}]",
         "xor rax, [r11 + 2*r9 + {running_identity}]",
@@ -129,7 +194,15 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         "jne 6f",
         "cmp r9, [r8 + {site_callers}]",
         "jne 6f",
+        ".if {is_parallel}",
+        // Another thread may have emptied the table meanwhile.
+        "mov r9, [r8 + {site_node}]",
+        "cmp rax, [r8 + {site_location}]",
+        "jne 9f",
+        "mov r8, r9",
+        ".else",
         "mov r8, [r8 + {site_node}]",
+        ".endif",
         // Add this frame to the table of running frames, with its callers from r8.
         "5:",
         ".if {frame_is_second}",
@@ -149,7 +222,7 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         "mov rax, [rcx + {extra_identity}]",
         "mov [r9 + {running_identity}], rax",
         "mov rax, [rip + {state} + {evaluator}]",
-        "notrack jmp [rcx + {extra_trampoline}]",
+        "notrack jmp [rcx + {extra_deep_target}]",
         // This entry is not the call site's. Try the next one, unless this one is empty.
         "6:",
         "cmp qword ptr [r8 + {site_location}], 0",
@@ -157,6 +230,35 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         "sub r8, [rip + {sites_start}]",
         "add r8, {site_size}",
         "jmp 3b",
+
+        // The caller has no entry. If it is one of the interpreter's own entry frames, try its caller.
+        "23:",
+        ".if {has_entry_frames}",
+        "cmp byte ptr [r8 + {frame_owner}], {first_entry_frame_owner}",
+        "jb 9f",
+        "mov r8, [r8 + {frame_back}]",
+        "jmp 22b",
+        ".else",
+        "jmp 9f",
+        ".endif",
+
+        // The range in the thread's first slot does not match. Look for its own slot.
+        ".if {is_parallel}",
+        "20:",
+        "mov rax, fs:[0]",
+        "mov ecx, {slots_to_search}",
+        "24:",
+        "cmp rax, [r8 + 8*r11 + {owners}]",
+        "je 25f",
+        "inc r11d",
+        "loop 24b",
+        "jmp 9f",
+        "25:",
+        "cmp rsp, [r8 + 8*r11 + {stack_lows}]",
+        "jb 9f",
+        "cmp rsp, [r8 + 8*r11 + {stack_highs}]",
+        "jbe 21b",
+        ".endif",
 
         // The slow path. It fills in a `Dispatch`, which says where to jump and with what.
         "9:",
@@ -168,7 +270,7 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         "push rdi",
         "push rsi",
         "push rdx",
-        // These are pushed only so that all of the caller's values can be found on the stack.
+        // Deep mode searches the stack for generators, and the caller may hold one only in these registers.
         "push rbx",
         "push r12",
         "push r13",
@@ -196,20 +298,35 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         ".cfi_endproc",
 
         frame_is_second = const row::<ROW>().hook_takes_thread as u8,
-        thread_cframe = const to_running_frame::<ROW>().0,
-        cframe_frame = const to_running_frame::<ROW>().1,
+        is_parallel = const row::<ROW>().parallelism.is_some() as u8,
+        has_entry_frames = const row::<ROW>().entry_frames.is_some() as u8,
+        first_entry_frame_owner = const FIRST_ENTRY_FRAME_OWNER,
+        reference_flags = const row::<ROW>().reference_flags,
+        recursion_counter = const recursion_counter::<ROW>(),
+        thread_cframe = const thread_cframe::<ROW>(),
+        current_frame = const inlining::<ROW>().current_frame,
+        frame_owner = const inlining::<ROW>().frame_owner,
         frame_code = const row::<ROW>().frame_code,
         frame_back = const row::<ROW>().frame_back,
         frame_position = const row::<ROW>().frame_position,
         code_extra = const row::<ROW>().code_extra,
         extra_slot_count = const offset_of!(CodeExtra, slot_count),
         extra_identity = const offset_of!(CodeExtra, identity),
-        extra_trampoline = const offset_of!(CodeExtra, trampoline),
+        extra_target = const offset_of!(CodeExtra, target),
+        extra_deep_target = const offset_of!(CodeExtra, deep_target),
         state = sym FAST_PATH,
         stack_low = const offset_of!(FastPathState, stack_low),
         stack_high = const offset_of!(FastPathState, stack_high),
-        jump_tag = const offset_of!(FastPathState, jump_tag),
-        callers_tag = const offset_of!(FastPathState, callers_tag),
+        thread_multiplier = const THREAD_HASH_MULTIPLIER.cast_signed(),
+        thread_hash_bits = const THREAD_HASH_BITS,
+        slots_to_search = const SLOTS_TO_SEARCH,
+        owners = const offset_of!(FastPathState, threads.owners),
+        stack_lows = const offset_of!(FastPathState, threads.stack_lows),
+        stack_highs = const offset_of!(FastPathState, threads.stack_highs),
+        running_tables = const offset_of!(FastPathState, threads.running_frames),
+        recursion_threshold = const offset_of!(FastPathState, recursion_threshold),
+        tag_for_direct_jump = const offset_of!(FastPathState, tag_for_direct_jump),
+        tag_for_deep_mode = const offset_of!(FastPathState, tag_for_deep_mode),
         position_mask = const offset_of!(FastPathState, position_mask),
         evaluator = const offset_of!(FastPathState, evaluator),
         running = sym RUNNING_FRAMES,

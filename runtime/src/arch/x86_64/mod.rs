@@ -12,7 +12,7 @@ pub use copy::CopyPlan;
 pub use deep::{deep_trampoline, saved_by_deep_trampoline};
 pub use frame::TRAP;
 pub use frame_pointer::sets_up_frame_pointer;
-pub use hook::hook_for;
+pub use hook::{hook_for, thread_pointer};
 pub use trampoline::plain_trampoline;
 pub use wrapper::wrapped_evaluator;
 

@@ -25,20 +25,21 @@ pub unsafe extern "C" fn wrapped_evaluator<W: Wrapper>(_: usize, _: usize, _: us
         "push rdi",
         "push rsi",
         "push rdx",
-        "sub rsp, 8",
+        "push 0",
+        "mov rdi, rsp",
         // The `Callee` comes back in rax and rdx.
         "call {before}",
         "mov rcx, rdx",
         "mov rdi, [rbp - 8]",
         "mov rsi, [rbp - 16]",
         "mov rdx, [rbp - 24]",
-        "lea rsp, [rbp - 16]",
         "test rcx, rcx",
         "cmovnz rsp, rcx",
         "call rax",
-        "lea rsp, [rbp - 16]",
+        "lea rsp, [rbp - 32]",
         "mov rdi, [rbp - 8]",
         "mov rsi, [rbp - 16]",
+        "mov rdx, [rbp - 32]",
         "mov [rbp - 8], rax",
         "call {after}",
         "mov rax, [rbp - 8]",
@@ -52,12 +53,12 @@ pub unsafe extern "C" fn wrapped_evaluator<W: Wrapper>(_: usize, _: usize, _: us
     )
 }
 
-unsafe extern "C" fn before<W: Wrapper>() -> Callee {
+unsafe extern "C" fn before<W: Wrapper>(saved: &mut usize) -> Callee {
     // SAFETY: the caller of `wrapped_evaluator` holds the GIL.
-    unsafe { W::before() }
+    unsafe { W::before(saved) }
 }
 
-unsafe extern "C" fn after<W: Wrapper>(first: usize, second: usize) {
+unsafe extern "C" fn after<W: Wrapper>(first: usize, second: usize, saved: usize) {
     // SAFETY: an evaluator returns with the GIL held, and the assembly has restored the stack pointer.
-    unsafe { W::after(first, second) }
+    unsafe { W::after(first, second, saved) }
 }

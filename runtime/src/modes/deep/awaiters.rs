@@ -46,7 +46,7 @@ pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
     let caller = frame.caller_before_start();
     // A frame also looks suspended while it calls a trace function, but is then in the table of running frames.
     let linked_awaiter =
-        caller.filter(|&caller| caller.is_suspended() && running::callers_of(caller).is_none());
+        caller.filter(|&caller| caller.may_be_suspended() && running::callers_of(caller).is_none());
     // An awaiter is resumed with no exception if what it waited for has caught that and returned.
     let follows_throw = caller.is_some_and(|caller| running::take_has_thrown(caller, tag));
     let generator = frame.awaitable_generator();
@@ -92,7 +92,7 @@ fn awaiters_on(py: Python, stack: StackWords, generator: Option<usize>) -> Optio
         let mut is_at_end = true;
         for (next_index, word) in words.by_ref() {
             (index, latest) = (next_index, [latest[1], latest[2], word]);
-            if frame_of_trampoline(latest).is_some() {
+            if frame_of_trampoline(py, latest).is_some() {
                 break;
             }
             if may_be_object(word, stack)
@@ -108,7 +108,8 @@ fn awaiters_on(py: Python, stack: StackWords, generator: Option<usize>) -> Optio
                 break;
             }
         }
-        let types = memory.words(batch.map(|address| address.wrapping_add(OBJECT_TYPE)));
+        let types =
+            memory.words(batch.map(|address| address.wrapping_add(py.object_field(OBJECT_TYPE))));
         let generators =
             batch.into_iter().zip(types).take(count).filter(|it| py.is_generator_type(it.1));
         for awaiter in generators.filter_map(|(address, _)| Awaiter::read(py, address, &memory)) {
@@ -162,7 +163,7 @@ fn hidden_thrower(py: Python, stack: StackWords) -> Thrower {
     let mut latest = [0; 3];
     let innermost = stack.iter().enumerate().find_map(|(index, word)| {
         latest = [latest[1], latest[2], word];
-        Some((index, frame_of_trampoline(latest)?))
+        Some((index, frame_of_trampoline(py, latest)?))
     });
     match innermost {
         Some((index, frame)) if stack.iter().take(index).any(|word| word == frame) => {
@@ -175,7 +176,7 @@ fn hidden_thrower(py: Python, stack: StackWords) -> Thrower {
 }
 
 /// The address of the running frame whose trampoline has left these three `words` on the stack.
-fn frame_of_trampoline(words: [usize; 3]) -> Option<usize> {
+fn frame_of_trampoline(py: Python, words: [usize; 3]) -> Option<usize> {
     let (callers, entry) = arch::saved_by_deep_trampoline(words)?;
-    running::frame_in_entry(entry, Node(callers))
+    running::frame_in_entry(py, entry, Node(callers))
 }

@@ -5,6 +5,8 @@
 //! that is compiled again and again adds call sites without end, but no nodes. So the table is emptied
 //! when it would grow out of proportion to the call tree.
 
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
 use super::call_tree::Node;
 use crate::arch::fast_path::CallSite;
 
@@ -13,64 +15,66 @@ const ENTRIES_PER_NODE: usize = 8;
 /// The size to which it may grow however small the call tree is.
 const ENTRIES_ALWAYS_ALLOWED: usize = 1 << 14;
 
+/// The process has one table, which belongs to the instance that has last been [cleared](Self::clear).
 #[derive(Default)]
 pub struct CallSites {
-    entries: Vec<CallSite>,
     used: usize,
 }
 
 impl CallSites {
-    pub fn find(&mut self, location: u64, callers: Node) -> Option<Node> {
-        self.probe(location, callers.0)
-            .filter(|site| site.location != 0)
-            .map(|site| Node(site.node))
+    pub fn find(&self, location: u64, callers: Node) -> Option<Node> {
+        let site = probe(location, callers).filter(|site| site.location.load(Relaxed) != 0)?;
+        Some(Node(site.node.load(Relaxed)))
     }
 
     pub fn insert(&mut self, location: u64, callers: Node, node: Node, nodes_in_tree: usize) {
-        if self.used >= self.entries.len() / 2 {
+        if self.used >= entries().len() / 2 {
             self.grow_or_clear(nodes_in_tree);
         }
-        self.store(CallSite { location, callers: callers.0, node: node.0 });
-        self.publish();
+        self.store(location, callers, node);
     }
 
-    pub fn clear_and_publish(&mut self) {
-        *self = Self::default();
-        self.publish();
+    pub fn clear(&mut self) {
+        CallSite::table().inspect(|table| table.clear());
+        self.used = 0;
     }
 
-    /// The entry with this key, or the empty one where it belongs. The hook searches in the same way.
-    fn probe(&mut self, location: u64, callers: usize) -> Option<&mut CallSite> {
-        let first = CallSite::first_index(location, callers).checked_rem(self.entries.len())?;
-        let (before, after) = self.entries.split_at_mut(first);
-        let mut entries = after.iter_mut().chain(before);
-        entries
-            .find(|site| site.location == 0 || (site.location, site.callers) == (location, callers))
-    }
-
-    fn store(&mut self, site: CallSite) {
-        if let Some(entry) = self.probe(site.location, site.callers) {
-            let was_empty = std::mem::replace(entry, site).location == 0;
-            self.used += usize::from(was_empty);
+    fn store(&mut self, location: u64, callers: Node, node: Node) {
+        if let Some(site) = probe(location, callers) {
+            self.used += usize::from(site.location.load(Relaxed) == 0);
+            site.callers.store(callers.0, Relaxed);
+            site.node.store(node.0, Relaxed);
+            site.location.store(location, Release);
         }
     }
 
     fn grow_or_clear(&mut self, nodes_in_tree: usize) {
-        let (size, mut larger) = ((self.entries.len() * 2).max(MIN_ENTRIES), Vec::new());
-        self.used = 0;
+        let (old, size) = (CallSite::table(), (entries().len() * 2).max(MIN_ENTRIES));
         if size > (nodes_in_tree * ENTRIES_PER_NODE).max(ENTRIES_ALWAYS_ALLOWED)
-            || larger.try_reserve_exact(size).is_err()
+            || CallSite::grow_table(size).is_none()
         {
-            return self.entries.fill(CallSite::default());
+            return self.clear();
         }
-        larger.resize(size, CallSite::default());
-        let old = std::mem::replace(&mut self.entries, larger);
-        old.into_iter().filter(|site| site.location != 0).for_each(|site| self.store(site));
+        self.used = 0;
+        let Some(old) = old else { return };
+        for site in old.iter().filter(|site| site.location.load(Relaxed) != 0) {
+            let (callers, node) = (Node(site.callers.load(Relaxed)), Node(site.node.load(Relaxed)));
+            self.store(site.location.load(Relaxed), callers, node);
+        }
+        old.clear();
     }
+}
 
-    fn publish(&self) {
-        // SAFETY: `insert` keeps the size a power of two, and half the entries unused. Both methods that
-        // free a table publish the new one, and the registry never drops a mode.
-        unsafe { CallSite::publish(&self.entries) }
-    }
+fn entries() -> &'static [CallSite] {
+    CallSite::table().map_or(&[], |table| table)
+}
+
+/// The entry with this key, or the empty one where it belongs. The hook searches in the same way.
+fn probe(location: u64, callers: Node) -> Option<&'static CallSite> {
+    let first = CallSite::first_index(location, callers.0).checked_rem(entries().len())?;
+    let (before, after) = entries().split_at(first);
+    after.iter().chain(before).find(|site| match site.location.load(Relaxed) {
+        0 => true,
+        found => found == location && site.callers.load(Relaxed) == callers.0,
+    })
 }

@@ -6,7 +6,6 @@
 
 #[expect(unsafe_code)]
 mod awaiters;
-#[expect(unsafe_code)]
 mod call_sites;
 mod call_tree;
 pub mod running;
@@ -23,7 +22,7 @@ use super::{Call, Counts, HookOrder, Mode};
 use crate::arch::fast_path::{FastPath, Target};
 use crate::arch::{self, Trampoline};
 use crate::code_memory::Backing;
-use crate::cpython::{Frame, Python};
+use crate::cpython::Frame;
 use crate::naming::NamingError::SkipCall;
 use crate::naming::{Namer, NamingError};
 use crate::problem::{Kind, Problem};
@@ -34,20 +33,16 @@ use crate::sinks::CodeAddress;
 pub struct Deep {
     tree: CallTree,
     call_sites: CallSites,
-    /// The frames that were running at activation, each as its address and its code's, sorted. They have
-    /// no trampoline to clear an entry among the running frames. They still get an entry, because a
-    /// program's main loop is often one of them. That entry is wrong only if the same code later runs at
-    /// the same address without our hook, which happens only if a later tool's hook does not pass
-    /// all frames on to ours.
-    running_at_activation: Vec<(usize, usize)>,
 }
 
 impl Mode for Deep {
     fn target(&mut self, namer: &mut Namer, call: Call) -> Result<Target, NamingError> {
+        running::update_this_thread(call.frame).ok_or(SkipCall)?;
         let address = namer.trampoline_for(call.code)?.0;
         let callers = self.callers_of(namer, call)?;
-        let running = running::insert(call.frame, namer.trampolines.tag, callers);
-        Ok(Target { address, callers: callers.0, running: Some(running) })
+        let running =
+            running::insert(call.frame, namer.trampolines.tag, callers).ok_or(SkipCall)?;
+        Ok(Target { address, callers: callers.0, running })
     }
 
     fn marker_target(
@@ -57,18 +52,17 @@ impl Mode for Deep {
         frame: Frame,
         order: HookOrder,
     ) -> Result<Target, NamingError> {
+        running::update_this_thread(frame).ok_or(SkipCall)?;
         let callers = self.chain_from(namer, frame.caller_before_start(), order)?.0;
-        Ok(Target {
-            address: marker.0,
-            callers,
-            running: Some(running::insert_with_marker(frame, callers)),
-        })
+        let running = running::insert_with_marker(frame, callers).ok_or(SkipCall)?;
+        Ok(Target { address: marker.0, callers, running })
     }
 
     fn fast_path(&self, namer: &Namer, _: HookOrder) -> FastPath {
         FastPath::JumpWithCallers {
             tag: namer.trampolines.tag,
             position_mask: position_mask(namer),
+            running_frames: running::table_address(namer.py),
         }
     }
 
@@ -93,24 +87,14 @@ impl Mode for Deep {
             return refuse("deep mode needs to write an ELF image; unset PERFTRAMP_IMAGE");
         }
         let marker = Name::of_marker(Marker::MoreCallers).ok_or_else(Problem::out_of_memory)?;
-        self.tree.prepare(namer.trampoline_ignoring_limit(&marker)?, &namer.settings.directory)
-    }
-
-    fn on_enabled(&mut self, py: Python, _: HookOrder) {
-        running::clear();
-        self.call_sites.clear_and_publish();
-        self.running_at_activation.clear();
-        for frame in py.running_frames().filter(|frame| !frame.may_start_without_hook()) {
-            if self.running_at_activation.try_reserve(1).is_ok() {
-                self.running_at_activation
-                    .extend(frame.code().map(|it| (frame.address(), it.address())));
-            }
-        }
-        self.running_at_activation.sort_unstable();
+        self.tree.prepare(namer.trampoline_ignoring_limit(&marker)?, &namer.settings.directory)?;
+        self.call_sites.clear();
+        running::on_activation();
+        Ok(())
     }
 
     fn on_resumed(&mut self) {
-        self.running_at_activation.drain(..).for_each(|(frame, _)| running::remove(frame));
+        running::on_resumption();
     }
 
     fn on_forked(&mut self) {
@@ -173,10 +157,10 @@ impl Deep {
             }
         }
         for frame in without_entry.into_iter().rev() {
-            let (callers, key) = (node, (frame.address(), frame.code().ok_or(SkipCall)?.address()));
+            let callers = node;
             node = self.prepend(namer, frame, callers)?;
             // A tool whose hook comes before ours may run any frame without us.
-            if order.is_first && self.running_at_activation.binary_search(&key).is_ok() {
+            if order.is_first && running::has_started_before_hook(frame) {
                 running::insert(frame, namer.trampolines.tag, callers);
             }
         }

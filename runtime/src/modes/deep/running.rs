@@ -7,12 +7,17 @@
 //! hook, and would inherit the wrong callers.
 //!
 //! Frames that run under a marker's trampoline have an entry in every mode.
+//!
+//! In versions where threads run in parallel, each has a table of its own.
 
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::call_tree::Node;
-use crate::arch::fast_path::{RUNNING_FRAMES, RunningFrame, Tag};
-use crate::cpython::{Code, Frame};
+use crate::arch::fast_path::{FAST_PATH, RUNNING_FRAMES, RunningFrame, Table, Tag};
+use crate::cpython::{Code, Frame, Python};
+use crate::sys::PerThread;
 
 // No call site has one of these identities, so a call from such a frame takes the slow path.
 /// The frame's code has cached no target.
@@ -31,65 +36,175 @@ fn identity_to_store(frame: Frame, tag: Tag) -> u64 {
     frame.code().and_then(|code| identity(code, tag)).unwrap_or(NO_IDENTITY)
 }
 
-fn entry_of(frame: Frame) -> Option<&'static RunningFrame> {
-    let entry = RunningFrame::for_frame(frame.address());
-    let matches = entry.frame.load(Relaxed) == frame.address()
-        && entry.code.load(Relaxed) == frame.code()?.address();
-    matches.then_some(entry)
+/// Gives this thread's table to `work`. `None` if there is no memory for it.
+fn with_table<T>(py: Python, work: impl FnOnce(&[RunningFrame]) -> Option<T>) -> Option<T> {
+    if !py.is_parallel() {
+        return work(&RUNNING_FRAMES);
+    }
+    THREADS.with(Thread::default, |thread| {
+        if thread.table.get().is_none() {
+            _ = thread.table.set(RunningFrame::new_table()?);
+        }
+        work(thread.table.get()?)
+    })?
+}
+
+/// The address of this thread's table, or zero.
+pub(super) fn table_address(py: Python) -> usize {
+    with_table(py, |table| Some(table.as_ptr().expose_provenance())).unwrap_or(0)
+}
+
+/// Gives the entry of `frame` to `work`, if it has one.
+fn with_entry<T>(frame: Frame, work: impl FnOnce(&RunningFrame) -> T) -> Option<T> {
+    with_table(frame.python(), |table| {
+        let entry = RunningFrame::for_frame(table, frame.address())?;
+        let matches = entry.frame.load(Relaxed) == frame.address()
+            && entry.code.load(Relaxed) == frame.code()?.address();
+        matches.then(|| work(entry))
+    })
 }
 
 pub(super) fn callers_of(frame: Frame) -> Option<Node> {
-    entry_of(frame).map(|entry| Node(entry.callers.load(Relaxed)))
+    with_entry(frame, |entry| Node(entry.callers.load(Relaxed)))
 }
 
 /// The address of the frame in the entry at `address`, if there is such an entry and it has `callers`.
-pub(super) fn frame_in_entry(address: usize, callers: Node) -> Option<usize> {
-    let offset = address.checked_sub(RUNNING_FRAMES.as_ptr().addr())?;
-    let entry = RUNNING_FRAMES.get(offset / size_of::<RunningFrame>())?;
-    let matches =
-        offset % size_of::<RunningFrame>() == 0 && entry.callers.load(Relaxed) == callers.0;
-    Some(entry.frame.load(Relaxed)).filter(|&frame| matches && frame != 0)
+pub(super) fn frame_in_entry(py: Python, address: usize, callers: Node) -> Option<usize> {
+    with_table(py, |table| {
+        let offset = address.checked_sub(table.as_ptr().addr())?;
+        let entry = table.get(offset / size_of::<RunningFrame>())?;
+        let matches =
+            offset % size_of::<RunningFrame>() == 0 && entry.callers.load(Relaxed) == callers.0;
+        Some(entry.frame.load(Relaxed)).filter(|&frame| matches && frame != 0)
+    })
 }
 
 /// Sends the next call from `thrower` to the slow path, which can then call [`take_has_thrown`].
 pub(super) fn set_has_thrown(thrower: Frame) {
-    entry_of(thrower).inspect(|entry| entry.identity.store(HAS_THROWN, Relaxed));
+    with_entry(thrower, |entry| entry.identity.store(HAS_THROWN, Relaxed));
 }
 
 /// Clears the flag of [`set_has_thrown`], and says whether `frame` had it.
 pub(super) fn take_has_thrown(frame: Frame, tag: Tag) -> bool {
-    let entry = entry_of(frame).filter(|entry| entry.identity.load(Relaxed) == HAS_THROWN);
-    entry.inspect(|entry| entry.identity.store(identity_to_store(frame, tag), Relaxed)).is_some()
+    let take = |entry: &RunningFrame| {
+        let has_thrown = entry.identity.load(Relaxed) == HAS_THROWN;
+        has_thrown.then(|| entry.identity.store(identity_to_store(frame, tag), Relaxed))
+    };
+    with_entry(frame, take).flatten().is_some()
 }
 
-/// Returns the entry, which the frame's trampoline must clear.
-pub(super) fn insert(frame: Frame, tag: Tag, callers: Node) -> &'static RunningFrame {
+/// Returns the address of the entry, which the frame's trampoline must clear.
+pub(super) fn insert(frame: Frame, tag: Tag, callers: Node) -> Option<usize> {
     store(frame, identity_to_store(frame, tag), callers.0)
 }
 
-pub fn insert_with_marker(frame: Frame, callers: usize) -> &'static RunningFrame {
+pub fn insert_with_marker(frame: Frame, callers: usize) -> Option<usize> {
     store(frame, HAS_MARKER, callers)
 }
 
-fn store(frame: Frame, identity: u64, callers: usize) -> &'static RunningFrame {
-    let entry = RunningFrame::for_frame(frame.address());
-    entry.frame.store(frame.address(), Relaxed);
-    entry.code.store(frame.code().map_or(0, |code| code.address()), Relaxed);
-    entry.callers.store(callers, Relaxed);
-    entry.identity.store(identity, Relaxed);
-    entry
+fn store(frame: Frame, identity: u64, callers: usize) -> Option<usize> {
+    with_table(frame.python(), |table| {
+        let entry = RunningFrame::for_frame(table, frame.address())?;
+        entry.frame.store(frame.address(), Relaxed);
+        entry.code.store(frame.code().map_or(0, |code| code.address()), Relaxed);
+        entry.callers.store(callers, Relaxed);
+        entry.identity.store(identity, Relaxed);
+        Some(std::ptr::from_ref(entry).expose_provenance())
+    })
 }
 
 pub fn has_marker(frame: Frame) -> bool {
-    entry_of(frame).is_some_and(|entry| entry.identity.load(Relaxed) == HAS_MARKER)
+    with_entry(frame, |entry| entry.identity.load(Relaxed)) == Some(HAS_MARKER)
 }
 
-pub fn remove(frame_address: usize) {
-    RunningFrame::for_frame(frame_address).frame.store(0, Relaxed);
+pub fn remove(py: Python, frame_address: usize) {
+    with_table(py, |table| remove_from(table, frame_address));
 }
 
-pub(super) fn clear() {
+fn remove_from(table: &[RunningFrame], frame_address: usize) -> Option<()> {
+    RunningFrame::for_frame(table, frame_address).map(|entry| entry.frame.store(0, Relaxed))
+}
+
+static THREADS: PerThread<Thread> = PerThread::new();
+/// How often deep mode has been activated, and how often the hook has been resumed. Only a thread itself can
+/// safely read its frames and change its table, so each compares these with the numbers that it has last seen.
+static ACTIVATIONS: AtomicU32 = AtomicU32::new(0);
+static RESUMPTIONS: AtomicU32 = AtomicU32::new(0);
+/// Whether any thread may have frames in `started_before_hook`.
+static HAS_FRAMES_FROM_BEFORE_HOOK: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+struct Thread {
+    table: OnceCell<Table<RunningFrame>>,
+    activations: Cell<u32>,
+    resumptions: Cell<u32>,
+    /// The frames that were running at activation, each as its address and its code's, sorted. They have
+    /// no trampoline to clear an entry. They still get one, because a program's main loop is often one of
+    /// them. That entry is wrong only if the same code later runs at the same address without our hook,
+    /// which happens only if a later tool's hook does not pass all frames on to ours.
+    started_before_hook: RefCell<Vec<(usize, usize)>>,
+}
+
+/// Empties the tables. The caller holds the registry's lock, as that of [`update_this_thread`] does.
+pub(super) fn on_activation() {
     // Writing only to used entries leaves the unused pages unallocated.
     let used = RUNNING_FRAMES.iter().filter(|entry| entry.frame.load(Relaxed) != 0);
     used.for_each(|entry| entry.frame.store(0, Relaxed));
+    ACTIVATIONS.fetch_add(1, Relaxed);
+    FAST_PATH.disable_every_thread();
+}
+
+/// During a suspension, frames have started without the hook, so the entries that no trampoline clears must go.
+pub(super) fn on_resumption() {
+    if HAS_FRAMES_FROM_BEFORE_HOOK.swap(false, Relaxed) {
+        RESUMPTIONS.fetch_add(1, Relaxed);
+        FAST_PATH.disable_every_thread();
+    }
+}
+
+/// Applies those two events to this thread. `frame` is the one that the hook has been given.
+pub(super) fn update_this_thread(frame: Frame) -> Option<()> {
+    THREADS.with(Thread::default, |thread| {
+        let is_new =
+            |seen: &Cell<u32>, count: &AtomicU32| seen.replace(count.load(Relaxed)) != seen.get();
+        if is_new(&thread.resumptions, &RESUMPTIONS) {
+            thread.remove_frames_from_before_hook();
+        }
+        if is_new(&thread.activations, &ACTIVATIONS) {
+            thread.table.get().inspect(|table| table.clear());
+            let mut frames = Vec::new();
+            for caller in frame.callers_before_start().filter(|it| !it.may_start_without_hook()) {
+                if frames.try_reserve(1).is_ok() {
+                    frames.extend(caller.code().map(|code| (caller.address(), code.address())));
+                }
+            }
+            frames.sort_unstable();
+            HAS_FRAMES_FROM_BEFORE_HOOK.fetch_or(!frames.is_empty(), Relaxed);
+            thread.started_before_hook.replace(frames);
+        }
+    })
+}
+
+pub(super) fn has_started_before_hook(frame: Frame) -> bool {
+    let key = (frame.address(), frame.code().map_or(0, |code| code.address()));
+    let search = |thread: &Thread| thread.started_before_hook.borrow().binary_search(&key).is_ok();
+    THREADS.with(Thread::default, search) == Some(true)
+}
+
+impl Thread {
+    fn remove_frames_from_before_hook(&self) {
+        let table = self.table.get().map_or(&RUNNING_FRAMES[..], |table| table);
+        self.started_before_hook
+            .take()
+            .into_iter()
+            .for_each(|(frame, _)| _ = remove_from(table, frame));
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // The fast path must no longer use this thread's table.
+        FAST_PATH.disable_this_thread();
+        self.remove_frames_from_before_hook();
+    }
 }

@@ -29,7 +29,7 @@ use crate::arch::CopyPlan;
 use crate::arch::fast_path::{FastPath, Tag, Target};
 use crate::automatic;
 use crate::code_memory::CodeMemory;
-use crate::cpython::{Frame, Python};
+use crate::cpython::{CacheKey, Frame, Python};
 use crate::naming::{Namer, NamingError};
 use crate::problem::{Kind, Problem, Topic};
 use crate::sinks::CodeAddress;
@@ -62,18 +62,18 @@ impl Mode for Flat {
     fn target(&mut self, namer: &mut Namer, call: Call) -> Result<Target, NamingError> {
         let Call { code, frame, order, .. } = call;
         if let Some(final_target) =
-            code.cached_target(self.final_target_tag.0).filter(|_| order.is_last)
+            code.cached_target(self.final_target_key()).filter(|_| order.is_last)
         {
             return Ok(Target::at(final_target));
         }
-        let is_new_code = code.cached_target(namer.trampolines.tag.0).is_none();
+        let is_new_code = code.cached_target(namer.cache_key()).is_none();
         let trampoline = namer.trampoline_for(code)?;
         // A copy cannot call another tool's hook, or the wrapper for a class body with `__getitem__`.
         if !order.is_last || (is_new_code && code.may_define_getitem()) {
             return Ok(Target::at(trampoline.0));
         }
         let final_target = self.count_call(namer, trampoline, frame, is_new_code)?;
-        final_target.inspect(|address| code.cache_target(self.final_target_tag.0, 0, address.0));
+        final_target.inspect(|address| code.cache_target(self.final_target_key(), 0, address.0));
         Ok(Target::at(final_target.unwrap_or(trampoline).0))
     }
 
@@ -101,7 +101,7 @@ impl Mode for Flat {
         Ok(())
     }
 
-    fn on_enabled(&mut self, _: Python, order: HookOrder) {
+    fn on_enabled(&mut self, order: HookOrder) {
         if !order.is_last {
             let text = "flat mode cannot name the running function while another tool's frame evaluation hook is set; \
                         record a call graph, or remove that hook and call perftramp.activate() again";
@@ -125,6 +125,10 @@ impl Mode for Flat {
 }
 
 impl Flat {
+    fn final_target_key(&self) -> CacheKey {
+        CacheKey { tag: self.final_target_tag.0, is_deep: false }
+    }
+
     /// Counts a call of the function that has `trampoline`. Once it is decided, returns where that
     /// function runs from now on: in a copy, or through its trampoline if there are no more copies.
     fn count_call(
@@ -189,7 +193,7 @@ impl Flat {
 
 fn plan_copies(py: Python) -> Result<CopyPlan, Problem> {
     let refuse = |cause: &dyn std::fmt::Display| {
-        let remedy = "use another build of Python, or record a call graph";
+        let remedy = "record a call graph instead, with perf record --call-graph dwarf";
         let text = format!("flat mode cannot copy this interpreter's evaluator: {cause}; {remedy}");
         Problem::new(Kind::Interpreter, text)
     };

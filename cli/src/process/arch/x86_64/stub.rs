@@ -273,10 +273,13 @@ perftramp_stub_helper_thread:
     syscall
     cmp rax, [rbx + {owner}]
     jne .Lreturn
-    mov rax, [rbx + {posted}]
-    cmp rax, [rbx + {started}]
+    mov rax, [rbx + {started}]
+    mov rcx, [rbx + {posted}]
+    cmp rcx, rax
     jbe .Lreturn
-    mov [rbx + {started}], rax
+    // Without a GIL, a pending call and the helper thread can get here at once.
+    lock cmpxchg [rbx + {started}], rcx
+    jne .Lreturn
     mov rax, [rbx + {entry_point}]
     test rax, rax
     jnz .Lcall_library

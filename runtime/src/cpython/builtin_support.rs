@@ -1,0 +1,191 @@
+//! The perf support that the interpreter has of its own from 3.12 on, which we take over from.
+//!
+//! It is a frame evaluation hook like ours. Its trampolines have no unwind rules, so ours never passes
+//! frames to it. `PYTHONPERFSUPPORT` and `-X perf` start it before any code of ours can run, unless this
+//! library is preloaded.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::api::{self, find};
+use super::layout::CONFIG_PERF_PROFILING;
+use super::object::Owned;
+use super::{BuiltinMethod, Python, RawObject};
+
+pub static ACTIVATE: BuiltinMethod = BuiltinMethod::new(c"sys", c"activate_stack_trampoline");
+pub static DEACTIVATE: BuiltinMethod = BuiltinMethod::new(c"sys", c"deactivate_stack_trampoline");
+pub static IS_ACTIVE: BuiltinMethod = BuiltinMethod::new(c"sys", c"is_stack_trampoline_active");
+
+/// Both are about the current life of the main interpreter, and are cleared when that ends.
+static HAS_RUN: AtomicBool = AtomicBool::new(false);
+static OWNS_FIRST_SLOT: AtomicBool = AtomicBool::new(false);
+
+/// Whether the first slot of `co_extra` is known to hold only the built-in support's trampolines, in the
+/// main interpreter. It makes those again if it needs them.
+pub(super) fn owns_first_slot() -> bool {
+    OWNS_FIRST_SLOT.load(Relaxed)
+}
+
+/// Whether the interpreter in this process has perf support of its own, whatever its version.
+pub fn exists() -> bool {
+    CString::new(cpython_layout::BUILTIN_SUPPORT_SYMBOL).is_ok_and(|it| api::exports(&it))
+}
+
+/// For an interpreter that we leave to its own support. If it ignores `PYTHONPERFSUPPORT` because of `-E`
+/// or `-I`, this enables its map.
+///
+/// # Safety
+/// The caller holds the GIL, with no exception pending.
+pub unsafe fn start_if_variable_is_ignored() -> Option<()> {
+    type Interpreter = unsafe extern "C" fn() -> *mut c_void;
+    type Call = unsafe extern "C" fn(RawObject, *const c_char, ...) -> RawObject;
+    // SAFETY: the types are those of CPython's headers.
+    unsafe {
+        let is_main = find::<Interpreter>(c"PyInterpreterState_Get")?()
+            == find::<Interpreter>(c"PyInterpreterState_Main")?();
+        let ignores = find::<*const c_int>(c"Py_IgnoreEnvironmentFlag")?.read() != 0;
+        let from_sys =
+            find::<unsafe extern "C" fn(*const c_char) -> RawObject>(c"PySys_GetObject")?;
+        let activate = from_sys(c"activate_stack_trampoline".as_ptr());
+        if is_main && ignores && !activate.is_null() {
+            // The result is `None`, which is immortal there.
+            find::<Call>(c"PyObject_CallFunction")?(activate, c"s".as_ptr(), c"perf".as_ptr());
+            find::<unsafe extern "C" fn()>(c"PyErr_Clear")?();
+        }
+    }
+    Some(())
+}
+
+/// The built-in support of the main interpreter, which is the current one.
+#[derive(Clone, Copy)]
+pub struct BuiltinSupport(Python);
+
+impl Python {
+    /// `None` in a sub-interpreter, and in versions that have none.
+    pub fn builtin_support(self) -> Option<BuiltinSupport> {
+        (self.layout().has_builtin_support && self.in_main_interpreter())
+            .then_some(BuiltinSupport(self))
+    }
+
+    /// Closes the file of the interpreter's functions for writing a perf map, which open it again at need.
+    pub fn close_builtin_map(self) {
+        // SAFETY: the function takes nothing, and does nothing if the file is not open.
+        self.api().PyUnstable_PerfMapState_Fini.inspect(|close| unsafe { close() });
+    }
+}
+
+impl BuiltinSupport {
+    /// Returns the result's address, or `None` if the function has raised an exception, which is dropped.
+    fn call(self, method: &BuiltinMethod, backend: Option<&CStr>) -> Option<usize> {
+        let py = self.0;
+        // SAFETY: only `ACTIVATE` takes an argument, and none of the three uses its module. Each function
+        // returns a new reference or null.
+        py.with_exception_saved(|| unsafe {
+            let argument = match backend {
+                Some(word) => Some(Owned::new(py, (py.api().PyUnicode_FromString)(word.as_ptr()))?),
+                None => None,
+            };
+            let argument = argument.as_ref().map_or(null_mut(), |it| it.0.raw());
+            Owned::new(py, method.call_original(py, null_mut(), argument))
+                .map(|it| it.0.raw().addr())
+        })
+    }
+
+    pub fn is_active(self) -> bool {
+        let py = self.0;
+        py.hook().is_some_and(|hook| hook as usize != py.default_evaluator() as usize)
+            && self.call(&IS_ACTIVE, None) == Some(py.api()._Py_TrueStruct)
+    }
+
+    /// Says whether it has started.
+    pub fn start(self, backend: &CStr) -> bool {
+        self.call(&ACTIVATE, Some(backend)).is_some()
+    }
+
+    /// Keeps the interpreter from starting its support. Call this while the interpreter starts.
+    pub fn cancel_start(self) {
+        // SAFETY: the function returns the current interpreter's configuration, which is writable, and
+        // the layout gives this field of it.
+        unsafe {
+            find::<unsafe extern "C" fn() -> *mut c_int>(c"_Py_GetConfig")
+                .inspect(|get| get().byte_add(CONFIG_PERF_PROFILING).write(0));
+        }
+    }
+
+    /// Stops it, and closes its map. It must be active. Only a change of back end closes its jitdump, so
+    /// `closes_jitdump` also creates a perf map.
+    pub fn stop(self, closes_jitdump: bool) {
+        self.note_that_it_runs();
+        if closes_jitdump {
+            self.start(c"perf");
+        }
+        self.call(&DEACTIVATE, None);
+        self.0.close_builtin_map();
+    }
+
+    /// Whether a program that finds names enabled could crash in `PyUnstable_PerfTrampoline_CompileCode` or
+    /// `PyUnstable_PerfTrampoline_SetPersistAfterFork`. They assume that the built-in support has run.
+    pub fn must_run_once(self) -> bool {
+        !HAS_RUN.load(Relaxed) && api::exports(c"PyUnstable_PerfTrampoline_CompileCode")
+    }
+
+    /// Starts it with a perf map, and stops it again. No hook may be set. It is not safe for several threads
+    /// to run in, so in a free-threaded build this does nothing unless there is only one.
+    pub fn run_once(self) {
+        if !self.0.layout().is_free_threaded() || self.is_only_thread() == Some(true) {
+            match self.start(c"perf") {
+                true => self.stop(false),
+                false => _ = self.call(&DEACTIVATE, None),
+            }
+        }
+    }
+
+    fn is_only_thread(self) -> Option<bool> {
+        type Follow = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
+        let (py, thread) = (self.0, self.0.thread_state());
+        // SAFETY: the types are those of CPython's headers, and only live states are passed.
+        unsafe {
+            Some(
+                find::<Follow>(c"PyInterpreterState_ThreadHead")?(py.main_interpreter()) == thread
+                    && find::<Follow>(c"PyThreadState_Next")?(thread).is_null(),
+            )
+        }
+    }
+
+    /// Call this while it is active. If no other tool has a slot of `co_extra`, we can then reuse the blocks
+    /// that it has made. Otherwise those functions would be looked up by name at each call.
+    pub fn note_that_it_runs(self) {
+        extern "C" fn forget() {
+            HAS_RUN.store(false, Relaxed);
+            OWNS_FIRST_SLOT.store(false, Relaxed);
+        }
+        type AtExit = unsafe extern "C" fn(extern "C" fn()) -> c_int;
+        // SAFETY: the type is that of CPython's headers, and this library is never unloaded.
+        let register = || unsafe { find::<AtExit>(c"Py_AtExit").is_some_and(|it| it(forget) == 0) };
+        if !HAS_RUN.swap(true, Relaxed) && register() {
+            OWNS_FIRST_SLOT.store(self.has_second_slot() == Some(false), Relaxed);
+        }
+    }
+
+    /// Setting a slot fails unless some tool has asked for it.
+    fn has_second_slot(self) -> Option<bool> {
+        type New = unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> RawObject;
+        type Set = unsafe extern "C" fn(RawObject, isize, *mut c_void) -> c_int;
+        let (py, name) = (self.0, c"<perftramp>".as_ptr());
+        // SAFETY: the types are those of CPython's headers. `PyCode_NewEmpty` returns a new reference or null.
+        py.with_exception_saved(|| unsafe {
+            let code = Owned::new(py, find::<New>(c"PyCode_NewEmpty")?(name, name, 1))?;
+            if find::<Set>(c"PyUnstable_Code_SetExtra")?(code.0.raw(), 1, null_mut()) == 0 {
+                // Freeing the code would call each tool's free function with null, which some cannot take.
+                code.into_raw();
+                return Some(true);
+            }
+            // Any other error means that there was no memory.
+            Some(
+                (py.api().PyErr_ExceptionMatches)(*find::<*const RawObject>(c"PyExc_SystemError")?)
+                    == 0,
+            )
+        })
+    }
+}

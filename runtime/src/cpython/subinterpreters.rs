@@ -1,0 +1,101 @@
+//! The hooks of sub-interpreters, in versions where those can run in parallel. Each has a hook of its own.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::api::find;
+use super::layout::RuntimeLock;
+use super::{Evaluator, Python, SetHook};
+
+/// The bit of a `PyMutex` that says that it is held.
+const IS_LOCKED: u8 = 1;
+
+impl Python {
+    /// If the current interpreter is a sub-interpreter whose hook is `old`, sets that to `new`. Says whether
+    /// it has.
+    pub fn replace_hook_of_this_subinterpreter(self, old: Evaluator, new: Evaluator) -> bool {
+        // SAFETY: the current interpreter is alive.
+        self.is_parallel()
+            && unsafe {
+                self.replace_hook(self.current_interpreter(), old, new, SetHook::ThroughSetter)
+            }
+    }
+
+    /// Does the same for every sub-interpreter. The caller must hold no lock, because this may wait.
+    pub fn replace_hooks_of_subinterpreters(self, old: Evaluator, new: Evaluator) {
+        // SAFETY: this only reads the start of the list.
+        if unsafe { (self.api().PyInterpreterState_Head)() } == self.main_interpreter() {
+            return;
+        }
+        self.replace_hook_of_this_subinterpreter(old, new);
+        // SAFETY: an interpreter leaves the list, under that lock, before it is freed.
+        self.with_interpreters_locked(|| unsafe {
+            self.all_interpreters()
+                .for_each(|it| _ = self.replace_hook(it, old, new, SetHook::StoreOnly));
+        });
+    }
+
+    /// Whether the current interpreter is a sub-interpreter whose hook is `evaluator`.
+    pub fn is_hook_of_this_subinterpreter(self, evaluator: Evaluator) -> bool {
+        // SAFETY: the current interpreter is alive.
+        unsafe { self.is_subinterpreter_with(self.current_interpreter(), evaluator) }
+    }
+
+    /// # Safety
+    /// The caller passes an interpreter that is alive.
+    unsafe fn is_subinterpreter_with(self, interpreter: *mut c_void, hook: Evaluator) -> bool {
+        // SAFETY: our caller promises the interpreter.
+        interpreter != self.main_interpreter()
+            && unsafe { self.hook_of(interpreter) }.is_some_and(|it| it as usize == hook as usize)
+    }
+
+    /// # Safety
+    /// The caller passes an interpreter that is alive.
+    unsafe fn replace_hook(
+        self,
+        interpreter: *mut c_void,
+        old: Evaluator,
+        new: Evaluator,
+        how: SetHook,
+    ) -> bool {
+        // SAFETY: our caller promises the interpreter.
+        unsafe {
+            (self.is_subinterpreter_with(interpreter, old))
+                .then(|| self.set_hook_of(interpreter, new, how))
+                .is_some()
+        }
+    }
+
+    fn with_interpreters_locked(self, work: impl FnOnce()) -> Option<()> {
+        type Acquire = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
+        type WithLock = unsafe extern "C" fn(*mut c_void);
+        // SAFETY: the types are those of CPython's headers, and the layout gives the lock's place.
+        unsafe {
+            let runtime = find::<*mut c_void>(c"_PyRuntime")?;
+            match self.layout().parallelism?.interpreters_lock {
+                RuntimeLock::Pointer(at) => {
+                    let lock = runtime.byte_add(at).cast::<*mut c_void>().read();
+                    let release = find::<WithLock>(c"PyThread_release_lock")?;
+                    find::<Acquire>(c"PyThread_acquire_lock")?(lock, 1);
+                    work();
+                    release(lock);
+                }
+                // `PyMutex_Lock` gives up the GIL while it waits, and takes it again with the mutex held. A
+                // thread that has the GIL may be waiting for this mutex, so that could deadlock.
+                RuntimeLock::Mutex(at) => {
+                    let (mutex, release) =
+                        (runtime.byte_add(at), find::<WithLock>(c"PyMutex_Unlock")?);
+                    while AtomicU8::from_ptr(mutex.cast()).fetch_or(IS_LOCKED, Ordering::Acquire)
+                        & IS_LOCKED
+                        != 0
+                    {
+                        std::thread::yield_now();
+                    }
+                    work();
+                    release(mutex);
+                }
+            }
+        }
+        Some(())
+    }
+}

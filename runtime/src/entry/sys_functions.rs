@@ -1,0 +1,54 @@
+//! Our versions of the three functions of `sys` that control the interpreter's own perf support.
+//!
+//! While our hook is installed, the originals report that nothing is active, and either raise an exception or
+//! displace that hook.
+
+use super::python_module::raise;
+use crate::activation;
+use crate::cpython::builtin_support::{ACTIVATE, DEACTIVATE, IS_ACTIVE};
+use crate::cpython::{Object, Python, RawObject, Value};
+use crate::settings::{Request, parse_backend};
+
+pub fn replace(py: Python) {
+    if py.layout().has_builtin_support && !activation::leaves_work_to_builtin(py) {
+        ACTIVATE.replace(py, activate);
+        DEACTIVATE.replace(py, deactivate);
+        IS_ACTIVE.replace(py, is_active);
+    }
+}
+
+/// # Safety
+/// The caller is one of the functions below, which CPython calls with the GIL held.
+unsafe fn python() -> Python {
+    // SAFETY: `replace` takes a `Python`, so the interpreter has been found.
+    unsafe { Python::if_found().unwrap_unchecked() }
+}
+
+unsafe extern "C" fn activate(module: RawObject, backend: RawObject) -> RawObject {
+    // SAFETY: CPython passes one argument, which outlives the call.
+    unsafe {
+        let py = python();
+        let Some(word) = Object::borrow(py, backend).and_then(Object::to_string_lossy) else {
+            // It raises the TypeError.
+            return ACTIVATE.call_original(py, module, backend);
+        };
+        super::prepare_interpreter(py);
+        match parse_backend(&word).and_then(|it| activation::activate(py, Request::new(it))) {
+            Ok(()) => Value::None.into_raw(py),
+            Err(problem) => raise(&problem),
+        }
+    }
+}
+
+unsafe extern "C" fn deactivate(_: RawObject, _: RawObject) -> RawObject {
+    // SAFETY: this is such a function.
+    let py = unsafe { python() };
+    activation::deactivate(py);
+    Value::None.into_raw(py)
+}
+
+unsafe extern "C" fn is_active(_: RawObject, _: RawObject) -> RawObject {
+    // SAFETY: this is such a function.
+    let py = unsafe { python() };
+    Value::Bool(activation::is_active(py)).into_raw(py)
+}
