@@ -23,6 +23,7 @@ use super::mailbox_layout::{self, HelperThread, Layout};
 use super::routes::{ROUND_FOR_LAST_RESORT, Round, ThreadState};
 use super::target::Target;
 use super::thread::{Action, Obstacle, StoppedThread, ThreadStopper};
+use super::waits::{self, StopEffect};
 use super::{info, ptrace, transfer};
 
 /// The time between two [`Round`]s, at first and once every route has been tried.
@@ -32,9 +33,20 @@ const LONG_INTERVAL: Duration = Duration::from_millis(50);
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// The longest wait for a thread to run a few instructions, on a busy machine.
 const SCHEDULING_DELAY: Duration = Duration::from_millis(200);
+/// A stop makes some timeouts start again. It is allowed only this soon after the start of the wait.
+const MAX_TIMEOUT_EXTENSION: Duration = Duration::from_millis(150);
 /// The stack that a thread needs to make one small call, and to load and start the library.
 const STACK_TO_CALL: u64 = 16 << 10;
 const STACK_TO_SERVE: u64 = 64 << 10;
+
+/// What is known of a thread that waits with a timeout which a stop would start again.
+struct TimedWait {
+    /// The thread's [`sleep_count`] when it was last seen in such a wait, and that time.
+    sleep_count: Option<u64>,
+    last_seen: Instant,
+    /// Its present wait is known to have started after this time.
+    started_after: Option<Instant>,
+}
 
 pub struct RequestSender<'a> {
     process: &'a Process,
@@ -46,6 +58,8 @@ pub struct RequestSender<'a> {
     earlier_activities: HashMap<u32, Activity>,
     /// Each thread's [`sleep_count`] when it was first seen blocked in a transfer since we last stopped it.
     first_sleep_counts: HashMap<u32, Option<u64>>,
+    /// A thread's entry is removed when we stop it, because that changes its [`sleep_count`] too.
+    timed_waits: HashMap<u32, TimedWait>,
     /// The threads that have taken the direct route. If the stub declined to serve, it would do so again.
     tried_directly: HashSet<u32>,
     /// Whether the sleeping main thread was needed, but could not be stopped because others were active.
@@ -77,6 +91,7 @@ impl<'a> RequestSender<'a> {
             stopper: ThreadStopper::new(process, stub),
             earlier_activities: HashMap::new(),
             first_sleep_counts: HashMap::new(),
+            timed_waits: HashMap::new(),
             tried_directly: HashSet::new(),
             has_skipped_main_thread: false,
         })
@@ -117,10 +132,11 @@ impl<'a> RequestSender<'a> {
         if self.deadline.is_interrupted() {
             return Interrupted(pid).into();
         }
-        let is_uninterruptible = |&(_, activity): &_| match activity {
-            Activity::Blocked(call) => !call.can_be_interrupted(),
-            Activity::Running => false,
+        let effect_of_stop = |(_, activity)| match activity {
+            Activity::Blocked(call) => waits::effect_of_stop(self.process, call),
+            Activity::Running => StopEffect::Nothing,
         };
+        let effects: Vec<_> = self.process.threads().into_iter().map(effect_of_stop).collect();
         let cause = match (helper, self.stopper.obstacle) {
             (HelperThread::Waiting, _) => "a thread holds the GIL in a long native call",
             (HelperThread::CannotStart, _) => {
@@ -134,8 +150,12 @@ impl<'a> RequestSender<'a> {
             (_, Some(Obstacle::RestartableSequence)) => {
                 "it stays inside a restartable sequence (rseq)"
             }
-            _ if self.process.threads().iter().any(is_uninterruptible) => {
-                "it is blocked in a system call, such as a write, that would lose data if it were \
+            _ if effects.contains(&StopEffect::LosesData) => {
+                "it is blocked in a system call, such as a write or a read with a minimum count, that \
+                 would lose data if it were interrupted"
+            }
+            _ if effects.iter().any(|&it| it != StopEffect::Nothing) => {
+                "it waits on a socket or a terminal whose timeout would start again if the wait were \
                  interrupted"
             }
             _ if self.has_skipped_main_thread => {
@@ -214,19 +234,38 @@ impl<'a> RequestSender<'a> {
 
     fn state_of(&mut self, thread: u32, activity: Activity) -> ThreadState {
         let Activity::Blocked(call) = activity else { return ThreadState::Running };
+        match waits::effect_of_stop(self.process, call) {
+            StopEffect::Nothing => {}
+            StopEffect::RestartsTimeout if self.has_just_started_waiting(thread) => {}
+            StopEffect::LosesData if self.is_transferring(thread, call) => {
+                return ThreadState::Transferring;
+            }
+            _ => return ThreadState::Uninterruptible,
+        }
         if self.target.is_safe_sleep(call) {
             let was_in_same_call = self.earlier_activities.get(&thread) == Some(&activity);
             let is_usable = was_in_same_call && !self.tried_directly.contains(&thread);
             return if is_usable { ThreadState::Asleep } else { ThreadState::BrieflyAsleep };
-        } else if call.can_be_interrupted() {
-            return ThreadState::WaitingForLock;
         }
+        ThreadState::WaitingForLock
+    }
+
+    /// Whether the thread's timeout has run for so short a time that it may start again.
+    fn has_just_started_waiting(&mut self, thread: u32) -> bool {
+        let (last_seen, sleep_count) = (Instant::now(), sleep_count(thread));
+        let started_after = self.timed_waits.get(&thread).and_then(|earlier| {
+            let has_woken = earlier.sleep_count != sleep_count;
+            if has_woken { Some(earlier.last_seen) } else { earlier.started_after }
+        });
+        self.timed_waits.insert(thread, TimedWait { sleep_count, last_seen, started_after });
+        started_after.is_some_and(|time| time.elapsed() < MAX_TIMEOUT_EXTENSION)
+    }
+
+    /// Whether the thread is making progress in a transfer that a detour can complete.
+    fn is_transferring(&mut self, thread: u32, call: SystemCall) -> bool {
         let count = sleep_count(thread);
         let has_progressed = *self.first_sleep_counts.entry(thread).or_insert(count) != count;
-        match has_progressed && transfer::as_whole_transfer(self.process, call).is_some() {
-            true => ThreadState::Transferring,
-            false => ThreadState::Uninterruptible,
-        }
+        has_progressed && can_complete(self.process, call)
     }
 
     /// Returns whether `thread` was at a point where it could take `route`, and has taken it.
@@ -273,6 +312,7 @@ impl<'a> RequestSender<'a> {
         has_returned: impl Fn() -> Result<bool>,
     ) -> Result<bool> {
         self.first_sleep_counts.remove(&thread);
+        self.timed_waits.remove(&thread);
         let (process, target) = (self.process, self.target);
         let is_transferring = round.state_of(thread) == Some(ThreadState::Transferring);
         let can_lose_signals = thread == process.pid && round.threads.len() > 1;
@@ -280,9 +320,11 @@ impl<'a> RequestSender<'a> {
         // The main thread may fall asleep just before it is stopped.
         let is_unwatched_sleep =
             |call| can_lose_signals && !watches_signals && target.is_safe_sleep(call);
-        let may_stop_in = |call: SystemCall| match call.can_be_interrupted() {
-            true => !is_unwatched_sleep(call),
-            false => is_transferring && transfer::as_whole_transfer(process, call).is_some(),
+        let may_stop_in = |call: SystemCall| match waits::effect_of_stop(process, call) {
+            // The round has not seen the thread in an older wait, or it would not have been chosen.
+            StopEffect::Nothing | StopEffect::RestartsTimeout => !is_unwatched_sleep(call),
+            StopEffect::ChangesError => false,
+            StopEffect::LosesData => is_transferring && can_complete(process, call),
         };
         let decide = |stopped: &StoppedThread| match stopped.interrupted_call() {
             Some(call) if is_unwatched_sleep(call) => Ok(Action::Nothing),
@@ -350,6 +392,12 @@ impl<'a> RequestSender<'a> {
         sleep(LONG_INTERVAL);
         (sleep_counts()? == before).then(|| before.into_iter().map(|(thread, _)| thread).collect())
     }
+}
+
+/// Whether `call` is a transfer that a detour can complete without the program noticing.
+fn can_complete(process: &Process, call: SystemCall) -> bool {
+    transfer::as_whole_transfer(process, call).is_some()
+        && !waits::transfer_has_timeout(process, call)
 }
 
 /// How many times a thread has blocked.

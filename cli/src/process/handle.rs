@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
@@ -113,6 +114,12 @@ impl Process {
     /// `None` if the thread has ended.
     pub fn activity(&self, thread: u32) -> Option<Activity> {
         activity(self.pid, thread)
+    }
+
+    /// `None` if the kernel is too old for this, or forbids it.
+    pub fn copy_descriptor(&self, descriptor: i32) -> Option<OwnedFd> {
+        let thread = info::living_thread(self.pid);
+        sys::copy_descriptor(thread, thread == self.pid, descriptor)
     }
 
     pub fn status(&self) -> Result<Status> {

@@ -29,6 +29,7 @@ mod target;
 mod target_files;
 mod thread;
 mod transfer;
+mod waits;
 
 use std::env;
 use std::ffi::OsString;

@@ -27,7 +27,7 @@ pub enum ThreadState {
     WaitingForLock,
     /// It is blocked in a transfer that a detour can complete, and has been seen to make progress.
     Transferring,
-    /// It is blocked in any other call that could lose data. It is never stopped.
+    /// It is blocked in any other call that a stop could change. It is never stopped.
     Uninterruptible,
 }
 

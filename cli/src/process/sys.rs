@@ -3,6 +3,8 @@
 
 #![allow(unsafe_code)]
 
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
 use libc::{PTRACE_GET_RSEQ_CONFIGURATION, c_int};
 use nix::errno::Errno;
 
@@ -72,4 +74,40 @@ pub fn share_memory(one: u32, other: u32) -> nix::Result<bool> {
     // SAFETY: the kernel takes no argument of this comparison as a pointer.
     let order = unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0, 0) };
     Errno::result(order).map(|order| order == 0)
+}
+
+/// A copy of a descriptor that `thread` has. It needs Linux 5.6, or 6.9 for any thread but the main one.
+pub fn copy_descriptor(thread: u32, is_main_thread: bool, descriptor: c_int) -> Option<OwnedFd> {
+    // SAFETY: each call below returns -1, or a new descriptor that nothing else owns.
+    let own = |result| (result >= 0).then(|| unsafe { OwnedFd::from_raw_fd(result as c_int) });
+    let flags = if is_main_thread { 0 } else { libc::PIDFD_THREAD };
+    // SAFETY: this call takes no pointers.
+    let pidfd = own(unsafe { libc::syscall(libc::SYS_pidfd_open, thread, flags) })?;
+    // SAFETY: this call takes no pointers.
+    own(unsafe { libc::syscall(libc::SYS_pidfd_getfd, pidfd.as_raw_fd(), descriptor, 0) })
+}
+
+/// Whether `SO_RCVTIMEO` or `SO_SNDTIMEO`, which is the `option`, is set.
+pub fn socket_has_timeout(socket: &OwnedFd, option: c_int) -> Option<bool> {
+    socket_option(socket, option).map(|time: [u8; size_of::<libc::timeval>()]| time != [0; 16])
+}
+
+pub fn receive_low_water_mark(socket: &OwnedFd) -> Option<u64> {
+    socket_option(socket, libc::SO_RCVLOWAT).map(|bytes| u32::from_ne_bytes(bytes).into())
+}
+
+fn socket_option<const SIZE: usize>(socket: &OwnedFd, option: c_int) -> Option<[u8; SIZE]> {
+    let (mut value, mut size) = ([0; SIZE], SIZE as libc::socklen_t);
+    let (socket, address) = (socket.as_raw_fd(), value.as_mut_ptr().cast());
+    // SAFETY: this function passes a local array and its size, and the kernel writes no more.
+    let result = unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, option, address, &mut size) };
+    (result == 0).then_some(value)
+}
+
+pub fn terminal_settings(terminal: &OwnedFd) -> Option<libc::termios> {
+    // SAFETY: all zeros is a valid `termios`, and the call writes only to this local one.
+    unsafe {
+        let mut settings = std::mem::zeroed();
+        (libc::tcgetattr(terminal.as_raw_fd(), &mut settings) == 0).then_some(settings)
+    }
 }

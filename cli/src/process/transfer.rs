@@ -11,7 +11,7 @@ use procfs::net::UnixNetEntries;
 
 use super::arch::{Buffers, Condition, Frame, Step, SystemCall, Transfer};
 use super::handle::Process;
-use super::info;
+use super::{info, waits};
 
 /// The minor numbers of `/dev/zero`, `/dev/random` and `/dev/urandom`, whose major number is 1.
 const ENDLESS_DEVICES: [u32; 3] = [5, 8, 9];
@@ -40,7 +40,11 @@ pub fn remaining_steps(
     done: u64,
     frame: &mut Frame,
 ) -> Option<Vec<Step>> {
-    let Transfer { continuation, buffers, offset_argument, .. } = as_whole_transfer(process, call)?;
+    let Some(Transfer { continuation, buffers, offset_argument, .. }) =
+        as_whole_transfer(process, call)
+    else {
+        return step_to_minimum(process, call, done, frame).map(|step| vec![step]);
+    };
     let ([_, second, third, ..], counter) = (call.arguments, frame.result_address());
     // A step is `continuation`, with `values` for the arguments from `index` on.
     let step = |index: usize, values: &[u64], expected_result| {
@@ -88,6 +92,16 @@ pub fn remaining_steps(
     Some(steps)
 }
 
+/// The step that brings a read up to the minimum count of its socket or terminal. A thread that is seen in
+/// such a read is never stopped, but a running thread can enter one at any moment.
+fn step_to_minimum(process: &Process, call: SystemCall, done: u64, frame: &Frame) -> Option<Step> {
+    let wanted = call.read_length()?.min(waits::minimum_count(process, call)?);
+    let rest = wanted.checked_sub(done).filter(|&rest| rest > 0)?;
+    let [descriptor, buffer, ..] = call.arguments;
+    let call = SystemCall { arguments: [descriptor, buffer + done, rest, 0, 0, 0], ..call };
+    Some(Step { call, expected_result: rest, counter: frame.result_address() })
+}
+
 /// What is left of an array of `struct iovec` after `done` bytes: an array with the rest of one buffer,
 /// and the end of the program's own array. Each comes as its address, its length and its bytes.
 fn remaining_arrays(
@@ -130,7 +144,7 @@ fn remaining_messages(
 }
 
 /// On any other socket, a short count is the end of a datagram.
-fn is_stream_socket(process: &Process, descriptor: &Path) -> bool {
+pub fn is_stream_socket(process: &Process, descriptor: &Path) -> bool {
     let mut name = [0; 32];
     _ = rustix::fs::getxattr(descriptor, "system.sockprotoname", &mut name);
     ["TCP", "MPTCP", "UNIX-STREAM"].iter().any(|protocol| name.starts_with(protocol.as_bytes()))

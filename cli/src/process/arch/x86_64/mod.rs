@@ -8,7 +8,7 @@ mod system_calls;
 pub use self::detour::{Call, Detour, Frame, SignalMasks, Step};
 pub use self::registers::{Registers, has_signal_frame};
 pub use self::stub::{Route, Stub, stub_code};
-pub use self::system_calls::{Buffers, Condition, SystemCall, Transfer};
+pub use self::system_calls::{Buffers, Condition, DescriptorUse, SystemCall, Transfer};
 
 pub const PAGE_SIZE: u64 = 4096;
 

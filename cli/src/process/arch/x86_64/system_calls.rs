@@ -60,8 +60,18 @@ pub enum Condition {
     IsNotPipe(u64),
 }
 
+/// What a call that can block does with its file descriptor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DescriptorUse {
+    Read,
+    Write,
+    Accept,
+    Connect,
+}
+
 impl SystemCall {
-    /// Whether a thread that is blocked in this call can be stopped without losing anything.
+    /// Whether a thread that is blocked in this call can be stopped without losing anything, as far as the
+    /// arguments tell. The settings of its descriptor matter too: see `process::waits`.
     pub fn can_be_interrupted(self) -> bool {
         WAITS.contains(&self.number) && self.receive_flags() & MSG_WAITALL == 0
     }
@@ -78,6 +88,26 @@ impl SystemCall {
             // A transfer ends with `EINTR` on a socket that has a timeout.
             number => WAITS.contains(&number) || self.as_transfer().is_some(),
         }
+    }
+
+    /// The descriptor that this call waits for, if its settings can affect the wait.
+    pub fn descriptor(self) -> Option<(DescriptorUse, i32)> {
+        let (usage, index) = match self.number {
+            SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg => (DescriptorUse::Read, 0),
+            SYS_write | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_sendmsg | SYS_sendmmsg
+            | SYS_sendfile => (DescriptorUse::Write, 0),
+            SYS_splice => (DescriptorUse::Write, 2),
+            SYS_accept | SYS_accept4 => (DescriptorUse::Accept, 0),
+            SYS_connect => (DescriptorUse::Connect, 0),
+            _ => return None,
+        };
+        Some((usage, self.arguments[index] as i32))
+    }
+
+    /// The length of the buffer, if this call only reads into one buffer, as `read` does.
+    pub fn read_length(self) -> Option<u64> {
+        ([SYS_read, SYS_recvfrom].contains(&self.number) && self.receive_flags() == 0)
+            .then_some(self.arguments[2])
     }
 
     /// Whether this call can be a `vfork`, which blocks until the child calls `exec`.
