@@ -61,6 +61,9 @@ pub fn preload_variables() -> Result<Vec<(&'static str, OsString)>> {
             .extend([appended("LD_LIBRARY_PATH", folder.as_ref()), appended("LD_PRELOAD", name)]),
         None => variables.push(appended("LD_PRELOAD", library.as_ref())),
     }
+    // The command may change its current folder, and must still use the one in which we look for its files.
+    let folder = env::var_os(settings::FOLDER).and_then(|it| std::path::absolute(it).ok());
+    variables.extend(folder.map(|folder| (settings::FOLDER, folder.into())));
     Ok(variables)
 }
 

@@ -4,7 +4,8 @@
 //! The modules form layers, listed here from the lowest. A module imports only from lower layers.
 //!
 //! 1. `arch`, `library`, `progress`, `scratch`, `sys`, `text`: small helpers that stand alone.
-//! 2. `exit`, `kernel`, `output`, `signals`: exit status, perf permissions, output files and signals.
+//! 2. `exit`, `inherited`, `kernel`, `output`, `signals`: exit status, what the profiled program inherits,
+//!    perf permissions, output files and signals.
 //! 3. `process`: inspecting another process, and attaching to it.
 //! 4. `leftovers`, `perf`: the files that profiled processes leave behind, and running perf.
 //! 5. `profile`: the model of a profile, which is built from perf's samples.
@@ -21,6 +22,8 @@ mod commands;
 mod doctor;
 mod exit;
 mod formats;
+#[allow(unsafe_code)]
+mod inherited;
 mod kernel;
 mod leftovers;
 mod library;

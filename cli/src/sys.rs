@@ -23,13 +23,14 @@ pub fn set_ignored(signal: Signal, is_ignored: bool) -> bool {
     matches!(unsafe { signal::signal(signal, action) }, Ok(SigHandler::SigIgn))
 }
 
-pub fn ignore_signal_in_child(command: &mut Command, signal: Signal) {
-    let ignore = move || {
-        set_ignored(signal, true);
-        Ok(())
-    };
-    // SAFETY: the closure above calls only `signal`, which POSIX allows between fork and exec.
-    unsafe { command.pre_exec(ignore) };
+/// nix can read a signal's action only by changing it, so this calls libc.
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeros is a valid sigaction. Given no new action, the call only fills in our local.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 pub fn block_all_signals_in_child(command: &mut Command) -> &mut Command {

@@ -24,7 +24,7 @@ use self::trampolines::Trampolines;
 use crate::output::{self, Output};
 use crate::signals::Forwarder;
 use crate::text::{command_line, quoted, tell};
-use crate::{exit, library, scratch, signals};
+use crate::{exit, inherited, library, scratch, signals};
 
 /// The name of callgrind's own files. It appends `.PID`, and also `.PART` to all but a process's last file.
 const FILE_STEM: &str = "counts";
@@ -110,7 +110,7 @@ fn run_valgrind(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
         .envs([(settings::PERF_JIT_SUPPORT, "1"), (settings::LINES, "0")])
         .env(settings::MODE, Mode::Mixed.word())
         .env(settings::FOLDER, folder);
-    signals::restore_sigchld_in_child(&mut valgrind);
+    inherited::pass_on_to(&mut valgrind);
     let child = match valgrind.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             bail!("valgrind was not found; install the package valgrind, and put it on PATH")

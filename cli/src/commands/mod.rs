@@ -41,10 +41,7 @@ enum Command {
 /// Parses the command line, and runs the subcommand that it names.
 pub fn run() -> Result<ExitCode> {
     let command = Command::parse();
-    // `run` has no children, and the program that replaces it inherits its signal actions.
-    if !matches!(command, Command::Run(_)) {
-        crate::signals::stop_ignoring_sigchld();
-    }
+    crate::signals::stop_ignoring_sigchld();
     match command {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments),

@@ -10,7 +10,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use protocol::settings::PERF_SUPPORT;
 
-use crate::{exit, library};
+use crate::{exit, inherited, library};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,6 +28,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     let mut command = Command::new(program);
+    inherited::pass_on_to(&mut command);
     let error =
         command.args(rest).envs(library::preload_variables()?).env(PERF_SUPPORT, "1").exec();
     Ok(exit::cannot_run(program, &error))

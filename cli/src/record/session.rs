@@ -19,7 +19,7 @@ use crate::perf::recorder::{Recorder, Settings, Unlockable};
 use crate::report::{self, Advice, Recording, Report};
 use crate::signals::Forwarder;
 use crate::text::{command_line, tell};
-use crate::{exit, library, output, process, progress, signals};
+use crate::{exit, inherited, library, output, process, progress, signals};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A command that fails within this time has most likely been mistyped.
@@ -43,7 +43,7 @@ impl Session<'_> {
         let command = &self.options.command;
         let mut to_run = Command::new(&command[0]);
         to_run.args(&command[1..]).envs(variables).envs(library::preload_variables()?);
-        signals::restore_sigchld_in_child(&mut to_run);
+        inherited::pass_on_to(&mut to_run);
         let paused = PausedChild::spawn(to_run)?;
         let recorder = Recorder::start(&self.perf, &self.settings, &[paused.pid], &self.data.path);
         let mut recorder = recorder.map_err(explain_start_failure)?;

@@ -44,7 +44,7 @@ impl Forwarder {
     /// told to ignore. Those are forwarded too, since the program may install a handler for them.
     pub fn start(program: u32) -> Self {
         for signal in forwarded_signals() {
-            if !STOP_REQUESTS.contains(&signal) || handlers::is_ignored(signal) {
+            if !STOP_REQUESTS.contains(&signal) || sys::is_ignored(signal) {
                 handlers::install(signal, Handler::ForwardOnly);
             }
         }

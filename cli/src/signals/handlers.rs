@@ -37,16 +37,6 @@ pub fn install(signal: c_int, handler: Handler) {
     }
 }
 
-/// nix can read a signal's action only by changing it, so this calls libc.
-pub fn is_ignored(signal: c_int) -> bool {
-    // SAFETY: all zeros is a valid sigaction. Given no new action, the call only fills in our local.
-    unsafe {
-        let mut action: libc::sigaction = mem::zeroed();
-        libc::sigaction(signal, ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
-}
-
 extern "C" fn on_signal<const INTERRUPTS: bool>(
     signal: c_int,
     info: *mut siginfo_t,

@@ -8,8 +8,7 @@ mod group_monitor;
 #[allow(unsafe_code)]
 mod handlers;
 
-use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Result, ensure};
 use libc::c_int;
@@ -17,7 +16,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 pub use self::forward::Forwarder;
 use self::handlers::{Handler, INTERRUPTED_BY, RECEIVED_COUNT};
-use crate::sys;
+use crate::{inherited, sys};
 
 /// The signals with which a user asks a command to stop. They interrupt this command's own work even
 /// while they are being forwarded. The others, such as SIGALRM, are then meant for the program alone.
@@ -26,8 +25,6 @@ const STOP_REQUESTS: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, li
 /// The signals that the kernel raises when an instruction fails.
 pub const FAULTS: [c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
-
-static WAS_SIGCHLD_IGNORED: AtomicBool = AtomicBool::new(false);
 
 /// Every signal that can be caught and whose default action terminates a process. These are plain numbers,
 /// because nix's `Signal` has no real-time signals.
@@ -46,20 +43,17 @@ pub fn mask_of(signal: c_int) -> u64 {
 
 /// If we have inherited an ignored SIGCHLD, the kernel discards our children's exit statuses. This ends that.
 pub fn stop_ignoring_sigchld() {
-    WAS_SIGCHLD_IGNORED.store(sys::set_ignored(Signal::SIGCHLD, false), SeqCst);
-}
-
-/// Makes the profiled program start with SIGCHLD ignored if this command did.
-pub fn restore_sigchld_in_child(program: &mut Command) {
-    if WAS_SIGCHLD_IGNORED.load(SeqCst) {
-        sys::ignore_signal_in_child(program, Signal::SIGCHLD);
-    }
+    sys::set_ignored(Signal::SIGCHLD, false);
 }
 
 /// From now on, a signal interrupts this command instead of terminating it. A signal that is ignored, as
 /// under `nohup`, stays ignored, and the profiled program inherits that.
 pub fn catch() {
-    for signal in terminating_signals().filter(|&signal| !handlers::is_ignored(signal)) {
+    let is_ignored = |signal| match signal {
+        libc::SIGPIPE => inherited::was_sigpipe_ignored(),
+        _ => sys::is_ignored(signal),
+    };
+    for signal in terminating_signals().filter(|&signal| !is_ignored(signal)) {
         handlers::install(signal, Handler::Interrupt);
     }
 }
