@@ -22,6 +22,7 @@ pub const FEATURES: Range<usize> = 72..HEADER_SIZE;
 
 pub const MMAP: u32 = 1;
 pub const COMM: u32 = 3;
+pub const EXIT: u32 = 4;
 pub const FORK: u32 = 7;
 pub const SAMPLE: u32 = 9;
 pub const MMAP2: u32 = 10;
@@ -105,7 +106,7 @@ impl<'a> Mapping<'a> {
     }
 }
 
-/// The process of a mapping, a COMM or a FORK.
+/// The process of a mapping, a COMM, a FORK or an EXIT.
 pub fn pid_in(body: &[u8]) -> u32 {
     u64_at(body, 0) as u32
 }

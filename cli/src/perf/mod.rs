@@ -5,6 +5,7 @@ pub mod buffers;
 pub mod data;
 pub mod events;
 pub mod execs;
+pub mod forks;
 mod format;
 mod insert;
 pub mod missing_mappings;

@@ -7,10 +7,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 
 use super::format::{
-    ATTRIBUTES, END_OF_ROUND, FEATURE, FEATURES, HEADER_SIZE, Head, MAGIC, OPAQUE,
+    ATTRIBUTES, DATA_START, END_OF_ROUND, FEATURE, FEATURES, HEADER_SIZE, Head, MAGIC, OPAQUE,
     PIPE_HEADER_SIZE, SAMPLE, u64_at,
 };
 use super::trim::Trimmer;
@@ -38,6 +38,10 @@ pub fn save(pipe: impl Read, file: File) -> io::Result<()> {
     // Any other event is the one that perf adds to collect mappings, which has no samples.
     let mut trimmer = Trimmer::new(events.first().ok_or(io::ErrorKind::UnexpectedEof)?);
     let (start, mut features) = (out.stream_position()?, BTreeMap::new());
+    // A `ForkReader` needs this before the recording has ended.
+    out.seek(SeekFrom::Start(DATA_START as u64))?;
+    write_words([start], &mut out)?;
+    out.seek(SeekFrom::Start(start))?;
     while records.peek().is_some() {
         // In a round perf empties each CPU's buffer in turn, so a sample may come before the mapping
         // or the fork that it follows.

@@ -46,6 +46,8 @@ pub struct Names {
 pub struct Claim {
     _lock: File,
     process: Process,
+    /// The mailbox's count when the claim was made.
+    times_disabled: Option<u64>,
 }
 
 impl Connection {
@@ -125,8 +127,12 @@ impl Connection {
         if self.target.library_entry_point.is_none() {
             return Ok((false, Vec::new()));
         }
-        self.send(&Request::Disable, false, None)
-            .map(|(has_changed, reply)| (has_changed, reply.problems))
+        let (has_changed, reply) = self.send(&Request::Disable, false, None)?;
+        if has_changed && let Ok(Some(mailbox)) = Mailbox::find(&self.process) {
+            // This fails only if the process has just ended.
+            _ = mailbox.count_disabling();
+        }
+        Ok((has_changed, reply.problems))
     }
 
     /// Whether a recording has enabled the names, here or in the process that this one was forked from.
@@ -140,7 +146,8 @@ impl Connection {
         let lock = self.file_for_claims()?;
         // This cannot fail: only `is_claimed` takes the lock exclusively, and it needs the connection.
         _ = flock(&lock, FlockOperation::NonBlockingLockShared);
-        Ok(Claim { _lock: lock, process: Process::open(self.process.pid)? })
+        let times_disabled = Mailbox::times_disabled(&self.process);
+        Ok(Claim { _lock: lock, process: Process::open(self.process.pid)?, times_disabled })
     }
 
     /// Whether any recording has a [`Claim`] on the process.
@@ -197,6 +204,11 @@ fn ensure_same_program(process: &Process) -> Result<()> {
 }
 
 impl Claim {
+    /// Whether `perftramp detach` has disabled the names since the claim was made.
+    pub fn was_detached(&self) -> bool {
+        Mailbox::times_disabled(&self.process) > self.times_disabled
+    }
+
     /// False once the process has ended, or has started another program.
     pub fn is_current(&self) -> bool {
         self.process.runs_same_program()

@@ -19,6 +19,16 @@ impl Descendants {
         descendants
     }
 
+    /// Adds processes that are known to be descendants. [`Self::update`] cannot find one whose parent has
+    /// lived only between two updates, because the kernel has given it another parent.
+    pub fn add(&mut self, pids: BTreeSet<u32>) {
+        if !pids.is_subset(&self.members) {
+            self.members.extend(pids);
+            // Their children have been taken for strangers too.
+            self.known = [std::process::id()].into();
+        }
+    }
+
     /// Adds the new descendants, removes those that have ended, and returns the members.
     pub fn update(&mut self) -> &BTreeSet<u32> {
         let living: BTreeSet<_> = info::all().collect();

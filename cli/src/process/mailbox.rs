@@ -144,6 +144,17 @@ impl<'a> Mailbox<'a> {
         self.set(at!(is_temporary), 0)
     }
 
+    /// Zero for a process that has no mailbox yet. `None` once it has ended or started another program.
+    pub fn times_disabled(process: &Process) -> Option<u64> {
+        let count = process.read_word(at!(times_disabled)).ok();
+        count.or_else(|| process.runs_same_program().then_some(0))
+    }
+
+    /// Lets the recordings of the process know that its names have been disabled.
+    pub fn count_disabling(&self) -> Result<()> {
+        self.set(at!(times_disabled), self.0.read_word(at!(times_disabled))? + 1)
+    }
+
     /// Call this while the thread is stopped, so that a thread that is alone cannot start another.
     pub fn prepare_detour(&self, has_threads: bool) -> Result<()> {
         self.set(at!(has_threads), has_threads.into())?;

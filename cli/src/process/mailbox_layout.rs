@@ -41,6 +41,8 @@ pub struct Layout {
     pub library: [u8; TEXT_SIZE],
     pub request: [u8; 2 * TEXT_SIZE],
     pub reply: [u8; TEXT_SIZE],
+    /// How many requests have disabled the names. Only the command uses this.
+    pub times_disabled: u64,
 }
 
 /// The state of the thread that the stub starts to wait for the GIL.

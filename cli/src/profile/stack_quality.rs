@@ -30,6 +30,8 @@ const ROOT_BINARIES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-"];
 pub struct StackQuality {
     /// The stack has a Python frame.
     pub with_python: u64,
+    /// The stack has a frame with a line number.
+    pub with_line: u64,
     /// The innermost frame is the interpreter's own evaluator.
     pub in_evaluator: u64,
     /// The outermost frame is native, and is not the root of a thread.
@@ -50,6 +52,7 @@ impl StackQuality {
         let count = |holds: bool| if holds { samples } else { 0 };
         let any = |test: &dyn Fn(&Frame) -> bool| count(stack.iter().any(|frame| test(frame)));
         self.with_python += any(&Frame::is_python);
+        self.with_line += any(&|frame| frame.line.is_some());
         self.in_evaluator += count(stack.last().is_some_and(|it| it.is_evaluator()));
         for (samples, marker) in self.with_marker.iter_mut().zip(Marker::ALL) {
             *samples += any(&|frame| frame.is_marker(marker));

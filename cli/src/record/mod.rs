@@ -17,6 +17,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use cpython_layout::{Support, Version, supported_versions};
+use protocol::settings::Mode;
 
 use self::interpreter::Interpreter;
 pub use self::options::Options;
@@ -77,6 +78,14 @@ fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, Advice, Tempor
         supported_versions()
     );
     let mut advice = advice_for(plan, for_missing_names);
+    advice.already_named = temporary_names.already_named;
+    advice.wants_lines = options.lines;
+    if plan == Plan::Flat {
+        advice.for_missing_names = format!(
+            "flat mode names only the time in a function's own bytecode, so record with {}",
+            advice.perftramp_mode_option(Mode::Deep)
+        );
+    }
     if temporary_names.has_problems && plan != Plan::Deep {
         advice.known_cause_of_cut_stacks = Some("see the warning about the process above".into());
     }
@@ -115,6 +124,8 @@ fn advice_for(plan: Plan, for_missing_names: String) -> Advice {
         for_missing_names,
         known_cause_of_cut_stacks: plan.remedy_for_cut_stacks(),
         requested_mode: plan.mode(),
+        already_named: None,
+        wants_lines: false,
         has_modes: !matches!(plan, Plan::FramePointers | Plan::InnermostOnly),
     }
 }

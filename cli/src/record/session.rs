@@ -102,7 +102,13 @@ impl Session<'_> {
     pub fn attach(mut self, pid: u32) -> Result<ExitCode> {
         let title = running::title(pid);
         let started = running::start(&self.perf, &self.settings, pid, &self.data.path);
+        ensure!(
+            started.is_ok() || !process::is_exiting(pid),
+            "process {pid} exited before the recording started; to record a short-lived program, start \
+             it with `perftramp record`"
+        );
         let (mut recorder, coverage) = started.map_err(explain_start_failure)?;
+        self.temporary_names.follow_recording(&self.data.path);
         tell(format_args!("recording process {pid}; Ctrl-C ends the recording"));
         let bar = progress::bar("Recording", self.options.duration.map(|it| it.as_millis() as u64));
         self.wait(&mut recorder, |elapsed| {

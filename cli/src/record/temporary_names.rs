@@ -2,10 +2,11 @@
 //!
 //! Each recording holds a [`Claim`] on each process. Names that a recording has enabled are disabled by
 //! whichever recording ends last, so recordings can overlap. Interpreters that start during the recording
-//! are found by polling.
+//! are found by polling `/proc`. One whose parent has exited at once is found later, in the recording.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -17,11 +18,12 @@ use protocol::settings::{Backend, Mode, PERF_JIT_SUPPORT};
 use super::plan::Plan;
 use super::{Options, running};
 use crate::perf::data::Survey;
+use crate::perf::forks::ForkReader;
 use crate::process::{
     self, Claim, Connection, DEFAULT_TIMEOUT, Descendants, Interrupted, Names, NoInterpreter,
 };
-use crate::signals;
 use crate::text::tell;
+use crate::{library, signals};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A process without a running interpreter is checked less often as it ages, but at least this often.
@@ -35,11 +37,15 @@ const MAX_LISTED: usize = 10;
 /// Names are disabled again when this is dropped.
 #[derive(Default)]
 pub struct TemporaryNames {
-    /// Dropping the sender stops the thread that looks for new processes.
-    watcher: Option<(mpsc::Sender<()>, JoinHandle<Family>)>,
+    /// The thread that looks for new processes. It is sent the recording's path, and stops when the sender
+    /// is dropped.
+    watcher: Option<(mpsc::Sender<PathBuf>, JoinHandle<Family>)>,
     /// Whether the library has reported a problem, such as a folder that cannot hold its images.
     pub has_problems: bool,
+    /// The process that has decided the plan, if it had names already and so has kept its settings.
+    pub already_named: Option<u32>,
     failures: BTreeMap<u32, Failure>,
+    detached: BTreeSet<u32>,
 }
 
 /// Why names were not enabled in a process.
@@ -57,6 +63,8 @@ struct Family {
     members: BTreeMap<u32, Member>,
     /// These outlive their processes, for the warning at the end.
     failures: BTreeMap<u32, Failure>,
+    /// The processes whose names `perftramp detach` has disabled during the recording.
+    detached: BTreeSet<u32>,
     /// The library's problems that the user has been told of.
     reported_problems: BTreeSet<String>,
 }
@@ -80,29 +88,35 @@ impl TemporaryNames {
             variables,
             members: BTreeMap::new(),
             failures: BTreeMap::new(),
+            detached: BTreeSet::new(),
             reported_problems: BTreeSet::new(),
         };
 
-        let mut plan = None;
+        let (mut plan, mut already_named) = (None, None);
+        let has_asked_for_mode = options.mode.is_some() || !library::is_mode_automatic();
         for pid in running::family(root).into_iter().take_while(|_| signals::received().is_none()) {
             let Some((found, were_enabled)) = family.enable_at_start(pid) else { continue };
-            if were_enabled && found != wanted && options.mode.is_some() {
+            // The other modes give the callers that the user expects by default.
+            if were_enabled && found != wanted && (has_asked_for_mode || found == Plan::Flat) {
                 tell(format_args!(
                     "warning: process {pid} keeps the mode that it already has; to change it, run \
                      `perftramp detach {pid}` first"
                 ));
             }
-            plan.get_or_insert(found);
+            if plan.is_none() {
+                (plan, already_named) = (Some(found), were_enabled.then_some(pid));
+            }
         }
         let has_problems = !family.reported_problems.is_empty();
         let (sender, receiver) = mpsc::channel();
-        let watcher = thread::spawn(move || {
-            while receiver.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                family.enable_in_new_processes();
-            }
-            family
-        });
-        (Self { watcher: Some((sender, watcher)), has_problems, failures: BTreeMap::new() }, plan)
+        let watcher = Some((sender, thread::spawn(move || family.watch(&receiver))));
+        let (failures, detached) = Default::default();
+        (Self { watcher, has_problems, already_named, failures, detached }, plan)
+    }
+
+    /// From now on, new processes are also looked for in the recording that perf is writing to `path`.
+    pub fn follow_recording(&self, path: &Path) {
+        self.watcher.iter().for_each(|(sender, _)| _ = sender.send(path.to_owned()));
     }
 
     /// Disables the names that no other recording needs.
@@ -112,15 +126,21 @@ impl TemporaryNames {
             let mut family = watcher.join().expect("the watcher does not panic");
             let survivors = family.descendants.update().clone();
             family.disable_all();
-            self.failures = family.failures;
+            (self.failures, self.detached) = (family.failures, family.detached);
             for pid in survivors {
                 self.failures.entry(pid).or_insert(Failure::RecordingEnded);
             }
         }
     }
 
-    /// Lists the interpreters in the recording that never had names.
+    /// Lists the interpreters in the recording that never had names, or that have lost them.
     pub fn warn_of_unnamed(&self, survey: &Survey) {
+        for pid in &self.detached {
+            tell(format_args!(
+                "warning: `perftramp detach {pid}` disabled Python function names during the recording, \
+                 so that process's later calls have no names; record it again"
+            ));
+        }
         let mut by_cause = BTreeMap::<&str, Vec<String>>::new();
         let unnamed = survey.interpreters.difference(&survey.with_names);
         for pid in unnamed.filter(|&&pid| !map_path(pid).exists()) {
@@ -130,9 +150,13 @@ impl TemporaryNames {
                 Some(Failure::RecordingEnded) => {
                     "the recording ended before perftramp could attach to them; record for longer"
                 }
+                None if process::is_alive(*pid) => {
+                    "their parents exited before perftramp could find them; record each with -p, or \
+                     start the program with `perftramp record`"
+                }
                 None => {
-                    "they exited before perftramp could attach to them; start the program with \
-                     `perftramp record` instead"
+                    "they or their parents exited before perftramp could attach to them; start the \
+                     program with `perftramp record` instead"
                 }
             };
             by_cause.entry(cause).or_default().push(pid.to_string());
@@ -155,6 +179,27 @@ impl Drop for TemporaryNames {
 }
 
 impl Family {
+    /// Enables names in each new interpreter, until the sender of `recording` is dropped.
+    fn watch(mut self, recording: &mpsc::Receiver<PathBuf>) -> Self {
+        let mut forks = None;
+        loop {
+            let message = recording.recv_timeout(POLL_INTERVAL);
+            self.note_detached();
+            match message {
+                Ok(path) => forks = Some(ForkReader::new(path)),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return self,
+            }
+            self.descendants.add(forks.as_mut().map(ForkReader::new_processes).unwrap_or_default());
+            self.enable_in_new_processes();
+        }
+    }
+
+    fn note_detached(&mut self) {
+        let was_detached = |it: &Member| matches!(it, Member::Claimed(it) if it.was_detached());
+        self.detached.extend(self.members.iter().filter(|it| was_detached(it.1)).map(|it| it.0));
+    }
+
     /// Returns the plan that suits the process's names, and whether it had them already.
     fn enable_at_start(&mut self, pid: u32) -> Option<(Plan, bool)> {
         let connection = Connection::open_when_ready(pid, DEFAULT_TIMEOUT);

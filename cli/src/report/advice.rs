@@ -26,6 +26,10 @@ pub struct Advice {
     /// The remedy for stacks that are cut short, if their cause is known already.
     pub known_cause_of_cut_stacks: Option<String>,
     pub requested_mode: Option<Mode>,
+    /// The recorded process, if it had names already. It keeps its settings until it is detached from.
+    pub already_named: Option<u32>,
+    /// Whether the user has asked for line numbers.
+    pub wants_lines: bool,
     /// False if the names are known to come from the interpreter's built-in perf support.
     pub has_modes: bool,
 }
@@ -40,6 +44,8 @@ impl Advice {
             ),
             known_cause_of_cut_stacks: None,
             requested_mode: None,
+            already_named: None,
+            wants_lines: false,
             has_modes: true,
         }
     }
@@ -133,8 +139,14 @@ impl Advice {
         match self.tool {
             Tool::Perf if survey.dumps.is_empty() => variables,
             Tool::Perf => format!("{PERF_JIT_SUPPORT}=0 {variables}"),
-            Tool::Perftramp => format!("--mode {}", mode.word()),
+            Tool::Perftramp => self.perftramp_mode_option(mode),
         }
+    }
+
+    /// What to type so that `perftramp record` uses `mode`.
+    pub fn perftramp_mode_option(&self, mode: Mode) -> String {
+        let first = self.already_named.map(|pid| format!(" (after `perftramp detach {pid}`)"));
+        format!("--mode {}{}", mode.word(), first.unwrap_or_default())
     }
 
     /// What to type to make perf copy `bytes` of the stack, in a form that the kernel allows this user.

@@ -50,8 +50,9 @@ pub fn list(
             (Some(Mode::Flat), 0) => no_python_frames(),
             (Some(Mode::Flat), all) => format!(
                 "{:.0}% of the time in bytecode has no Python name, because flat mode names only new \
-                 calls of functions that loop or are called often; record with --mode deep",
-                percent(unnamed, all)
+                 calls of functions that loop or are called often; record with {}",
+                percent(unnamed, all),
+                advice.perftramp_mode_option(Mode::Deep)
             ),
             _ => format!(
                 "the recording has no stacks, and most of its Python code has no name; {}",
@@ -65,6 +66,13 @@ pub fn list(
         warnings.push(format!(
             "{cut_percent:.0}% of the stacks are cut short, so the totals of outer functions are too \
              low; {remedy}"
+        ));
+    }
+    let lacks_lines = advice.wants_lines && quality.with_python > 0 && quality.with_line == 0;
+    if let Some(pid) = advice.already_named.filter(|_| lacks_lines) {
+        warnings.push(format!(
+            "there are no line numbers, because process {pid} keeps the settings that it already has; \
+             to change them, run `perftramp detach {pid}` first"
         ));
     }
     for (count, marker) in quality.with_marker.into_iter().zip(Marker::ALL).filter(|it| it.0 > 0) {
