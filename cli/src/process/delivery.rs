@@ -18,7 +18,7 @@ use super::arch::{self, Call, Route, Stub, SystemCall};
 use super::deadline::{Deadline, wait};
 use super::error::Interrupted;
 use super::handle::{Activity, Process};
-use super::mailbox::{Mailbox, Message, RETURNED_FLAG};
+use super::mailbox::{FREE_MEMORY, Mailbox, Message, RETURNED_FLAG};
 use super::mailbox_layout::{self, HelperThread, Layout};
 use super::routes::{ROUND_FOR_LAST_RESORT, Round, ThreadState};
 use super::target::Target;
@@ -180,6 +180,11 @@ impl<'a> RequestSender<'a> {
             Ok(Action::Call(Call { function, arguments, returned_flag: 0, stack_size: 0 }))
         };
         let is_mapped = || Ok(Mailbox::find(process)?.is_some());
+        ensure!(
+            is_mapped()? || process.free_address_space().is_none_or(|free| free >= size),
+            "cannot attach to process {}: {FREE_MEMORY}",
+            process.pid
+        );
         for number in 0.. {
             if is_mapped()? || self.deadline.has_passed() {
                 break;

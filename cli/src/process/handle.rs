@@ -141,6 +141,14 @@ impl Process {
         }
     }
 
+    /// The bytes that the process may still map. `None` if it has no such limit.
+    pub fn free_address_space(&self) -> Option<u64> {
+        let limits: Limits = info::parse(self.path("limits")).ok()?;
+        let LimitValue::Value(limit) = limits.max_address_space.soft_limit else { return None };
+        let used_kilobytes = info::status(info::living_thread(self.pid))?.vmsize?;
+        Some(limit.saturating_sub(used_kilobytes << 10))
+    }
+
     /// Whether the process was started with a value for this environment variable.
     pub fn has_variable(&self, name: &str) -> bool {
         let process = procfs::process::Process::new_with_root(self.path(""));

@@ -39,6 +39,9 @@ macro_rules! at {
     };
 }
 
+/// The remedy for a process that has no room for the mailbox or the library.
+pub const FREE_MEMORY: &str = "it is out of memory or address space, so raise its limit, as with `prlimit --pid PID --as=BYTES`";
+
 pub const RETURNED_FLAG: u64 = at!(has_returned);
 
 impl<'a> Mailbox<'a> {
@@ -173,7 +176,8 @@ impl<'a> Mailbox<'a> {
         let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy();
         ensure!(
             !self.is_set(at!(cannot_load))?,
-            "process {pid} cannot load the library: {text}; install a build that it can load"
+            "process {pid} cannot load the library: {text}; {}",
+            remedy_for_load_failure(&text, self.0.free_address_space().is_some())
         );
         let result = self.0.read_word(at!(result))? as i32;
         ensure!(result >= 0, "process {pid} is unchanged: {text}");
@@ -186,5 +190,23 @@ impl<'a> Mailbox<'a> {
 
     fn set(&self, address: u64, value: u64) -> Result<()> {
         self.0.write(address, &value.to_ne_bytes())
+    }
+}
+
+/// `error` is the text of `dlerror`. It gives no cause when a mapping has failed.
+fn remedy_for_load_failure(error: &str, has_address_space_limit: bool) -> &'static str {
+    let says = |words| error.to_lowercase().contains(words);
+    let has_failed_to_map = says("failed to map") || says("cannot map");
+    if says("too many open files") {
+        "it is out of file descriptors, so raise its limit, as with `prlimit --pid PID --nofile=COUNT`"
+    } else if says("cannot allocate")
+        || says("out of memory")
+        || has_failed_to_map && has_address_space_limit
+    {
+        FREE_MEMORY
+    } else if has_failed_to_map {
+        "check that it has memory left, and may run code from that folder"
+    } else {
+        "install a build that it can load"
     }
 }

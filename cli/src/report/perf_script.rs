@@ -46,6 +46,10 @@ pub fn read_samples(
 
     let survey = recording.survey;
     let bar = progress::bar("Reading samples", survey.is_complete.then_some(survey.samples));
+    let _working = progress::tell_if_slow(
+        &bar,
+        "perf script is still reading the samples; a long recording or very deep stacks can take minutes",
+    );
     let result = stream(&mut pipe, |text| {
         let consumed = parser.feed(text, sink);
         bar.set_position(parser.samples);
