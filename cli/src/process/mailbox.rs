@@ -9,6 +9,7 @@ use std::ffi::CStr;
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use anyhow::{Result, ensure};
 use protocol::attach::{ENTRY_POINT, Request};
@@ -106,9 +107,15 @@ impl<'a> Mailbox<'a> {
         self.set(at!(posted), self.0.read_word(at!(started))? + 1)
     }
 
-    /// Withdraws a request that has not started.
+    /// Withdraws a request that has not started. Once the mailbox is not busy after this, the request has
+    /// been served or never will be.
+    ///
+    /// This writes `posted`, and [`Self::is_busy`] then reads `started`. The stub writes `started`, and then
+    /// reads `posted` again. Each has a barrier in between, so at least one sees the other's write.
     pub fn withdraw(&self) -> Result<()> {
-        self.set(at!(posted), 0)
+        self.set(at!(posted), 0)?;
+        fence(SeqCst);
+        Ok(())
     }
 
     /// Whether a request is being served.

@@ -280,6 +280,12 @@ perftramp_stub_helper_thread:
     // Without a GIL, a pending call and the helper thread can get here at once.
     lock cmpxchg [rbx + {started}], rcx
     jne .Lreturn
+    // The command may have withdrawn the request since `posted` was read: see `Mailbox::withdraw`.
+    cmp rcx, [rbx + {posted}]
+    je .Lfind_entry_point
+    mov [rbx + {started}], rax
+    jmp .Lreturn
+.Lfind_entry_point:
     mov rax, [rbx + {entry_point}]
     test rax, rax
     jnz .Lcall_library
