@@ -47,11 +47,11 @@ struct Sampled<'a> {
 }
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let frames = profile.frames.iter().map(|shown| Frame {
-        name: shown.label(),
-        file: (!matches!(shown.frame.kind, Kind::Thread | Kind::Category))
-            .then_some(&shown.frame.file),
-        line: shown.frame.line,
+    let frames = profile.frames.iter().map(|labelled| Frame {
+        name: labelled.label(),
+        file: (!matches!(labelled.frame.kind, Kind::Thread | Kind::Category))
+            .then_some(&labelled.frame.file),
+        line: labelled.frame.line,
     });
     let profiles: Vec<_> = profile.threads.iter().map(|thread| sampled(profile, thread)).collect();
     let busiest = (0..profiles.len()).max_by_key(|&index| profiles[index].end_value);

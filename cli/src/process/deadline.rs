@@ -9,8 +9,8 @@ use crate::signals;
 
 pub const POLL_INTERVAL: Duration = Duration::from_micros(500);
 
-/// When to give up: at a time, or at the next Ctrl-C. An earlier Ctrl-C does not count, because it may
-/// be the reason for detaching.
+/// When to give up: at a time, or at the next Ctrl-C. A Ctrl-C from before the deadline was set does
+/// not count: `record -p` ends on Ctrl-C, and must then still have time to disable the names.
 #[derive(Clone, Copy)]
 pub struct Deadline {
     pub time: Instant,

@@ -293,7 +293,7 @@ impl<'a> RequestSender<'a> {
                 _ if stopped.is_in_signal_handler() => false,
                 Route::Direct => is_asleep,
                 Route::HelperThread => {
-                    is_asleep || is_transferring || target.is_outside_c_library(instruction)
+                    is_asleep || is_transferring || target.can_create_thread_at(instruction)
                 }
             };
             if !is_safe {

@@ -1,9 +1,21 @@
-//! The mailbox: the memory in the target process through which the command talks to the stub. It is mapped
-//! once, at an address that later runs know. It is never unmapped, because a pending call that points to
-//! it can run at any later time.
+//! The mailbox: memory in the target process that holds one request and its reply. The command writes the
+//! request. The *stub*, which is machine code that the command has copied into the process, passes it to the
+//! library and stores the reply.
 //!
-//! The command writes `posted` last, and the stub acts only while that is greater than `started`. So a
-//! request is served once, however many routes it was sent by, and can be withdrawn until it has started.
+//! Each request has a serial number, and three counters say how far it has come:
+//!
+//! | Counter | Written by | When |
+//! |---|---|---|
+//! | `posted` | the command | after the rest of the request; zero withdraws the request |
+//! | `started` | the stub | before it calls the library |
+//! | `finished` | the stub | after the reply is complete |
+//!
+//! The command may try several *routes*, which are ways to make the process run the stub (see `routes`), and
+//! more than one can succeed. The stub acts only while `posted` is greater than `started`, so the request is
+//! still served only once.
+//!
+//! The mailbox is mapped once, at a fixed address where later runs of the command find it. It is never
+//! unmapped, because a pending call that points to it can run at any later time.
 
 use std::ffi::CStr;
 use std::mem::offset_of;
@@ -25,7 +37,7 @@ const MAGIC: [u8; 4] = *b"pftr";
 /// A request for the library, with what the stub needs to pass it on.
 pub struct Message<'a> {
     pub request: &'a Request<'a>,
-    /// Whether a change is to last only for as long as a recording needs it.
+    /// True if `record` is enabling the names, and the last recording to end should disable them again.
     pub is_temporary: bool,
     /// The path to load the library from, if the process does not have it yet.
     pub library: &'a Path,
@@ -165,7 +177,8 @@ impl<'a> Mailbox<'a> {
         self.set(at!(times_disabled), self.0.read_word(at!(times_disabled))? + 1)
     }
 
-    /// Call this while the thread is stopped, so that a thread that is alone cannot start another.
+    /// Call this while the thread is stopped. If it is the only thread, nothing can then start a second one,
+    /// and so `has_threads` is still right when the stub reads it.
     pub fn prepare_detour(&self, has_threads: bool) -> Result<()> {
         self.set(at!(has_threads), has_threads.into())?;
         self.set(RETURNED_FLAG, 0)
@@ -176,7 +189,8 @@ impl<'a> Mailbox<'a> {
         self.is_set(RETURNED_FLAG)
     }
 
-    /// Whether the last request changed anything, and the text of the reply. It fails if the request did.
+    /// Whether the last request changed anything, and the text of the reply. If the library could not
+    /// be loaded, or could not do what was asked, the result is an error with the cause.
     pub fn reply(&self) -> Result<(bool, String)> {
         let (pid, mut bytes) = (self.0.pid, [0; TEXT_SIZE]);
         self.0.read(at!(reply), &mut bytes)?;

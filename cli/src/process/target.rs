@@ -38,8 +38,9 @@ pub struct Target {
     interpreter_code: Vec<Range<u64>>,
     evaluator: Range<u64>,
     loader_code: Vec<Range<u64>>,
-    /// The code of all objects but the loader, the C library and any other allocator.
-    lock_free_code: Vec<Range<u64>>,
+    /// The code in which a thread holds none of the locks that `pthread_create` takes. That is all code but
+    /// that of the loader, the C library, and any library that replaces `malloc`.
+    code_without_libc_locks: Vec<Range<u64>>,
 }
 
 impl Target {
@@ -58,7 +59,8 @@ impl Target {
         ensure!(is_running, NoInterpreter::NotInitialized(pid));
 
         let c_library = || objects.iter().filter(|object| object.is_c_library());
-        let address_of = |name: &str| match name.contains("Py") {
+        let is_python_api = |name: &str| name.starts_with("Py") || name.starts_with("_Py");
+        let address_of = |name: &str| match is_python_api(name) {
             true => python.address_of(name).with_context(|| {
                 format!(
                     "the interpreter of process {pid} does not export {name}; use a standard build"
@@ -98,7 +100,7 @@ impl Target {
             interpreter_code: python.code().collect(),
             evaluator: python.elf.export("_PyEval_EvalFrameDefault").unwrap_or_default(),
             loader_code: loader().flat_map(LoadedObject::code).collect(),
-            lock_free_code: (objects.iter().filter(|object| !may_hold_lock(object)))
+            code_without_libc_locks: (objects.iter().filter(|object| !may_hold_lock(object)))
                 .flat_map(LoadedObject::code)
                 .collect(),
         })
@@ -126,9 +128,10 @@ impl Target {
         self.loader_code.iter().any(|code| code.contains(&instruction))
     }
 
-    /// Whether a thread that is running at `instruction` can call `pthread_create`.
-    pub fn is_outside_c_library(&self, instruction: u64) -> bool {
-        self.lock_free_code.iter().any(|code| code.contains(&instruction))
+    /// Whether a thread that is running at `instruction` can call `pthread_create` without waiting for a
+    /// lock that it holds itself.
+    pub fn can_create_thread_at(&self, instruction: u64) -> bool {
+        self.code_without_libc_locks.iter().any(|code| code.contains(&instruction))
     }
 
     /// Whether a stopped thread can call `Py_AddPendingCall`. That takes a lock, and would wait for ever

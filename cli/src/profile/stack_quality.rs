@@ -43,7 +43,7 @@ pub struct StackQuality {
     /// For each of [`Marker::ALL`], the stack contains that marker.
     pub with_marker: [u64; Marker::ALL.len()],
     /// The stack has a trampoline whose name perf could not read.
-    pub nameless: u64,
+    pub with_unreadable_name: u64,
 }
 
 impl StackQuality {
@@ -57,7 +57,7 @@ impl StackQuality {
         for (samples, marker) in self.with_marker.iter_mut().zip(Marker::ALL) {
             *samples += any(&|frame| frame.is_marker(marker));
         }
-        self.nameless += any(&Frame::is_nameless_trampoline);
+        self.with_unreadable_name += any(&Frame::is_nameless_trampoline);
         self.with_adjacent_python +=
             count(stack.windows(2).any(|pair| pair.iter().all(|it| it.is_python())));
         match stack.first().map(|outermost| outermost.kind) {

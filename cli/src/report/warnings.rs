@@ -14,6 +14,8 @@ const MIN_LOST_PERCENT: f64 = 1.0;
 /// Every interpreter's start-up gives a few stacks that are cut short.
 const MIN_CUT_STACKS: u64 = 20;
 
+/// `survey` is what a first pass over perf.data has found, such as the files that were mapped. `quality`
+/// counts the samples whose stacks are incomplete or lack names.
 pub fn list(
     perf: &Perf,
     &Recording { advice, survey, .. }: &Recording,
@@ -34,24 +36,27 @@ pub fn list(
         ));
     }
     let cut = quality.cut_short(survey.saw_tree);
-    let (cut_percent, nameless_percent) =
-        (percent(cut, samples), percent(quality.nameless, samples));
+    let (cut_percent, unreadable_percent) =
+        (percent(cut, samples), percent(quality.with_unreadable_name, samples));
     let has_many_cut = cut_percent >= MIN_AFFECTED_PERCENT && cut >= MIN_CUT_STACKS;
-    if nameless_percent >= MIN_AFFECTED_PERCENT && quality.nameless > quality.with_python {
+    if unreadable_percent >= MIN_AFFECTED_PERCENT
+        && quality.with_unreadable_name > quality.with_python
+    {
         warnings.push(format!(
-            "{nameless_percent:.0}% of the samples are in generated code whose names perf cannot read; run \
+            "{unreadable_percent:.0}% of the samples are in generated code whose names perf cannot read; run \
              `perftramp report` on the machine that made the recording, as the same user, and before \
              `perftramp clean`"
         ));
     } else if !event.has("CALLCHAIN") {
         // Without stacks, a sample has a Python name only if it is in one of flat mode's evaluator copies.
-        let (unnamed, named) = (quality.in_evaluator, quality.with_python);
-        warnings.extend((named <= unnamed).then(|| match (advice.requested_mode, named + unnamed) {
+        let (in_plain_evaluator, in_named_copy) = (quality.in_evaluator, quality.with_python);
+        warnings.extend((in_named_copy <= in_plain_evaluator).then(|| match (advice.requested_mode, in_named_copy + in_plain_evaluator) {
             (Some(Mode::Flat), 0) => no_python_frames(),
             (Some(Mode::Flat), all) => format!(
-                "{:.0}% of the time in bytecode has no Python name, because flat mode names only new \
-                 calls of functions that loop or are called often; record with {}",
-                percent(unnamed, all),
+                "{:.0}% of the time in bytecode has no Python name, because flat mode names a function \
+                 only if it has a loop or is called often, and never names a call that was already \
+                 running; record with {}",
+                percent(in_plain_evaluator, all),
                 advice.perftramp_mode_option(Mode::Deep)
             ),
             _ => format!(
@@ -81,9 +86,9 @@ pub fn list(
     }
     if survey.saw_hook_removed {
         warnings.push(
-            "a thread ran short of stack during or before the recording, so perftramp stopped naming \
-             calls until it returned. Meanwhile, new calls in other threads and greenlets were counted \
-             as part of their callers; perftramp.status() gives the cause, and \
+            "a thread ran short of stack during or before the recording, so perftramp named no new \
+             calls until that thread had returned from its deepest ones. Meanwhile, new calls in other \
+             threads and greenlets were counted as part of their callers; perftramp.status() gives the cause, and \
              threading.stack_size() or ulimit -s gives threads more stack"
                 .to_owned(),
         );
