@@ -234,7 +234,8 @@ impl<'a> RequestSender<'a> {
         let threads =
             activities.iter().map(|&(id, activity)| (id, self.state_of(id, activity))).collect();
         self.earlier_activities = activities.into_iter().collect();
-        Round { number, main_thread: self.process.pid, threads }
+        let can_rely_on_pending_call = self.target.can_rely_on_pending_call();
+        Round { number, main_thread: self.process.pid, threads, can_rely_on_pending_call }
     }
 
     fn state_of(&mut self, thread: u32, activity: Activity) -> ThreadState {

@@ -13,7 +13,8 @@ use super::mailbox_layout::HelperThread;
 /// From this round on, a helper thread is started even if a pending call is queued, and any thread but a
 /// sleeping main thread may be stopped.
 const ROUND_FOR_MORE_THREADS: usize = 20;
-/// From this round on, a sleeping main thread may be stopped although there are other threads.
+/// From this round on, a sleeping main thread may be stopped although there are other threads. And where a
+/// pending call may never run, a running main thread may start the helper thread.
 pub const ROUND_FOR_LAST_RESORT: usize = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +37,8 @@ pub struct Round {
     pub number: usize,
     pub main_thread: u32,
     pub threads: Vec<(u32, ThreadState)>,
+    /// False if the main thread can run Python code for ever without serving a pending call.
+    pub can_rely_on_pending_call: bool,
 }
 
 impl Round {
@@ -78,7 +81,14 @@ impl Round {
             Some(ThreadState::Transferring) => is_late,
             _ => false,
         };
-        if can_use_main && !has_pending_call {
+        // The pending call keeps every other round, since the attempt to queue it can fail each time.
+        let tries_helper_instead = !self.can_rely_on_pending_call
+            && self.number >= ROUND_FOR_LAST_RESORT
+            && self.number % 2 == 1
+            && helper == HelperThread::Absent;
+        if tries_helper_instead && main == Some(ThreadState::Running) {
+            return Some((self.main_thread, Route::HelperThread));
+        } else if can_use_main && !has_pending_call {
             return Some((self.main_thread, Route::PendingCall));
         }
         let is_only_main = self.is_alone() && main.is_some();

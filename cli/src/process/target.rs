@@ -134,6 +134,14 @@ impl Target {
         self.code_without_libc_locks.iter().any(|code| code.contains(&instruction))
     }
 
+    /// Whether a pending call is served soon, wherever the main thread runs Python code. From 3.12 on, it
+    /// runs only in the main interpreter. And where the place of its lock is not known, we can seldom queue
+    /// one in a tail-calling build, which runs bytecode outside `_PyEval_EvalFrameDefault`.
+    pub fn can_rely_on_pending_call(&self) -> bool {
+        use PendingCallLock::{ForMainThread, Unknown};
+        !matches!(self.pending_call_lock, ForMainThread { .. } | Unknown)
+    }
+
     /// Whether a stopped thread can call `Py_AddPendingCall`. That takes a lock, and would wait for ever
     /// if the thread itself holds it. The lock is a semaphore, whose first word is zero while it is held.
     ///
