@@ -41,7 +41,8 @@ const STACK_TO_SERVE: u64 = 64 << 10;
 
 /// What is known of a thread that waits with a timeout which a stop would start again.
 struct TimedWait {
-    /// The thread's [`sleep_count`] when it was last seen in such a wait, and that time.
+    /// The thread's [`sleep_count`] when it was last seen in such a wait, and that time. The count is `None`
+    /// after we have stopped the thread, because a stop changes it too.
     sleep_count: Option<u64>,
     last_seen: Instant,
     /// Its present wait is known to have started after this time.
@@ -58,7 +59,6 @@ pub struct RequestSender<'a> {
     earlier_activities: HashMap<u32, Activity>,
     /// Each thread's [`sleep_count`] when it was first seen blocked in a transfer since we last stopped it.
     first_sleep_counts: HashMap<u32, Option<u64>>,
-    /// A thread's entry is removed when we stop it, because that changes its [`sleep_count`] too.
     timed_waits: HashMap<u32, TimedWait>,
     /// The threads that have taken the direct route. If the stub declined to serve, it would do so again.
     tried_directly: HashSet<u32>,
@@ -260,7 +260,7 @@ impl<'a> RequestSender<'a> {
     fn has_just_started_waiting(&mut self, thread: u32) -> bool {
         let (last_seen, sleep_count) = (Instant::now(), sleep_count(thread));
         let started_after = self.timed_waits.get(&thread).and_then(|earlier| {
-            let has_woken = earlier.sleep_count != sleep_count;
+            let has_woken = earlier.sleep_count.is_some() && earlier.sleep_count != sleep_count;
             if has_woken { Some(earlier.last_seen) } else { earlier.started_after }
         });
         self.timed_waits.insert(thread, TimedWait { sleep_count, last_seen, started_after });
@@ -318,7 +318,7 @@ impl<'a> RequestSender<'a> {
         has_returned: impl Fn() -> Result<bool>,
     ) -> Result<bool> {
         self.first_sleep_counts.remove(&thread);
-        self.timed_waits.remove(&thread);
+        self.timed_waits.entry(thread).and_modify(|it| it.sleep_count = None);
         let (process, target) = (self.process, self.target);
         let is_transferring = round.state_of(thread) == Some(ThreadState::Transferring);
         let can_lose_signals = thread == process.pid && round.threads.len() > 1;

@@ -24,6 +24,7 @@ mod mailbox_layout;
 mod objects;
 mod ptrace;
 mod routes;
+mod sockets;
 mod sys;
 mod target;
 mod target_files;

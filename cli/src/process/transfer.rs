@@ -4,14 +4,13 @@
 use std::fs;
 use std::mem::offset_of;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
 
 use libc::{iovec, mmsghdr, msghdr};
-use procfs::net::UnixNetEntries;
 
 use super::arch::{Buffers, Condition, Frame, Step, SystemCall, Transfer};
 use super::handle::Process;
-use super::{info, waits};
+use super::sockets::is_stream_socket;
+use super::waits;
 
 /// The minor numbers of `/dev/zero`, `/dev/random` and `/dev/urandom`, whose major number is 1.
 const ENDLESS_DEVICES: [u32; 3] = [5, 8, 9];
@@ -141,38 +140,4 @@ fn remaining_messages(
             .map(|(array, count, bytes)| (frame.push(&[0, 0, array, count, 0, 0, 0]), bytes))
             .collect(),
     )
-}
-
-/// On any other socket, a short count is the end of a datagram.
-pub fn is_stream_socket(process: &Process, descriptor: &Path) -> bool {
-    let mut name = [0; 32];
-    _ = rustix::fs::getxattr(descriptor, "system.sockprotoname", &mut name);
-    ["TCP", "MPTCP", "UNIX-STREAM"].iter().any(|protocol| name.starts_with(protocol.as_bytes()))
-        // Before Linux 5.15, every type of Unix socket has this name.
-        || name.starts_with(b"UNIX\0") && is_listed_as_unix_stream(process, descriptor)
-}
-
-fn is_listed_as_unix_stream(process: &Process, descriptor: &Path) -> bool {
-    let inode = fs::metadata(descriptor).map(|socket| socket.ino()).ok();
-    info::parse(process.path("net/unix")).is_ok_and(|UnixNetEntries(sockets)| {
-        sockets
-            .iter()
-            .any(|it| Some(it.inode) == inode && it.socket_type == libc::SOCK_STREAM as u16)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::fd::AsRawFd;
-    use std::os::unix::net::{UnixDatagram, UnixStream};
-
-    use super::*;
-
-    #[test]
-    fn the_type_of_a_unix_socket_is_found_without_its_protocol_name() {
-        let process = Process::open(std::process::id()).unwrap();
-        let (stream, datagram) = (UnixStream::pair().unwrap(), UnixDatagram::pair().unwrap());
-        let is_stream = |it| is_listed_as_unix_stream(&process, &process.path(&format!("fd/{it}")));
-        assert_eq!([stream.0.as_raw_fd(), datagram.0.as_raw_fd()].map(is_stream), [true, false]);
-    }
 }

@@ -15,7 +15,8 @@ use libc::{ICANON, SO_RCVTIMEO, SO_SNDTIMEO, VMIN, VTIME};
 
 use super::arch::{DescriptorUse, SystemCall};
 use super::handle::Process;
-use super::{sys, transfer};
+use super::sockets::is_stream_socket;
+use super::sys;
 
 /// What stopping a thread does to the system call in which it is blocked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,9 +95,7 @@ impl Descriptor {
         let path = process.path(&format!("fd/{number}"));
         let file = fs::metadata(&path).ok()?;
         let file_type = match file.file_type() {
-            it if it.is_socket() && transfer::is_stream_socket(process, &path) => {
-                FileType::StreamSocket
-            }
+            it if it.is_socket() && is_stream_socket(process, &path) => FileType::StreamSocket,
             it if it.is_socket() => FileType::OtherSocket,
             it if it.is_char_device() && is_terminal(file.rdev()) => FileType::Terminal,
             _ => return None,
