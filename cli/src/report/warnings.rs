@@ -49,14 +49,15 @@ pub fn list(
         ));
     } else if !event.has("CALLCHAIN") {
         // Without stacks, a sample has a Python name only if it is in one of flat mode's evaluator copies.
-        let (in_plain_evaluator, in_named_copy) = (quality.in_evaluator, quality.with_python);
-        warnings.extend((in_named_copy <= in_plain_evaluator).then(|| match (advice.requested_mode, in_named_copy + in_plain_evaluator) {
-            (Some(Mode::Flat), 0) => no_python_frames(),
-            (Some(Mode::Flat), all) => format!(
+        let in_bytecode = quality.in_evaluator + quality.with_python;
+        let is_mostly_unnamed = quality.in_evaluator >= quality.with_python;
+        warnings.extend(is_mostly_unnamed.then(|| match advice.requested_mode {
+            Some(Mode::Flat) if in_bytecode == 0 => no_python_frames(),
+            Some(Mode::Flat) => format!(
                 "{:.0}% of the time in bytecode has no Python name, because flat mode names a function \
                  only if it has a loop or is called often, and never names a call that was already \
                  running; record with {}",
-                percent(in_plain_evaluator, all),
+                percent(quality.in_evaluator, in_bytecode),
                 advice.perftramp_mode_option(Mode::Deep)
             ),
             _ => format!(
@@ -88,8 +89,8 @@ pub fn list(
         warnings.push(
             "a thread ran short of stack during or before the recording, so perftramp named no new \
              calls until that thread had returned from its deepest ones. Meanwhile, new calls in other \
-             threads and greenlets were counted as part of their callers; perftramp.status() gives the cause, and \
-             threading.stack_size() or ulimit -s gives threads more stack"
+             threads and greenlets were counted as part of their callers; perftramp.status() gives the \
+             cause, and threading.stack_size() or ulimit -s gives threads more stack"
                 .to_owned(),
         );
     }
