@@ -3,16 +3,16 @@
 //!
 //! The modules form layers, listed here from the lowest. A module imports only from lower layers.
 //!
-//! 1. `arch`, `library`, `progress`, `scratch`, `sys`, `text`: small helpers that stand alone.
-//! 2. `exit`, `inherited`, `kernel`, `output`, `signals`: exit status, what the profiled program inherits,
-//!    perf permissions, output files and signals.
-//! 3. `process`: inspecting another process, and attaching to it.
-//! 4. `leftovers`, `perf`: the files that profiled processes leave behind, and running perf.
-//! 5. `profile`: the model of a profile, which is built from perf's samples.
-//! 6. `formats`: writing a profile as a table, a flame graph or another format.
-//! 7. `report`: turning a recording into a profile, with warnings.
-//! 8. `callgrind`, `doctor`, `record`: the work of the larger subcommands.
-//! 9. `commands`: the arguments of each subcommand.
+//! 1. `arch`, `library`, `scratch`, `sys`, `text`: small helpers that stand alone.
+//! 2. `inherited`, `progress`: what the profiled program must inherit, and progress bars.
+//! 3. `exit`, `kernel`, `output`, `signals`: exit status, perf permissions, output files and signals.
+//! 4. `process`: inspecting another process, and attaching to it.
+//! 5. `leftovers`, `perf`: the files that profiled processes leave behind, and running perf.
+//! 6. `profile`: the model of a profile, which is built from perf's samples.
+//! 7. `formats`: writing a profile as a table, a flame graph or another format.
+//! 8. `report`: turning a recording into a profile, with warnings.
+//! 9. `callgrind`, `doctor`, `record`: the work of the larger subcommands.
+//! 10. `commands`: the arguments of each subcommand.
 
 #![deny(unsafe_code)]
 
