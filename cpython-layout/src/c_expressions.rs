@@ -84,13 +84,19 @@ impl Layout {
                 ("offsetof(PyFunctionObject, func_version)", bypass.function_version),
             ]);
         }
+        if let Some(bypass) = self.init_bypass {
+            fields.extend([
+                ("offsetof(PyCodeObject, co_argcount)", bypass.code_argument_count),
+                ("offsetof(Frame, localsplus)", bypass.frame_arguments),
+            ]);
+        }
         if let Bytecode::CopiedForThreads { code_copies, frame_copy_index, .. } = self.bytecode {
             fields.extend([
                 ("offsetof(PyCodeObject, co_tlbc)", code_copies),
                 ("offsetof(Frame, tlbc_index)", frame_copy_index),
             ]);
         }
-        if let RecursionCheck::Counter { thread_remaining } = self.recursion_check {
+        if let RecursionCheck::Counter { thread_remaining, .. } = self.recursion_check {
             fields.push(("offsetof(PyThreadState, c_recursion_remaining)", thread_remaining));
         }
         if let Some(EntryFrames { frame_function }) = self.entry_frames {
@@ -134,7 +140,16 @@ impl Objects {
             ("Py_TPFLAGS_READY", TYPE_IS_READY as usize),
             ("STR_COMPACT_ASCII", self.str_compact_ascii as usize),
         ]);
-        fields.extend(self.references.map(|at| ("offsetof(PyObject, ob_refcnt)", at)));
+        match self.references {
+            References::OneCount => {
+                fields.push(("offsetof(PyObject, ob_refcnt)", OBJECT_REFERENCES))
+            }
+            References::OwnersAndShared => fields.extend([
+                ("offsetof(PyObject, ob_ref_local)", OBJECT_OWNERS_REFERENCES),
+                ("offsetof(PyObject, ob_ref_shared)", OBJECT_SHARED_REFERENCES),
+                ("_Py_REF_SHARED_SHIFT", SHARED_REFERENCES_SHIFT),
+            ]),
+        }
         fields
     }
 }
@@ -168,7 +183,14 @@ impl Generators {
                 ("offsetof(Frame, localsplus)", frame_values),
                 ("offsetof(Frame, stacktop)", frame_value_count),
             ],
-            Self::FrameInsideWithPointer { state, frame, frame_values_end } => vec![
+            Self::FrameInsideWithPointer {
+                state,
+                frame,
+                frame_values_end,
+                yields: [plain, instrumented],
+            } => vec![
+                ("YIELD_VALUE", plain.into()),
+                ("INSTRUMENTED_YIELD_VALUE", instrumented.into()),
                 ("FRAME_EXECUTING", executing_state.into()),
                 ("offsetof(PyGenObject, gi_frame_state)", state),
                 ("offsetof(PyGenObject, gi_iframe)", frame),

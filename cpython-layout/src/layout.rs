@@ -15,19 +15,33 @@ pub const TYPE_IS_READY: u32 = 1 << 12;
 /// In versions that have perf support of their own.
 pub const CONFIG_PERF_PROFILING: usize = 40;
 
-/// The basic objects. Apart from `header_size` and `references`, each number counts from the start of an
+/// The basic objects. Each offset counts from the start of an
 /// object whose header has the usual 16 bytes. Use [`Objects::at`] to get the real offset.
 #[derive(Clone, Copy)]
 pub struct Objects {
     /// The size of `PyObject`.
     pub header_size: usize,
-    /// `None` where the count of references is not one number.
-    pub references: Option<usize>,
+    pub references: References,
     pub tuple_items: usize,
     /// The `compact` and `ascii` bits of a string's state. With both, its text is at `str_ascii_data`.
     pub str_compact_ascii: u32,
     pub str_ascii_data: usize,
 }
+
+/// How an object counts its references.
+#[derive(Clone, Copy)]
+pub enum References {
+    /// At `OBJECT_REFERENCES`. Its low half is enough.
+    OneCount,
+    /// Those of the thread that owns it, and apart from them those of other threads.
+    OwnersAndShared,
+}
+
+pub const OBJECT_REFERENCES: usize = 0;
+pub const OBJECT_OWNERS_REFERENCES: usize = 12;
+pub const OBJECT_SHARED_REFERENCES: usize = 16;
+/// The low bits of that count are flags.
+pub const SHARED_REFERENCES_SHIFT: usize = 2;
 
 /// The fields that move only with the size of the header. Use [`Objects::at`] to get the real offset.
 pub const OBJECT_TYPE: usize = 8;
@@ -65,8 +79,9 @@ pub enum Generators {
     /// The generator has a state and holds its frame, which holds its values and their number.
     FrameInside { state: usize, frame: usize, frame_values: usize, frame_value_count: usize },
     /// The generator has a state and holds its frame, which has a pointer past its last value. That
-    /// pointer is also set while the frame runs.
-    FrameInsideWithPointer { state: usize, frame: usize, frame_values_end: usize },
+    /// pointer is also set while the frame runs. A suspended frame is just after one of the `yields`, which
+    /// are `YIELD_VALUE` and `INSTRUMENTED_YIELD_VALUE`.
+    FrameInsideWithPointer { state: usize, frame: usize, frame_values_end: usize, yields: [u8; 2] },
 }
 
 /// Where a function's qualified name is to be found.
@@ -128,15 +143,22 @@ pub struct SubscriptBypass {
     pub function_version: usize,
 }
 
+/// For versions in which a hot call of a class runs `__init__` without calling the hook.
+#[derive(Clone, Copy)]
+pub struct InitBypass {
+    pub code_argument_count: usize,
+    pub frame_arguments: usize,
+}
+
 /// How the interpreter keeps recursion from overflowing the C stack.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RecursionCheck {
     /// Only by the limit on Python calls, which a hook does not affect.
     PythonCalls,
     /// By a second counter in the thread state, from which each call through a hook takes something.
-    Counter { thread_remaining: usize },
-    /// By comparing the stack pointer with limits in the thread state. Their offset changes between patch
-    /// releases.
+    /// `largest_start` is the value that it starts with in the builds that allow the most.
+    Counter { thread_remaining: usize, largest_start: i32 },
+    /// By comparing the stack pointer with limits in the thread state.
     StackLimits,
 }
 
@@ -230,8 +252,7 @@ pub struct Layout {
     /// `None` in versions in which allocating an object never starts a collection at once.
     pub collector: Option<Collector>,
     pub subscript_bypass: Option<SubscriptBypass>,
-    /// Whether a hot call of a class runs `__init__` without calling the hook.
-    pub init_bypasses_hook: bool,
+    pub init_bypass: Option<InitBypass>,
     /// Whether it has perf support of its own.
     pub has_builtin_support: bool,
     pub parallelism: Option<Parallelism>,

@@ -17,13 +17,13 @@ const PY36: Layout = Layout {
     collector: Some(Collector { entry_sizes: &[24, 32], has_frozen_list: false }),
     objects: Objects {
         header_size: 16,
-        references: Some(0),
+        references: References::OneCount,
         tuple_items: 24,
         str_compact_ascii: 0x60,
         str_ascii_data: 48,
     },
     subscript_bypass: None,
-    init_bypasses_hook: false,
+    init_bypass: None,
     has_builtin_support: false,
     parallelism: None,
     debug_offsets: None,
@@ -152,7 +152,7 @@ const PY312: Layout = Layout {
         shares_code: true,
         has_gil_slot: false,
     }),
-    recursion_check: RecursionCheck::Counter { thread_remaining: 36 },
+    recursion_check: RecursionCheck::Counter { thread_remaining: 36, largest_start: 10_000 },
     entry_frames: Some(EntryFrames { frame_function: None }),
     inlining: Some(Inlining { thread_cframe: Some(56), current_frame: 0, frame_owner: 70 }),
     frame_code: 0,
@@ -174,7 +174,7 @@ const PY313: Layout = Layout {
     version: Version::new(3, 13, 0),
     is_initialized: Some(600),
     pending_call_lock: PendingCallLock::Unknown,
-    init_bypasses_hook: true,
+    init_bypass: Some(InitBypass { code_argument_count: 52, frame_arguments: 72 }),
     parallelism: with_mutex_at(624, false),
     debug_offsets: Some(DebugOffsets {
         thread_interpreter: 176,
@@ -187,7 +187,7 @@ const PY313: Layout = Layout {
         tuple_items: 408,
         str_ascii_data: 560,
     }),
-    recursion_check: RecursionCheck::Counter { thread_remaining: 52 },
+    recursion_check: RecursionCheck::Counter { thread_remaining: 52, largest_start: 10_000 },
     entry_frames: Some(EntryFrames { frame_function: Some(16) }),
     inlining: Some(Inlining { thread_cframe: None, current_frame: 72, frame_owner: 70 }),
     bytecode: Bytecode::Inline { start: 200 },
@@ -196,8 +196,8 @@ const PY313: Layout = Layout {
     ..PY312
 };
 const PY313_FREE_THREADED: Layout = Layout {
-    objects: Objects { header_size: 32, references: None, ..PY313.objects },
-    init_bypasses_hook: false,
+    objects: Objects { header_size: 32, references: References::OwnersAndShared, ..PY313.objects },
+    init_bypass: None,
     parallelism: with_mutex_at(624, true),
     bytecode: Bytecode::Inline { start: 216 },
     code_flags: 64,
@@ -219,7 +219,7 @@ const PY314: Layout = Layout {
     version: Version::new(3, 14, 0),
     is_initialized: Some(776),
     objects: Objects { tuple_items: 32, ..PY313.objects },
-    init_bypasses_hook: false,
+    init_bypass: None,
     parallelism: with_mutex_at(800, false),
     debug_offsets: Some(DebugOffsets {
         thread_interpreter: 200,
@@ -238,13 +238,18 @@ const PY314: Layout = Layout {
     bytecode: Bytecode::Inline { start: 208 },
     code_extra: 200,
     jumps: Jumps::Backward(&[75, 175, 176, 253]),
-    generators: Generators::FrameInsideWithPointer { state: 67, frame: 72, frame_values_end: 64 },
+    generators: Generators::FrameInsideWithPointer {
+        state: 67,
+        frame: 72,
+        frame_values_end: 64,
+        yields: [120, 247],
+    },
     ..PY313
 };
 const PY314_FREE_THREADED: Layout = Layout {
     objects: Objects {
         header_size: 32,
-        references: None,
+        references: References::OwnersAndShared,
         str_compact_ascii: 0x1800,
         ..PY314.objects
     },
@@ -258,7 +263,12 @@ const PY314_FREE_THREADED: Layout = Layout {
     code_name: 136,
     code_extra: 216,
     qualname: Qualname::Field(144),
-    generators: Generators::FrameInsideWithPointer { state: 83, frame: 88, frame_values_end: 64 },
+    generators: Generators::FrameInsideWithPointer {
+        state: 83,
+        frame: 88,
+        frame_values_end: 64,
+        yields: [120, 247],
+    },
     ..PY314
 };
 const PY315: Layout = Layout {
@@ -277,6 +287,12 @@ const PY315: Layout = Layout {
         str_ascii_data: 736,
     }),
     executing_state: 4,
+    generators: Generators::FrameInsideWithPointer {
+        state: 67,
+        frame: 72,
+        frame_values_end: 64,
+        yields: [119, 246],
+    },
     jumps: Jumps::Backward(&[74, 181, 182, 252]),
     ..PY314
 };

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support import install
 from support.lab import Lab, remove_maps_of_descendants
-from support.matrix import BUILTIN_SUPPORT, INTERPRETERS
+from support.matrix import INTERPRETERS
 
 from . import (
     calls,
@@ -40,7 +40,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--python",
         action="append",
-        choices=[*INTERPRETERS, *BUILTIN_SUPPORT],
+        choices=INTERPRETERS,
         help="use this interpreter instead of each part's defaults; may be repeated",
     )
     given = parser.parse_args()

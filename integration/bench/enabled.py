@@ -6,13 +6,14 @@ from support.matrix import BUILTIN_SUPPORT
 from .table import heading, row
 from .timing import WORKLOADS, compare, with_env
 
-DEFAULT_VERSIONS = ["3.9", "3.11", *BUILTIN_SUPPORT]
+DEFAULT_VERSIONS = ["3.9", "3.11", "3.13"]
 PYPERFORMANCE = ["richards", "deltablue", "raytrace", "nbody", "coroutines"]
 MODES = {"mixed": with_env(MAP.env), "deep": with_env(DEEP.env)}
+OWN = {"own": with_env({**MAP.env, "PERFTRAMP_BUILTIN": "1"})}
 
 
 def run(lab: Lab, versions: list[str]) -> None:
-    variants = {it: {"own": MODES["mixed"]} if it in BUILTIN_SUPPORT else MODES for it in versions}
+    variants = {it: {**MODES, **(OWN if it in BUILTIN_SUPPORT else {})} for it in versions}
     columns = [f"{version} {name}" for version in versions for name in variants[version]]
     heading("Time when enabled, relative to time when disabled.", "Workload", *columns)
     for workload in *WORKLOADS, *(f"pyperformance:{it}" for it in PYPERFORMANCE):

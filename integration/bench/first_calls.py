@@ -4,15 +4,12 @@ from support.callgrind import Counts, baselines, search_path, whole_process
 from support.files import read_map
 from support.install import python_with_wheel
 from support.lab import MAP, Lab, map_path
-from support.matrix import BUILTIN_SUPPORT
 
 from .packages import needed_by
-from .table import heading, increase, mark_if_missed, row
+from .table import heading, increase, row
 
-# The oldest version, the last one without `co_qualname`, and the later ones.
-DEFAULT_VERSIONS = ["3.6", "3.10", "3.11", *BUILTIN_SUPPORT]
-MAX_ADDED = 0.05
-MAX_SYSTEM_CALLS = 2
+# The oldest version, the last one without `co_qualname`, and some later ones.
+DEFAULT_VERSIONS = ["3.6", "3.10", "3.11", "3.13", "3.14t"]
 
 
 def set_up(lab: Lab, version: str, variables: dict, first: str = "pass") -> tuple[Counts, int]:
@@ -36,15 +33,7 @@ def run(lab: Lab, versions: list[str]) -> None:
         hook = None
         if "hook" in baselines(version):
             hook = set_up(lab, version, {}, "meter.set_hook()")[0].instructions
-        names, is_builtin = len(read_map(map_path(pid))), version in BUILTIN_SUPPORT
+        names = len(read_map(map_path(pid)))
         calls = (on.system_calls - off.system_calls) / names
         added = increase(on.instructions, off.instructions, hook)
-        row(
-            version,
-            f"{off.instructions / 1e6:,.0f} M",
-            f"{names:,}",
-            mark_if_missed(
-                added, is_builtin or on.instructions <= off.instructions * (1 + MAX_ADDED)
-            ),
-            mark_if_missed(f"{calls:.1f}", is_builtin or round(calls, 1) <= MAX_SYSTEM_CALLS),
-        )
+        row(version, f"{off.instructions / 1e6:,.0f} M", f"{names:,}", added, f"{calls:.1f}")

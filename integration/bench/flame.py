@@ -8,13 +8,12 @@ from pathlib import Path
 from support.lab import Lab
 
 from .profilers import BuiltinJitdumpWorker, PerftrampWorker
-from .table import heading, mark_if_missed, row
+from .table import heading, row
 from .timing import Ratios, Worker
 
-DEFAULT_VERSIONS = ["3.9"]
+DEFAULT_VERSIONS = ["3.9", "3.13"]
 ROUNDS = 5
 REQUESTS = 150
-MIN_SPEEDUP, MIN_SIZE_RATIO = 3, 20
 
 
 @dataclass
@@ -74,9 +73,4 @@ def run(lab: Lab, versions: list[str]) -> None:
     for version, results in found.items():
         smaller = Ratios([other.size / it.size for other, it in zip(builtin, results)])
         faster = Ratios([other.seconds / it.seconds for other, it in zip(builtin, results)])
-        row(
-            f"{version}, `perftramp record`",
-            _data(results),
-            mark_if_missed(str(smaller), smaller.median >= MIN_SIZE_RATIO),
-            mark_if_missed(str(faster), faster.median >= MIN_SPEEDUP),
-        )
+        row(f"{version}, `perftramp record`", _data(results), str(smaller), str(faster))

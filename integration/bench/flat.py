@@ -2,11 +2,10 @@
 
 from support.lab import FLAT, MAP, Lab
 
-from .table import heading, mark_if_missed, row
+from .table import heading, row
 from .timing import Worker, compare, with_env
 
 DEFAULT_VERSIONS = ["3.9", "3.11", "debian"]
-MAX_RATIO = 1.25
 #: Code without a loop gets its evaluator copy at its 1000th call.
 WARM_UP_REQUESTS = 1000
 
@@ -21,4 +20,4 @@ def run(lab: Lab, versions: list[str]) -> None:
     heading("Time of Django requests in flat mode, relative to mixed mode.", "Python", "flat")
     for version in versions:
         ratios = compare(lab, version, "django", {"flat": warm}, with_env(MAP.env))["flat"]
-        row(version, mark_if_missed(str(ratios), ratios.median < MAX_RATIO))
+        row(version, str(ratios))

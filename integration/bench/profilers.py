@@ -1,12 +1,13 @@
-"""Workers that are being profiled at 999 Hz: by perftramp, by py-spy, or by perf on 3.13."""
+"""Workers that are being profiled at 999 Hz: by perftramp, by py-spy, or by Python's own tools."""
 
 import re
 import signal
+from pathlib import Path
 from typing import Sequence
 
 from support.command import perftramp
-from support.install import provisioned
-from support.lab import JITDUMP, Lab
+from support.install import provisioned, python_without_wheel
+from support.lab import JITDUMP, Lab, wait_until
 
 from .packages import py_spy
 from .timing import Worker
@@ -36,7 +37,7 @@ class BuiltinJitdumpWorker(Worker):
         # Skip the same work, and use the same buffer size, as `perftramp record` does.
         wrapper += ["--no-buildid", "--no-bpf-event", "--mmap-pages=8M", "--"]
         self.data.unlink(missing_ok=True)
-        super().__init__(lab, version, workload, JITDUMP.env, wrapper)
+        super().__init__(lab, version, workload, {**JITDUMP.env, "PERFTRAMP_BUILTIN": "1"}, wrapper)
 
 
 class PySpyWorker(Worker):
@@ -59,3 +60,30 @@ class PySpyWorker(Worker):
 
     def check(self, warnings: list[str]) -> None:
         assert self.samples > 0
+
+
+class SamplerWorker(Worker):
+    """Runs under 3.15's `profiling.sampling`, which is attached only in rounds, as py-spy is."""
+
+    def __init__(self, lab: Lab, version: str, workload: str) -> None:
+        super().__init__(lab, version, workload, {})
+        self.output = lab.folder / "sampled.txt"
+        self.sampler = [python_without_wheel(version), "-m", "profiling.sampling", "attach"]
+        self.sampler += ["--sampling-rate", RATE, "--collapsed", "-o", self.output, self.pid]
+
+    def time(self, steps: int) -> float:
+        sampler = self.lab.start(*self.sampler)
+        # It prints nothing as it starts, but from then on sleeps after each sample.
+        wait_until(lambda: _sleep_count(sampler.pid) > 50, "the sampler to start")
+        seconds = super().time(steps)
+        sampler.send_signal(signal.SIGINT)
+        sampler.finish()
+        return seconds
+
+    def check(self, warnings: list[str]) -> None:
+        assert "timed.py" in self.output.read_text()
+
+
+def _sleep_count(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.M)[1])

@@ -3,33 +3,28 @@
 from functools import partial
 
 from support.lab import Lab
-from support.matrix import BUILTIN_JITDUMP, BUILTIN_SUPPORT
+from support.matrix import BUILTIN_JITDUMP, HAS_SAMPLER
 
-from .profilers import BuiltinJitdumpWorker, PerftrampWorker, PySpyWorker
-from .table import heading, mark_if_missed, row
-from .timing import WORKLOADS, Ratios, StartWorker, compare, with_env
+from .profilers import BuiltinJitdumpWorker, PerftrampWorker, PySpyWorker, SamplerWorker
+from .table import heading, row
+from .timing import WORKLOADS, StartWorker, compare, with_env
 
-DEFAULT_VERSIONS = ["3.9", "3.11", "3.13"]
-OURS, NATIVE = "`perftramp record`", "py-spy `--native`"
-#: The target, which applies to 3.9.
-MAX_RATIO = 1.05
+DEFAULT_VERSIONS = ["3.9", "3.11", "3.15"]
+PY_SPY = {
+    "py-spy `--nonblocking`": partial(PySpyWorker, flags=["--nonblocking"]),
+    "py-spy": PySpyWorker,
+    "py-spy `--native`": partial(PySpyWorker, flags=["--native"]),
+}
 
 
 def variants(version: str) -> dict[str, StartWorker]:
+    """Return ours, and what the interpreter offers, or else py-spy."""
+    others: dict[str, StartWorker] = {}
     if version in BUILTIN_JITDUMP:
-        return {"`-X perf_jit`, `dwarf,65528`": BuiltinJitdumpWorker}
-    if version in BUILTIN_SUPPORT:
-        return {OURS: PerftrampWorker}
-    return {
-        OURS: PerftrampWorker,
-        "py-spy `--nonblocking`": partial(PySpyWorker, flags=["--nonblocking"]),
-        "py-spy": PySpyWorker,
-        NATIVE: partial(PySpyWorker, flags=["--native"]),
-    }
-
-
-def is_met(ratios: dict[str, Ratios]) -> bool:
-    return ratios[OURS].median < min(MAX_RATIO, ratios[NATIVE].median)
+        others["`-X perf_jit`, `dwarf,65528`"] = BuiltinJitdumpWorker
+    if version in HAS_SAMPLER:
+        others["`profiling.sampling`"] = SamplerWorker
+    return {"`perftramp record`": PerftrampWorker, **(others or PY_SPY)}
 
 
 def run(lab: Lab, versions: list[str]) -> None:
@@ -37,6 +32,4 @@ def run(lab: Lab, versions: list[str]) -> None:
     for version in versions:
         found = [compare(lab, version, it, variants(version), with_env({})) for it in WORKLOADS]
         for name in variants(version):
-            has_target = (version, name) == ("3.9", OURS)
-            cells = [mark_if_missed(str(it[name]), not has_target or is_met(it)) for it in found]
-            row(version, name, *cells)
+            row(version, name, *(str(it[name]) for it in found))

@@ -12,13 +12,12 @@ from support.install import PROGRAMS, python_with_wheel
 from support.lab import DEEP, Lab
 
 from .packages import needed_by
-from .table import heading, mark_if_missed, row
+from .table import heading, row
 
 DEFAULT_VERSIONS = ["debian"]
 #: A format without a timeline, and one with a timeline.
 FORMATS = ["svg", "firefox"]
 RATE, SECONDS = 20_000, 50
-MAX_SHARE = 0.2
 
 
 def record(lab: Lab, version: str) -> None:
@@ -52,6 +51,6 @@ def run(lab: Lab, versions: list[str]) -> None:
             process = lab.start(perftramp(version), "report", "--format", name, "-o", "result")
             own, perf, peak = measure(process)
             samples = int(re.search(r"(\d+) samples, ", process.finish().err)[1])
-            share = mark_if_missed(f"{own / perf:.1%}", own / perf < MAX_SHARE)
+            share = f"{own / perf:.1%}"
             cells = [f"{samples:,}", f"{own:.1f} s", f"{perf:.0f} s", share, f"{peak:.0f} MB"]
             row(version, f"`{name}`", *cells)

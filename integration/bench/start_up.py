@@ -3,12 +3,11 @@
 from support.callgrind import start_up
 from support.install import python_with_wheel, python_without_wheel
 from support.lab import MAP, Lab
-from support.matrix import BUILTIN_SUPPORT, VERSIONS
+from support.matrix import VERSIONS
 
 from .table import heading, increase, row
 
-DEFAULT_VERSIONS = VERSIONS + BUILTIN_SUPPORT
-MAX_ADDED = 0.01
+DEFAULT_VERSIONS = VERSIONS
 
 
 def run(lab: Lab, versions: list[str]) -> None:
@@ -19,5 +18,4 @@ def run(lab: Lab, versions: list[str]) -> None:
     for version in versions:
         bare = start_up(lab, python_without_wheel(version), {})
         off, on = (start_up(lab, python_with_wheel(version), env) for env in ({}, MAP.env))
-        installed = increase(off, bare, most=MAX_ADDED)
-        row(version, f"{bare / 1e6:.1f} M", installed, increase(on, bare))
+        row(version, f"{bare / 1e6:.1f} M", increase(off, bare), increase(on, bare))

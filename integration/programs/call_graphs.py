@@ -98,7 +98,7 @@ def delegating():
 
 def resume(depth_left):
     generator = idle.pop() if idle else delegating()
-    if generator.gi_frame.f_lasti <= 0:
+    if generator.gi_yieldfrom is None:
         next(generator)
     generator.send(depth_left)
     idle.append(generator)

@@ -8,6 +8,7 @@ import threading
 import perftramp
 from checks import new_function, run_named
 
+IS_FREE_THREADED = "t" in sys.abiflags
 FLAT = perftramp.status()["mode"] == "flat"
 #: The limit on a child's own files. Flat mode needs five copies, as the fork handlers have loops.
 CHILD_BYTES = (330 if FLAT else 130) << 10
@@ -39,6 +40,9 @@ def growth(step, count, until_hot=False):
     before = usage()
     for number in range(int(count)):
         step(number)
+        # A free-threaded build frees code objects only in a collection.
+        if IS_FREE_THREADED and number % 200 == 0:
+            gc.collect()
     return {key: value - before[key] for key, value in usage().items()}
 
 

@@ -134,4 +134,10 @@ static PyMethodDef methods[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "hooks", NULL, 0, methods};
 
-__attribute__((visibility("default"))) PyObject *PyInit_hooks(void) { return PyModule_Create(&definition); }
+__attribute__((visibility("default"))) PyObject *PyInit_hooks(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

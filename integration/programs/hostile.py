@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 
 import perftramp
 from checks import deny_write_execute, new_function, run_named
@@ -273,6 +274,7 @@ def generations():
 
 
 def fork_while_registering():
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     def register():
         number = 0
         while not done:

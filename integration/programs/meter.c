@@ -18,7 +18,7 @@ static PyObject *dump(PyObject *module, PyObject *label) {
     Py_RETURN_NONE;
 }
 
-#if PY_MINOR_VERSION == 11
+#if PY_MINOR_VERSION >= 11
 /* This compiles to a single jump. */
 static PyObject *pass_through(PyThreadState *thread, struct _PyInterpreterFrame *frame, int throw) {
     return _PyEval_EvalFrameDefault(thread, frame, throw);
@@ -34,11 +34,17 @@ static PyMethodDef methods[] = {
     {"instrument", instrument, METH_NOARGS},
     {"zero", zero, METH_NOARGS},
     {"dump", dump, METH_O},
-#if PY_MINOR_VERSION == 11
+#if PY_MINOR_VERSION >= 11
     {"set_hook", set_hook, METH_NOARGS},
 #endif
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "meter", NULL, 0, methods};
 
-PyMODINIT_FUNC PyInit_meter(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit_meter(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

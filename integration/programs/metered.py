@@ -21,6 +21,9 @@ STEPS_TO_SPECIALISE = 20
 def enter(state: str, step: Callable[[], object]) -> None:
     if state == "hook":
         meter.set_hook()
+    elif state == "builtin":
+        os.environ["PERFTRAMP_BUILTIN"] = "1"
+        perftramp.activate()
     elif state == "lines":
         perftramp.activate(mode="deep", lines=True)
     elif state == "deactivated":

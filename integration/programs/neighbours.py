@@ -234,16 +234,19 @@ def no_index_left(backend):
 
 IN_SUB_INTERPRETER = """
 import os, sys, hooks, perftramp
-assert not perftramp.is_active()
-try:
-    perftramp.activate()
-    raise AssertionError
-except RuntimeError as error:
-    assert "main interpreter" in str(error)
-perftramp.deactivate()
-def unnamed(): pass
-unnamed()
-# On 3.11 this code object is the main interpreter's too.
+if sys.version_info >= (3, 12):
+    assert perftramp.is_active()
+else:
+    assert not perftramp.is_active()
+    try:
+        perftramp.activate()
+        raise AssertionError
+    except RuntimeError as error:
+        assert "main interpreter" in str(error)
+    perftramp.deactivate()
+    def unnamed(): pass
+    unnamed()
+# On 3.11 and 3.12 this code object is the main interpreter's too.
 code, index = os.path.join.__code__, hooks.request_index()
 assert hooks.get_extra(code, index) is None
 hooks.set_extra(code, index, None)

@@ -1,5 +1,6 @@
 """Recurses up to a depth, keeping the depth reached in the file "depth", which survives a crash."""
 
+import contextlib
 import mmap
 import sys
 import threading
@@ -24,7 +25,9 @@ class Nested:
 
 
 def main():
-    call(0) if how == "call" else Nested()[0]
+    # From 3.12 on, the interpreter's own guard of the C stack can end a recursion through `[]`.
+    with contextlib.suppress(RecursionError):
+        call(0) if how == "call" else Nested()[0]
     # Calls must get their names again afterwards.
     (lambda: None)()
 

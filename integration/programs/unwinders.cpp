@@ -126,4 +126,10 @@ static PyMethodDef methods[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "unwinders", nullptr, 0, methods};
 
-PyMODINIT_FUNC PyInit_unwinders() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit_unwinders() {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 
 from checks import new_function, run_named
 
@@ -68,6 +69,7 @@ def fork_while_throwing():
     """A child must not inherit a lock that the unwinder takes."""
     import unwinders
 
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     unwinders.keep_throwing()
     for _ in range(40):
         child = os.fork()

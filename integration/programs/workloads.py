@@ -55,6 +55,30 @@ def depth(levels: str) -> Step:
     return step
 
 
+def alternating_threads() -> Step:
+    """Two threads take turns, and each makes one call in its turn."""
+    import os
+    import threading
+
+    (callee,), pipes = _empty_functions(1), [os.pipe(), os.pipe()]
+
+    def take_turns(own: int, other: int) -> None:
+        for _ in range(CALLS // 2):
+            os.read(pipes[own][0], 1)
+            callee()
+            os.write(pipes[other][1], b".")
+
+    def step() -> None:
+        thread = threading.Thread(target=take_turns, args=[1, 0])
+        thread.start()
+        os.write(pipes[0][1], b".")
+        take_turns(0, 1)
+        thread.join()
+        os.read(pipes[0][0], 1)
+
+    return step
+
+
 def threads(count: str) -> Step:
     """Starts the given number of threads, which make their calls once all are alive."""
     import _thread

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .install import PROGRAMS, compiled, need, python_with_wheel
 from .lab import Finished, Lab
-from .matrix import INLINES_CALLS
+from .matrix import BUILTIN_SUPPORT, INLINES_CALLS
 
 #: The number of calls in one step of the workloads "calls" and "depth".
 CALLS = 10000
@@ -69,6 +69,11 @@ def baselines(version: str) -> list[str]:
     baseline. Elsewhere such a hook costs only one jump.
     """
     return ["off", "hook"] if version in INLINES_CALLS else ["off"]
+
+
+def builtin_state(version: str) -> list[str]:
+    """Return the state for the interpreter's own perf support, if it has any."""
+    return ["builtin"] if version in BUILTIN_SUPPORT else []
 
 
 def per_call(

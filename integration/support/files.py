@@ -8,14 +8,27 @@ from .install import ROOT, run_tool
 from .lab import map_path
 
 
-def read_map(path):
-    """Return (start, size, name) for each line. Fail if a line is incomplete or malformed."""
+#: The interpreter's own trampolines are shorter than this, and ours are not.
+SLOT_BYTES = 16
+
+
+def read_map(path, with_builtin=False):
+    """Return (start, size, name) for each line. Fail if a line is incomplete or malformed.
+
+    From 3.12 on, the variable has the interpreter name the functions that run before we take over.
+    Those lines are left out, unless `with_builtin` is true.
+    """
     text = path.read_bytes().decode()
     assert text == "" or text.endswith("\n"), "the last line is cut off"
     lines = [line for line in text.split("\n") if line]
     found = [re.fullmatch(r"([0-9a-f]+) ([0-9a-f]+) (.+)", line) for line in lines]
     assert all(found), lines[found.index(None)]
-    return [(int(it[1], 16), int(it[2], 16), it[3]) for it in found]
+    entries = [(int(it[1], 16), int(it[2], 16), it[3]) for it in found]
+    return [it for it in entries if with_builtin or it[1] >= SLOT_BYTES or it[2][:4] != "py::"]
+
+
+def all_qualnames_in_map(pid):
+    return qualnames(name for _, _, name in read_map(map_path(pid), with_builtin=True))
 
 
 def read_jitdump(path):

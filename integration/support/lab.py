@@ -106,6 +106,8 @@ class Lab:
         self.files.mkdir()
         #: Processes whose files in /tmp are removed at the end.
         self.pids = set()
+        #: Environment variables for every process of the test.
+        self.variables = {}
         self._started = []
         self._start = self.files.stat().st_mtime_ns
 
@@ -118,7 +120,7 @@ class Lab:
         ours = ("PYTHON", "PERFTRAMP_")
         env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
         env.update(HOME=self.folder, PERFTRAMP_DIR=self.files, PYTHONPATH=PROGRAMS)
-        env.update({"LC_ALL": "C.UTF-8", "DEBUGINFOD_URLS": "", **(extra or {})})
+        env.update({"LC_ALL": "C.UTF-8", "DEBUGINFOD_URLS": "", **self.variables, **(extra or {})})
         return {key: str(value) for key, value in env.items() if value is not None}
 
     def start(self, *command, env=None, **options):

@@ -4,11 +4,12 @@ import pytest
 from support.files import names_in_output, names_of_trampolines, qualnames
 from support.install import PROGRAMS, python_with_wheel, python_without_wheel
 from support.lab import FRAME_POINTERS, JITDUMP, MAP, map_path
-from support.matrix import BUILTIN_JITDUMP, BUILTIN_SUPPORT, VERSIONS
+from support.matrix import VERSIONS
 from support.perf import assert_nearly_all
 
 API = PROGRAMS / "api.py"
 PERF, JIT = "PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"
+FOR_READING_PTH_FILES = {"_bootlocale", "_locale", "encodings.utf_8_sig"}
 
 ON = ["1", "2", "-1", "+1", "01", " 1", "2147483647", "-2147483648"]
 OFF = ["", "0", "-0", "yes", "0x1", "1 ", "1_0", "+", "٣", "2147483648", "9" * 5000]
@@ -31,11 +32,12 @@ CASES = [
 ]
 
 
-# On 3.13 this checks the table against CPython itself.
-@pytest.mark.parametrize("version", [*VERSIONS, *BUILTIN_JITDUMP])
-def test_variables_and_options_choose_the_back_end(lab, python):
+# The last case checks the table against CPython itself.
+@pytest.mark.parametrize("version, builtin", [*((it, None) for it in VERSIONS), ("3.13", "1")])
+def test_variables_and_options_choose_the_back_end(lab, python, builtin):
     for options, variables, backend in CASES:
-        done = lab.run(python, *options, "-c", "pass", env={**variables, "PERFTRAMP_DIR": None})
+        env = {**variables, "PERFTRAMP_DIR": None, "PERFTRAMP_BUILTIN": builtin}
+        done = lab.run(python, *options, "-c", "pass", env=env)
         made = {
             "perf": map_path(done.pid),
             "perf_jit": map_path(0).with_name(f"jit-{done.pid}.dump"),
@@ -49,18 +51,10 @@ def test_when_disabled_start_up_imports_only_our_small_modules(lab, python, vers
     plain = lab.run(python_without_wheel(version), PROGRAMS / "state.py").result
     state = lab.run(python, PROGRAMS / "state.py", env={PERF: value}).result
     assert (state["loaded"], state["active"]) == (False, False)
-    added = set(state["modules"]) - set(plain["modules"]) - {"_bootlocale", "_locale"}
+    added = set(state["modules"]) - set(plain["modules"]) - FOR_READING_PTH_FILES
     assert added == {"_perftramp_boot"} if value is None else all("perftramp" in it for it in added)
 
 
-@pytest.mark.parametrize("version", BUILTIN_SUPPORT)
-def test_nothing_is_loaded_into_an_interpreter_with_its_own_support(lab, python):
-    state = lab.run(python, PROGRAMS / "state.py", env=MAP.env).result
-    assert (state["loaded"], state["active"]) == (False, True)
-    assert not any("perftramp" in name for name in state["modules"])
-
-
-@pytest.mark.parametrize("version", [*VERSIONS, *BUILTIN_SUPPORT])
 @pytest.mark.parametrize("check", ["sys_functions", "package", "overlapping_blocks"])
 def test_the_api_enables_and_disables_function_names(lab, python, check):
     done = lab.run(python, API, check)

@@ -301,7 +301,7 @@ def test_processes_that_cannot_be_switched_are_explained_and_left_alone(lab):
     cases = [
         (["sh", "-c", "echo; read line; true"], "contains no CPython"),
         ([base_python("2.7"), *wait], "older than 3.6"),
-        ([base_python("3.12"), *wait], "PYTHONPERFSUPPORT=1"),
+        (["env", "PERFTRAMP_BUILTIN=1", base_python("3.12"), *wait], "without that variable"),
     ]
     for command, said in cases:
         process = lab.start(*command)

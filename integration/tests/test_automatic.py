@@ -129,10 +129,12 @@ def test_perfs_configuration_decides_what_the_g_option_means(lab, perf, flags, m
     assert ("sample_stack_user: 2048" in perf.read("evlist", "-v")) == (mode == "deep")
 
 
-@pytest.mark.parametrize("version", ["3.6", *BUILTIN_SUPPORT])
-def test_without_perf_the_mode_is_mixed(lab, python, version):
-    done = lab.run(python, PROGRAM, "with_argument", "auto", env={"PERFTRAMP_MODE": "deep"})
-    reason = "no perf record" if version == "3.6" else "own support"
+@pytest.mark.parametrize("version", ["3.6", "3.12"])
+@pytest.mark.parametrize("builtin", [None, "1"])
+def test_without_perf_the_mode_is_mixed(lab, python, version, builtin):
+    env = {"PERFTRAMP_MODE": "deep", "PERFTRAMP_BUILTIN": builtin}
+    done = lab.run(python, PROGRAM, "with_argument", "auto", env=env)
+    reason = "own support" if builtin and version in BUILTIN_SUPPORT else "no perf record"
     assert done.result[0] == "mixed" and reason in done.result[1] and done.err == ""
     assert lab.run(python, PROGRAM, "mode").result == [None, None]
 

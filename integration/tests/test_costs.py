@@ -1,24 +1,26 @@
 """Checks perftramp's overhead, in instructions. docs/performance.md has the figures."""
 
 import pytest
-from support.callgrind import MAX_ADDED, MAX_SHARE, baselines, per_call, start_up
+from support.callgrind import MAX_ADDED, MAX_SHARE, baselines, builtin_state, per_call, start_up
 from support.install import python_without_wheel
 from support.matrix import by_default
 
 
-@pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.11"))
+@pytest.mark.parametrize("version", by_default("3.6", "3.11", "3.12", "3.14t"))
 def test_a_call_costs_little_when_enabled_and_nothing_afterwards(lab, version, record_property):
-    cost = per_call(lab, version, [*baselines(version), *MAX_ADDED, "deactivated"])
+    states = [*baselines(version), *MAX_ADDED, *builtin_state(version), "deactivated"]
+    cost = per_call(lab, version, states)
     record_property("instructions", cost)
     for mode, most in MAX_ADDED.items():
         # A trampoline alone has five instructions: fewer means that the calls were not named.
-        assert 5 <= cost[mode] - cost[baselines(version)[-1]] <= most, mode
+        assert 5 <= round(cost[mode] - cost[baselines(version)[-1]]) <= most, mode
     assert round(cost["deactivated"] - cost["off"]) == 0
+    assert all(cost["mixed"] < cost[state] for state in builtin_state(version))
 
 
 def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
-    ours, theirs = (per_call(lab, version, ["off", "mixed"]) for version in ["3.11", "3.12"])
-    assert ours["mixed"] - ours["off"] <= MAX_SHARE * (theirs["mixed"] - theirs["off"])
+    ours, theirs = per_call(lab, "3.11", ["off", "mixed"]), per_call(lab, "3.12", ["off", "builtin"])
+    assert ours["mixed"] - ours["off"] <= MAX_SHARE * (theirs["builtin"] - theirs["off"])
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.11"))

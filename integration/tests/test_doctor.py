@@ -21,10 +21,16 @@ def test_the_command_has_the_same_version_as_the_wheel(lab):
 
 
 @pytest.mark.parametrize(
-    "version, flags",
-    [("3.6", "--call-graph dwarf"), ("frame-pointers", "-g"), ("3.13", "-k 1 --call-graph dwarf")],
+    "version, builtin, flags",
+    [
+        ("3.6", None, "--call-graph dwarf"),
+        ("frame-pointers", None, "-g"),
+        ("3.14t", None, "--call-graph dwarf"),
+        ("3.13", "1", "-k 1 --call-graph dwarf"),
+    ],
 )
-def test_the_printed_command_gives_python_stacks(lab, python, flags):
+def test_the_printed_command_gives_python_stacks(lab, python, builtin, flags):
+    lab.variables["PERFTRAMP_BUILTIN"] = builtin
     odd = lab.folder / "it's a $venv"
     odd.symlink_to(python.parents[1])
     done = lab.run(perftramp(), "doctor", "--python", odd / "bin/python")

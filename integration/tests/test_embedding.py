@@ -18,7 +18,7 @@ from support.install import (
     run_tool,
 )
 from support.lab import MAP, map_path
-from support.matrix import BUILTIN_SUPPORT, INTERPRETERS, SUPPORTED_RANGE
+from support.matrix import INTERPRETERS, SUPPORTED_RANGE
 from support.perf import CPU_CLOCK, assert_nearly_all
 from support.preload import base_python, compile_c_program, libpython, library, linked_host
 
@@ -72,7 +72,7 @@ def test_a_libpython_that_is_loaded_late_gets_function_names(lab, version, scope
     assert names(lab, run(lab, host, libpython(version), scope, PLUGIN)) >= set(CHAIN)
 
 
-@pytest.mark.parametrize("version", [*INTERPRETERS, *BUILTIN_SUPPORT])
+@pytest.mark.parametrize("version", INTERPRETERS)
 def test_isolated_interpreters_get_function_names(lab, version):
     assert names(lab, run(lab, base_python(version), "-I", "-S", PLUGIN)) >= set(CHAIN)
 

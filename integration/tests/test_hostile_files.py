@@ -18,7 +18,9 @@ from support.files import (
 )
 from support.install import PROGRAMS, need
 from support.lab import DEEP, JITDUMP, MAP, map_path
+from support.matrix import BUILTIN_SUPPORT
 from support.perf import assert_nearly_all
+from support.preload import library
 
 HOSTILE = PROGRAMS / "hostile.py"
 
@@ -53,11 +55,16 @@ def test_entries_from_before_an_exec_are_removed(lab, python, setup):
     assert new_names(5) <= set(names) and "before_exec_0" not in names and done.err == ""
 
 
-def put_file_in_the_way(lab, python, setup, kind):
-    path = output_path(lab, setup, "PID")
-    done = lab.run(
-        python, HOSTILE, "put_file_in_the_way", kind, path, setup.variable, env=setup.settings
-    )
+def before_builtin_support(version):
+    """Return what `perftramp run` adds to the environment, for an interpreter that has perf support
+    of its own. With the variable alone, that support meets the obstacle before we are loaded."""
+    preload = {"LD_PRELOAD": library().with_name("_preload.so")}
+    return preload if version in BUILTIN_SUPPORT else {}
+
+
+def put_file_in_the_way(lab, python, setup, kind, env=()):
+    path, env = output_path(lab, setup, "PID"), {**setup.settings, **dict(env)}
+    done = lab.run(python, HOSTILE, "put_file_in_the_way", kind, path, setup.variable, env=env)
     return done, output_path(lab, setup, done.pid)
 
 
@@ -83,11 +90,11 @@ def test_the_jitdump_of_another_jit_is_not_overwritten(lab, python):
 
 
 @pytest.mark.parametrize("kind", ["symlink", "hardlink", "fifo", "directory", "foreign"])
-def test_nothing_at_our_path_is_followed_overwritten_or_waited_on(lab, python, setup, kind):
+def test_nothing_at_our_path_is_followed_overwritten_or_waited_on(lab, python, version, setup, kind):
     if kind == "foreign":
         need_root()
     (lab.folder / "victim").write_text("precious")
-    done, path = put_file_in_the_way(lab, python, setup, kind)
+    done, path = put_file_in_the_way(lab, python, setup, kind, before_builtin_support(version))
     if kind == "directory":
         path.rmdir()
     else:
@@ -170,23 +177,25 @@ def test_running_out_of_memory_does_not_end_the_program(lab, python, setup, spar
     assert "out of memory" in warning
 
 
-def denying(when):
+def denying(when, version, env=()):
     """The restriction is inherited, so it is in force before the interpreter starts."""
-    return {"preexec_fn": deny_write_execute} if when == "before" else {}
+    if when == "after":
+        return {"env": dict(env)}
+    return {"preexec_fn": deny_write_execute, "env": {**before_builtin_support(version), **dict(env)}}
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, python, setup, when):
-    done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, **denying(when))
+def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, python, version, setup, when):
+    done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, **denying(when, version))
     chain = ["<module>", "run_named", "no_executable_memory", "last", "leaf"]
     assert_nearly_all([it.chain for it in perf.busy_samples()], chain)
     assert done.warnings == []
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_without_executable_memory_the_program_runs_unprofiled(lab, python, setup, when):
+def test_without_executable_memory_the_program_runs_unprofiled(lab, python, version, setup, when):
     env = {**setup.env, "PERFTRAMP_IMAGE": "0"}
-    done = lab.run(python, HOSTILE, "no_executable_memory", when, env=env, **denying(when))
+    done = lab.run(python, HOSTILE, "no_executable_memory", when, **denying(when, version, env))
     assert len(done.err.splitlines()) == 1 and "executable" in done.result["reason"]
 
 
@@ -205,7 +214,7 @@ def test_a_worker_that_drops_root_still_writes_names(lab, python, setup, when):
     assert new_names(3000) <= names and done.result["problems"] == []
 
 
-def test_a_setgid_interpreter_ignores_the_environment(lab, python, setup):
+def test_a_setgid_interpreter_ignores_the_environment(lab, python, version, setup):
     need_root()
     # A venv's interpreter is known by its folder.
     privileged = python.with_name(f"setgid-{os.getpid()}")
@@ -217,5 +226,7 @@ def test_a_setgid_interpreter_ignores_the_environment(lab, python, setup):
         by_option = lab.run(privileged, "-X", setup.backend, PROGRAMS / "status.py", env=setup.env)
     finally:
         privileged.unlink()
-    assert not by_variable.result["active"] and not lab.has_written(map_path(by_variable.pid))
+    assert not by_variable.result["active"]
+    # The interpreter's own support obeys the variable, and writes its map until we stop it.
+    assert version in BUILTIN_SUPPORT or not lab.has_written(map_path(by_variable.pid))
     assert by_option.result["mode"] == "mixed" and list(lab.files.iterdir()) == []

@@ -4,6 +4,7 @@ import pytest
 from support.files import names_in_output, qualnames
 from support.install import PROGRAMS
 from support.lab import MAP
+from support.matrix import BUILTIN_SUPPORT
 
 CALLED = {
     "main.<locals>.defined_by_a_running_frame",
@@ -28,12 +29,14 @@ DEFINING = {"<module>", "Outer", "Outer.Inner", "decorator", "main", "Big", "<ge
 
 
 @pytest.mark.parametrize("when", ["early", "late", "late frozen"])
-def test_names_are_qualified(lab, python, when):
+def test_names_are_qualified(lab, python, version, when):
     script = PROGRAMS / "nesting.py"
     done = lab.run(python, script, *when.split(), env=MAP.env if when == "early" else {})
     names = names_in_output(lab, MAP, done.pid)
     found = set(qualnames(it for it in names if it.endswith(str(script)) or "::Big" in it))
-    assert found == (CALLED | DEFINING if when == "early" else CALLED)
+    # From 3.12 on, a list comprehension is no longer a function.
+    inlined = {it for it in CALLED if "<listcomp>" in it and version in BUILTIN_SUPPORT}
+    assert found == (CALLED | DEFINING if when == "early" else CALLED) - inlined
 
 
 def test_new_code_does_not_get_the_name_of_freed_code(lab, python):

@@ -177,7 +177,8 @@ def test_rate_and_event(command):
     "version, offer, chain",
     [("3.12", "only the innermost", ["leaf"]), ("3.13", "a jitdump", CHAIN)],
 )
-def test_newer_interpreters_use_their_own_support(lab, command, version, offer, chain):
+def test_newer_interpreters_use_their_own_support_on_request(lab, command, version, offer, chain):
+    lab.variables["PERFTRAMP_BUILTIN"] = "1"
     script = lab.folder / "tool"
     script.write_text(
         f"#!{provisioned(f'python/{version}')}\n{(PROGRAMS / 'chain.py').read_text()}"

@@ -30,27 +30,21 @@ def is_stack_trampoline_active() -> bool:
     return perftramp.is_active()
 
 
-#: The interpreter's own functions, if it has any. The package puts them back before it uses them.
-replaced_functions = (
-    {
-        "activate_stack_trampoline": vars(sys)["activate_stack_trampoline"],
-        "deactivate_stack_trampoline": vars(sys)["deactivate_stack_trampoline"],
-        "is_stack_trampoline_active": vars(sys)["is_stack_trampoline_active"],
-    }
-    if "activate_stack_trampoline" in vars(sys)
-    else {}
-)
-vars(sys).update(
-    activate_stack_trampoline=activate_stack_trampoline,
-    deactivate_stack_trampoline=deactivate_stack_trampoline,
-    is_stack_trampoline_active=is_stack_trampoline_active,
-)
+#: The interpreter's own function, if it has one. The package puts it back before it uses it.
+original_activate = vars(sys).get("activate_stack_trampoline")
+vars(sys)["activate_stack_trampoline"] = activate_stack_trampoline
+# The interpreter's other two stay. The native library takes them over when it is loaded.
+if original_activate is None:
+    vars(sys).update(
+        deactivate_stack_trampoline=deactivate_stack_trampoline,
+        is_stack_trampoline_active=is_stack_trampoline_active,
+    )
 
 if (
     sys._xoptions
     or posix.environ.get(b"PYTHONPERFSUPPORT")
     or posix.environ.get(b"PYTHON_PERF_JIT_SUPPORT")
-    or (replaced_functions and posix.environ.get(b"PERFTRAMP_BUILTIN"))
+    or (original_activate and posix.environ.get(b"PERFTRAMP_BUILTIN"))
 ):
     from perftramp import _startup
 

@@ -92,7 +92,7 @@ fn advise() {
 
 /// Whether the current interpreter's functions can have names.
 fn is_supported_interpreter(py: Python) -> bool {
-    py.is_parallel() || py.in_main_interpreter()
+    py.may_run_in_parallel() || py.in_main_interpreter()
 }
 
 pub fn require_supported_interpreter(py: Python) -> Result<(), Problem> {

@@ -31,8 +31,10 @@ def uses_builtin() -> bool:
                 _library.load()
             except RuntimeError as error:
                 fallback_problem = f"{error}. Continuing with the interpreter's own perf support."
-        # If the library is loaded, it has taken over the interpreter's functions.
-        vars(sys).update(getattr(sys.modules.get("_perftramp_boot"), "replaced_functions", {}))
+        # If the library is loaded, it has taken over the interpreter's own function.
+        original = getattr(sys.modules.get("_perftramp_boot"), "original_activate", None)
+        if original is not None:
+            vars(sys)["activate_stack_trampoline"] = original
         _uses_builtin = builtin_is_requested() or fallback_problem is not None
     return _uses_builtin
 

@@ -49,3 +49,6 @@ def start() -> None:
     backend = requested_backend(_native.environment_is_trusted())
     if backend is not None:
         _native.start(backend, None, -1)
+    elif _choice.HAS_BUILTIN and _native.builtin_is_active():
+        # The interpreter's own support obeys the variables even in a setuid program.
+        _native.deactivate()

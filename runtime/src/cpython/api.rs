@@ -100,6 +100,7 @@ api! {
         PyList_New: unsafe extern "C" fn(isize) -> RawObject,
         PyList_Size: unsafe extern "C" fn(RawObject) -> isize,
         PyLong_FromSize_t: unsafe extern "C" fn(usize) -> RawObject,
+        PyMem_Free: unsafe extern "C" fn(*mut c_void),
         PyMem_Malloc: unsafe extern "C" fn(usize) -> *mut c_void,
         PyModuleDef_Init: unsafe extern "C" fn(*mut c_void) -> RawObject,
         PyModule_GetDef: unsafe extern "C" fn(RawObject) -> *mut c_void,
@@ -120,6 +121,8 @@ api! {
     optional {
         PyInterpreterState_Main: unsafe extern "C" fn() -> *mut c_void,
         PyUnstable_PerfMapState_Fini: unsafe extern "C" fn(),
+        PyUnstable_ThreadState_ResetStackProtection: unsafe extern "C" fn(*mut c_void),
+        PyUnstable_ThreadState_SetStackProtection: unsafe extern "C" fn(*mut c_void, usize, usize) -> c_int,
         _PyInterpreterState_GetEvalFrameFunc: unsafe extern "C" fn(*mut c_void) -> Evaluator,
         _PyInterpreterState_SetEvalFrameFunc: unsafe extern "C" fn(*mut c_void, Evaluator),
     }

@@ -17,7 +17,7 @@ pub static ACTIVATE: BuiltinMethod = BuiltinMethod::new(c"sys", c"activate_stack
 pub static DEACTIVATE: BuiltinMethod = BuiltinMethod::new(c"sys", c"deactivate_stack_trampoline");
 pub static IS_ACTIVE: BuiltinMethod = BuiltinMethod::new(c"sys", c"is_stack_trampoline_active");
 
-/// Both are about the current life of the main interpreter, and are cleared when that ends.
+/// `Py_Finalize` clears both of these.
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
 static OWNS_FIRST_SLOT: AtomicBool = AtomicBool::new(false);
 
@@ -69,6 +69,7 @@ impl Python {
     }
 
     /// Closes the file of the interpreter's functions for writing a perf map, which open it again at need.
+    /// No other thread may be using them.
     pub fn close_builtin_map(self) {
         // SAFETY: the function takes nothing, and does nothing if the file is not open.
         self.api().PyUnstable_PerfMapState_Fini.inspect(|close| unsafe { close() });
@@ -116,17 +117,20 @@ impl BuiltinSupport {
     /// Stops it, and closes its map. It must be active. Only a change of back end closes its jitdump, so
     /// `closes_jitdump` also creates a perf map.
     pub fn stop(self, closes_jitdump: bool) {
-        self.note_that_it_runs();
+        self.claim_its_code_extra();
         if closes_jitdump {
             self.start(c"perf");
         }
         self.call(&DEACTIVATE, None);
-        self.0.close_builtin_map();
+        // Closing it frees a lock that another thread may be using, even without the GIL.
+        if self.is_only_thread() == Some(true) {
+            self.0.close_builtin_map();
+        }
     }
 
-    /// Whether a program that finds names enabled could crash in `PyUnstable_PerfTrampoline_CompileCode` or
-    /// `PyUnstable_PerfTrampoline_SetPersistAfterFork`. They assume that the built-in support has run.
-    pub fn must_run_once(self) -> bool {
+    /// `PyUnstable_PerfTrampoline_CompileCode` and `PyUnstable_PerfTrampoline_SetPersistAfterFork` crash unless
+    /// the built-in support has been started at some time. This says whether they exist and it has not.
+    pub fn has_unprepared_c_functions(self) -> bool {
         !HAS_RUN.load(Relaxed) && api::exports(c"PyUnstable_PerfTrampoline_CompileCode")
     }
 
@@ -155,7 +159,7 @@ impl BuiltinSupport {
 
     /// Call this while it is active. If no other tool has a slot of `co_extra`, we can then reuse the blocks
     /// that it has made. Otherwise those functions would be looked up by name at each call.
-    pub fn note_that_it_runs(self) {
+    pub fn claim_its_code_extra(self) {
         extern "C" fn forget() {
             HAS_RUN.store(false, Relaxed);
             OWNS_FIRST_SLOT.store(false, Relaxed);

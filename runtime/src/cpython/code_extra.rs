@@ -8,6 +8,10 @@
 //! after that count. CPython frees it with the code object, reports every index as unset, and overwrites it
 //! cleanly when a tool does set one. From then on the block is theirs, and the code is looked up by
 //! name at each call.
+//!
+//! Without a GIL, a tool can replace the block while another thread reads it. From 3.14 on, CPython frees
+//! the old one only when no thread can be. 3.13 frees it at once, so there we share the race that every
+//! user of `co_extra` has with every other.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
@@ -33,8 +37,8 @@ impl Code {
     fn extra_with_tag(self, tag: u32) -> Option<CodeExtra> {
         let extra = self.extra_field().load(Acquire);
         // SAFETY: CPython starts each block with its number of slots, and never makes one without any.
-        // So a block with none is one that `cache_target` has written. All callers of both functions hold
-        // the registry's lock.
+        // So a block with none is one that `cache_target` has written, and the callers of both
+        // functions hold the registry's lock. For other tools' writes, see the top of this file.
         unsafe {
             (!extra.is_null() && (*extra).slot_count == 0)
                 .then(|| extra.read())
@@ -56,49 +60,41 @@ impl Code {
     /// Stores the address for the hook to jump to, unless the block is another tool's or there is no
     /// memory. `serial` tells this code object from all others, including freed ones.
     pub fn cache_target(self, key: CacheKey, serial: u32, target: usize) {
-        let Some(extra) = self.own_extra() else { return };
-        // SAFETY: `own_extra` gives a block of ours. The hook may be reading it on another thread. It reads
-        // the identity first, so that is written last.
-        unsafe {
-            let field =
-                if key.is_deep { &raw mut (*extra).deep_target } else { &raw mut (*extra).target };
-            AtomicUsize::from_ptr(field).store(target, Relaxed);
-            AtomicU64::from_ptr(&raw mut (*extra).identity)
-                .store(u64::from(serial) << 32 | u64::from(key.tag), Release);
-        }
-    }
-
-    /// Our block of this code object, which is made if need be.
-    fn own_extra(self) -> Option<*mut CodeExtra> {
         let (py, old) = (self.0.py, self.extra_field().load(Acquire));
+        let identity = u64::from(serial) << 32 | u64::from(key.tag);
         // SAFETY: as in `extra_with_tag`.
         match (!old.is_null()).then(|| unsafe { (*old).slot_count }) {
-            Some(0) => return Some(old),
-            // That block is not freed, because another thread may be reading it.
+            // SAFETY: the block is ours. The hook may be reading it on another thread, and reads the identity
+            // first, so that is written last.
+            Some(0) => unsafe {
+                let field =
+                    if key.is_deep { &raw mut (*old).deep_target } else { &raw mut (*old).target };
+                AtomicUsize::from_ptr(field).store(target, Relaxed);
+                return AtomicU64::from_ptr(&raw mut (*old).identity).store(identity, Release);
+            },
+            // That block is replaced but not freed, because another thread may be reading it.
             Some(1) if builtin_support::owns_first_slot() && py.in_main_interpreter() => {}
-            Some(_) => return None,
+            Some(_) => return,
             // The main interpreter frees the blocks of shared code, and others have their own allocators.
-            None if self.is_shared() && !py.in_main_interpreter() => return None,
+            None if self.is_shared() && !py.in_main_interpreter() => return,
             None => {}
         }
-        // SAFETY: the new block has room for the value. CPython frees it with PyMem_Free.
-        let new = unsafe {
-            let new =
-                std::ptr::NonNull::new((py.api().PyMem_Malloc)(size_of::<CodeExtra>()).cast())?;
-            new.write(CodeExtra {
-                slot_count: 0,
-                slots: 0,
-                target: 0,
-                deep_target: 0,
-                identity: 0,
-            });
-            new.as_ptr()
-        };
-        self.extra_field().compare_exchange(old, new, Release, Relaxed).ok().map(|_| new)
+        let (target, deep_target) = if key.is_deep { (0, target) } else { (target, 0) };
+        // SAFETY: the new block has room for the value, and no other thread sees it before it is complete.
+        // CPython frees it with PyMem_Free.
+        unsafe {
+            let new = (py.api().PyMem_Malloc)(size_of::<CodeExtra>()).cast::<CodeExtra>();
+            if !new.is_null() {
+                new.write(CodeExtra { slot_count: 0, slots: 0, target, deep_target, identity });
+                if self.extra_field().compare_exchange(old, new, Release, Relaxed).is_err() {
+                    (py.api().PyMem_Free)(new.cast());
+                }
+            }
+        }
     }
 
     fn is_shared(self) -> bool {
         self.0.py.layout().parallelism.is_some_and(|it| it.shares_code)
-            && self.0.reference_count().is_some_and(i32::is_negative)
+            && self.0.reference_count() < 0
     }
 }

@@ -63,7 +63,7 @@ impl Awaiter {
                 let frame = address + frame;
                 (frame, frame + frame_values + count(frame, frame_value_count)? * WORD)
             }
-            Generators::FrameInsideWithPointer { state, frame, frame_values_end } => {
+            Generators::FrameInsideWithPointer { state, frame, frame_values_end, .. } => {
                 byte(address, state).filter(|&state| state == py.layout().executing_state)?;
                 (address + frame, word(address + frame, frame_values_end)?)
             }
@@ -109,7 +109,7 @@ impl Frame {
             // would each hold one. This skips the most common throw: closing a generator that is being freed.
             // Coroutines cannot be judged in this way, as a wrapper object may hold their only reference.
             let is_unshared =
-                object.is_exactly(self.py.api().PyGen_Type) && object.reference_count() == Some(1);
+                object.is_exactly(self.py.api().PyGen_Type) && object.reference_count() == 1;
             (!is_unshared).then_some(generator)
         }
     }
@@ -121,29 +121,38 @@ impl Frame {
         })
     }
 
-    /// Whether this may be a generator's frame that the evaluator is not running. Such a frame is among
+    /// Whether this is a generator's frame that the evaluator is not running. Such a frame is among
     /// the callers only while a throw passes through it.
-    pub fn may_be_suspended(self) -> bool {
-        // SAFETY: the layout gives these fields of a frame.
-        let has_saved_stack_top = unsafe {
-            // While the evaluator runs a frame, it sets the saved top of the value stack to null or -1.
-            match self.py.layout().generators {
-                Generators::RunningFlag { frame_values_end, .. } => {
-                    self.read::<usize>(frame_values_end) != 0
+    pub fn is_suspended(self) -> bool {
+        // SAFETY: the layout gives these fields of a frame. A frame moves into its generator
+        // by running an instruction, so such a frame has one before the current one.
+        self.code().is_some_and(|code| code.is_resumable())
+            && unsafe {
+                match self.py.layout().generators {
+                    // While the evaluator runs a frame, it sets the saved top of the value stack to null or -1.
+                    Generators::RunningFlag { frame_values_end, .. } => {
+                        self.read::<usize>(frame_values_end) != 0
+                    }
+                    Generators::StateInFrame { frame_value_count, .. }
+                    | Generators::FrameInside { frame_value_count, .. } => {
+                        self.read::<c_int>(frame_value_count) >= 0
+                    }
+                    Generators::FrameInsideWithPointer { yields, .. } => {
+                        self.is_inside_generator()
+                            && yields.contains(
+                                &self
+                                    .read::<*const u8>(self.py.layout().frame_position)
+                                    .sub(2)
+                                    .read(),
+                            )
+                    }
                 }
-                Generators::StateInFrame { frame_value_count, .. }
-                | Generators::FrameInside { frame_value_count, .. } => {
-                    self.read::<c_int>(frame_value_count) >= 0
-                }
-                Generators::FrameInsideWithPointer { .. } => true,
             }
-        };
-        has_saved_stack_top && self.code().is_some_and(|code| code.is_resumable())
     }
 
     /// Whether this frame has callers that [`Frame::caller`] does not lead to. 3.9 and 3.10 make an
     /// awaiter the thread's current frame during a throw, without linking it to the frame before.
     pub fn hides_its_callers(self) -> bool {
-        self.py.layout().inlining.is_none() && self.caller().is_none() && self.may_be_suspended()
+        self.py.layout().inlining.is_none() && self.caller().is_none() && self.is_suspended()
     }
 }

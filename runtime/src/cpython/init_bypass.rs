@@ -10,8 +10,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use super::layout::{TYPE_ALLOC, TYPE_FLAGS, TYPE_INIT, TYPE_IS_HEAP_TYPE, TYPE_NEW};
-use super::{INTERPRETER, Object, Python, RawObject};
+use protocol::names::Text;
+
+use super::layout::{OBJECT_TYPE, TYPE_ALLOC, TYPE_FLAGS, TYPE_INIT, TYPE_IS_HEAP_TYPE, TYPE_NEW};
+use super::{Frame, INTERPRETER, Object, Python, RawObject};
 
 type Allocate = unsafe extern "C" fn(RawObject, isize) -> RawObject;
 type Initialise = unsafe extern "C" fn(RawObject, RawObject, RawObject) -> c_int;
@@ -29,7 +31,7 @@ impl Python {
     pub fn send_init_through_hook(self, is_required: bool) {
         let was_required = IS_REQUIRED.load(Relaxed);
         let is_permanent = was_required && RESTORES.load(Relaxed) >= MAX_RESTORES;
-        if !self.layout().init_bypasses_hook || is_permanent || !(was_required || is_required) {
+        if self.layout().init_bypass.is_none() || is_permanent || !(was_required || is_required) {
             return;
         }
         RESTORES.fetch_add(u32::from(!is_required), Relaxed);
@@ -44,10 +46,28 @@ impl Python {
     }
 }
 
+impl Frame {
+    /// If this new frame runs an `__init__`, keeps its object's class from bypassing the hook later. This
+    /// finds classes that `type.__new__` has made directly, and those of other interpreters.
+    pub fn send_later_init_calls_through_hook(self) -> Option<()> {
+        let (bypass, code) = (self.py.layout().init_bypass?, self.code()?);
+        let name = code.bare_name()?;
+        // SAFETY: the layout gives these fields. A new frame holds its arguments, and an object its class.
+        unsafe {
+            let is_init = matches!(name.as_text(), Some(Text::Ascii(b"__init__")))
+                && code.0.read::<c_int>(bypass.code_argument_count) > 0
+                && !code.is_resumable();
+            let object =
+                Object::borrow(self.py, is_init.then(|| self.read(bypass.frame_arguments))?)?;
+            object.field(self.py.object_field(OBJECT_TYPE)).map(|class| set_allocator(class, true))
+        }
+    }
+}
+
 fn set_allocator(class: Object, is_required: bool) {
     let (py, api) = (class.py, class.py.api());
     let (default, ours) = (api.PyType_GenericAlloc as usize, allocate as Allocate as usize);
-    // SAFETY: both callers pass a class, and the layout gives these fields of one. `PyType_Modified` runs
+    // SAFETY: every caller passes a class, and the layout gives these fields of one. `PyType_Modified` runs
     // no Python code.
     unsafe {
         let allocator = class.field_pointer::<usize>(py.object_field(TYPE_ALLOC));

@@ -78,7 +78,7 @@ impl Python {
     pub fn check_hook_offset(self) -> Result<(), UnsupportedInterpreter> {
         let api = self.api();
         let is_plausible = match self.layout().interpreter_hook {
-            None if self.is_parallel() && self.interpreter.hook_offset.is_none() => false,
+            None if self.may_run_in_parallel() && self.interpreter.hook_offset.is_none() => false,
             None => api
                 ._PyInterpreterState_GetEvalFrameFunc
                 .and(api._PyInterpreterState_SetEvalFrameFunc)

@@ -10,7 +10,8 @@
 //! - A borrowed `Object`, `Code` or `Frame` is valid until Python code next runs. The types do not
 //!   enforce that. The modules above keep none beyond the call that they were given it in, and
 //!   run no Python code meanwhile. Here only `run_empty_frame` and the functions in `module.rs` can run
-//!   any, and no lock is held around those.
+//!   any, and no lock is held around those. Setting the hook can free the JIT's code, but that refers
+//!   only to constants and to objects that others keep alive.
 
 mod api;
 mod builtin_method;
@@ -51,7 +52,6 @@ use loaded_elf::this_process::PinnedObject;
 pub use module::{Method, ModuleDefinition, Value, raise};
 pub use object::Object;
 pub use qualname::request_heap_scan;
-pub use recursion::StackLimits;
 
 /// Why we cannot work with the interpreter.
 pub struct UnsupportedInterpreter(pub String);
@@ -124,8 +124,8 @@ impl Python {
         self.interpreter.object.as_ref()
     }
 
-    /// Whether other threads can run Python code while this one does.
-    pub fn is_parallel(self) -> bool {
+    /// Whether this version lets other threads run Python code while this one does.
+    pub fn may_run_in_parallel(self) -> bool {
         self.layout().parallelism.is_some()
     }
 

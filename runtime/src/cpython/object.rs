@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use protocol::names::Text;
 
+use super::layout::References;
 use super::{Python, RawObject, layout};
 
 /// A borrowed object, alive until Python code next runs or its owner releases it.
@@ -59,11 +60,24 @@ impl Object {
         unsafe { self.read::<usize>(self.py.object_field(layout::OBJECT_TYPE)) == class }
     }
 
-    /// The low half of the count, which is negative for an immortal object. `None` if the build has no
-    /// single count.
-    pub(super) fn reference_count(self) -> Option<i32> {
-        // SAFETY: the layout gives this field of every object.
-        self.py.layout().objects.references.map(|at| unsafe { self.read(at) })
+    /// It is negative for an immortal object. Without a GIL, other threads may change it at any time.
+    pub(super) fn reference_count(self) -> isize {
+        // SAFETY: the layout gives these fields of every object.
+        unsafe {
+            match self.py.layout().objects.references {
+                References::OneCount => self.read::<i32>(layout::OBJECT_REFERENCES) as isize,
+                References::OwnersAndShared => {
+                    match self.read::<i32>(layout::OBJECT_OWNERS_REFERENCES) {
+                        -1 => -1,
+                        own => {
+                            own as isize
+                                + (self.read::<isize>(layout::OBJECT_SHARED_REFERENCES)
+                                    >> layout::SHARED_REFERENCES_SHIFT)
+                        }
+                    }
+                }
+            }
+        }
     }
 
     /// The items of a tuple; nothing for another object.
@@ -152,7 +166,7 @@ impl Owned {
 
     /// Whether anyone else may refer to the object.
     pub fn is_shared(&self) -> bool {
-        self.0.reference_count() != Some(1)
+        self.0.reference_count() != 1
     }
 
     pub fn into_raw(self) -> RawObject {

@@ -3,10 +3,7 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-
-use loaded_elf::Memory;
 
 use super::Python;
 use super::layout::RecursionCheck;
@@ -15,32 +12,32 @@ use super::layout::RecursionCheck;
 /// release and the build, and is at least this.
 static FULL_COUNTER: AtomicI32 = AtomicI32::new(0);
 
-/// In the thread state: the top of the stack, the address below which a call raises `RecursionError`, and the
-/// address below which that ends the process.
-type Limits = [usize; 3];
-/// The distance between the last two, in a release build and in a debug build.
-const MARGINS: [usize; 2] = [16 << 10, 32 << 10];
-/// About twice the offset of the limits in any release.
-const BYTES_TO_SEARCH: usize = 2048;
+/// The counter is refilled once it has lost a quarter, or this much. Each call at the depth where that happens
+/// takes the slow path, so it must not be too little.
+const MAX_LOSS: c_int = 600;
 
 impl Python {
-    fn recursion_counter(self) -> Option<*mut c_int> {
-        let RecursionCheck::Counter { thread_remaining } = self.layout().recursion_check else {
+    /// The counter, and the most that any build starts it with.
+    fn recursion_counter(self) -> Option<(*mut c_int, c_int)> {
+        let RecursionCheck::Counter { thread_remaining, largest_start } =
+            self.layout().recursion_check
+        else {
             return None;
         };
-        Some(self.thread_state().wrapping_byte_add(thread_remaining).cast())
+        Some((self.thread_state().wrapping_byte_add(thread_remaining).cast(), largest_start))
     }
 
-    /// The value of a thread's counter below which it should be refilled, and whether this thread's is.
-    /// That leaves native code three quarters of its usual depth, or more.
+    /// The value of a thread's counter below which it should be refilled, and whether this thread's is below it.
     pub fn recursion_threshold(self) -> (c_int, bool) {
-        let Some(counter) = self.recursion_counter() else { return (0, false) };
+        let Some((counter, largest_start)) = self.recursion_counter() else { return (0, false) };
         // SAFETY: the layout gives this field of the thread state, which only this thread changes.
         let remaining = unsafe { counter.read() };
-        if remaining > FULL_COUNTER.load(Relaxed) {
+        // A library may have raised this thread's counter, which must not raise the others.
+        if (FULL_COUNTER.load(Relaxed) + 1..=largest_start).contains(&remaining) {
             FULL_COUNTER.fetch_max(remaining, Relaxed);
         }
-        let threshold = FULL_COUNTER.load(Relaxed) / 4 * 3;
+        let full = FULL_COUNTER.load(Relaxed);
+        let threshold = full - (full / 4).min(MAX_LOSS);
         (threshold, remaining < threshold)
     }
 
@@ -49,74 +46,40 @@ impl Python {
     pub fn refill_recursion_counter(self) -> c_int {
         let full = FULL_COUNTER.load(Relaxed);
         // SAFETY: as in `recursion_threshold`.
-        self.recursion_counter().map_or(0, |counter| full - unsafe { counter.replace(full) })
+        self.recursion_counter().map_or(0, |(counter, _)| full - unsafe { counter.replace(full) })
     }
 
     pub fn reduce_recursion_counter(self, amount: c_int) {
         // SAFETY: as in `recursion_threshold`.
-        self.recursion_counter().inspect(|&counter| unsafe { *counter -= amount });
+        self.recursion_counter().inspect(|&(counter, _)| unsafe { *counter -= amount });
     }
 
     pub fn checks_stack_pointer(self) -> bool {
         self.layout().recursion_check == RecursionCheck::StackLimits
     }
 
-    /// Finds this thread's stack limits. `stack_pointer` must lie within them.
+    /// Whether the interpreter would still guard this thread's stack if that moved.
     ///
-    /// Their offset changes between patch releases, so they are recognised by their values, once. `memory`
-    /// is needed only then, because the search can pass the end of the thread state.
-    pub fn find_stack_limits<M: Memory>(
-        self,
-        stack_pointer: usize,
-        memory: impl FnOnce() -> Option<M>,
-    ) -> Option<StackLimits> {
-        static OFFSET: OnceLock<Option<usize>> = OnceLock::new();
-        let thread = self.thread_state().addr();
-        if OFFSET.get().is_none() {
-            let memory = memory()?;
-            let word = |offset: usize| {
-                let mut bytes = [0; size_of::<usize>()];
-                memory
-                    .read((thread + offset) as u64, &mut bytes)
-                    .map(|()| usize::from_ne_bytes(bytes))
-            };
-            let words: Vec<_> =
-                (0..BYTES_TO_SEARCH).step_by(size_of::<usize>()).map_while(word).collect();
-            let index = words.windows(3).position(|it| {
-                matches!(*it, [top, soft, hard] if (soft..top).contains(&stack_pointer)
-                    && MARGINS.contains(&soft.wrapping_sub(hard)))
-            });
-            _ = OFFSET.set(index.map(|index| index * size_of::<usize>()));
-        }
-        Some(StackLimits { address: thread + (*OFFSET.get()?)?, saved: None })
+    /// Each thread state has limits of its own, and we move only those of the current one. So this is false
+    /// if there is another interpreter, and also in the one release that has no function to move them.
+    pub fn can_guard_another_stack(self) -> bool {
+        !self.checks_stack_pointer()
+            || (self.api().PyUnstable_ThreadState_SetStackProtection.is_some()
+                && !self.has_subinterpreters())
     }
-}
 
-/// The stack limits of a thread state. They stay valid until the call that they were found in has returned.
-pub struct StackLimits {
-    address: usize,
-    saved: Option<Limits>,
-}
-
-impl StackLimits {
-    /// Has the interpreter guard `stack` instead of the thread's own.
-    ///
-    /// # Safety
-    /// The caller is still in the call in which these limits were found.
-    pub unsafe fn move_to(&mut self, stack: &Range<usize>) {
-        let limits = self.address as *mut Limits;
-        // SAFETY: our caller promises that the thread state is alive. Only its own thread uses the limits.
-        unsafe {
-            let [_, soft, hard] = *self.saved.insert(limits.read());
-            let margin = soft - hard;
-            limits.write([stack.end, stack.start + 2 * margin, stack.start + margin]);
+    /// Has the interpreter guard `stack`, which is at least as large as the thread's own.
+    pub fn guard_stack(self, stack: &Range<usize>) {
+        if let Some(set) = self.api().PyUnstable_ThreadState_SetStackProtection {
+            // SAFETY: this only stores numbers in our thread state. It fails only for a tiny stack.
+            unsafe { set(self.thread_state(), stack.start, stack.len()) };
         }
     }
 
-    /// # Safety
-    /// As for [`Self::move_to`].
-    pub unsafe fn restore(self) {
-        // SAFETY: as in `move_to`.
-        self.saved.inspect(|&saved| unsafe { (self.address as *mut Limits).write(saved) });
+    pub fn guard_own_stack(self) {
+        // SAFETY: as in `guard_stack`.
+        self.api()
+            .PyUnstable_ThreadState_ResetStackProtection
+            .inspect(|reset| unsafe { reset(self.thread_state()) });
     }
 }

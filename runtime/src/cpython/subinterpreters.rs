@@ -11,11 +11,17 @@ use super::{Evaluator, Python, SetHook};
 const IS_LOCKED: u8 = 1;
 
 impl Python {
-    /// If the current interpreter is a sub-interpreter whose hook is `old`, sets that to `new`. Says whether
-    /// it has.
+    pub(super) fn has_subinterpreters(self) -> bool {
+        // SAFETY: this only reads the start of the list, which has the newest interpreter.
+        let newest = unsafe { (self.api().PyInterpreterState_Head)() };
+        newest != self.main_interpreter()
+    }
+
+    /// If the current interpreter is a sub-interpreter whose hook is `old`, sets that to `new`. Returns
+    /// whether it has changed the hook.
     pub fn replace_hook_of_this_subinterpreter(self, old: Evaluator, new: Evaluator) -> bool {
         // SAFETY: the current interpreter is alive.
-        self.is_parallel()
+        self.may_run_in_parallel()
             && unsafe {
                 self.replace_hook(self.current_interpreter(), old, new, SetHook::ThroughSetter)
             }
@@ -23,8 +29,7 @@ impl Python {
 
     /// Does the same for every sub-interpreter. The caller must hold no lock, because this may wait.
     pub fn replace_hooks_of_subinterpreters(self, old: Evaluator, new: Evaluator) {
-        // SAFETY: this only reads the start of the list.
-        if unsafe { (self.api().PyInterpreterState_Head)() } == self.main_interpreter() {
+        if !self.has_subinterpreters() {
             return;
         }
         self.replace_hook_of_this_subinterpreter(old, new);

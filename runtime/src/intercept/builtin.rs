@@ -20,7 +20,7 @@ pub fn is_active(py: Python) -> bool {
 /// Takes its hook out until [`resume`], and leaves the rest of it as it is. This is for `perftramp attach`.
 pub fn pause(py: Python) {
     if let Some(builtin) = py.builtin_support().filter(|it| it.is_active()) {
-        builtin.note_that_it_runs();
+        builtin.claim_its_code_extra();
         replace_paused_hook(py.hook());
         py.set_hook(py.default_evaluator(), SetHook::ThroughSetter);
     }
@@ -52,7 +52,7 @@ pub fn prepare_c_functions(py: Python, backend: Backend) {
     let can_map_code = || MmapMut::map_anon(1).and_then(MmapMut::make_exec).is_ok();
     if let Some(builtin) = py.builtin_support()
         && has_no_hook(py)
-        && builtin.must_run_once()
+        && builtin.has_unprepared_c_functions()
         && can_open_map()
         && can_map_code()
     {

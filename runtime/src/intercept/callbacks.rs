@@ -165,13 +165,12 @@ macro_rules! wrapper {
 wrapper! {
     /// Moves to the thread's extra stack, and there gives the frame to our hook again.
     fn on_extra_stack(py, _, _) {
-        // SAFETY: the slow path has just chosen the extra stack for this call.
-        before: match hook::first_entry_point().zip(unsafe { stacks::enter_extra_stack() }) {
+        before: match hook::first_entry_point().zip(stacks::enter_extra_stack(py)) {
             Some((hook, stack_top)) => Callee { evaluator: hook as usize, stack_top },
             None => callee_after_us(py),
         },
         // SAFETY: `wrapped_evaluator` is back on the thread's own stack, and the call has returned.
-        after: unsafe { stacks::leave_extra_stack() },
+        after: unsafe { stacks::leave_extra_stack(py) },
     }
 }
 

@@ -53,16 +53,16 @@ pub fn install_in_subinterpreters(py: Python) {
         .inspect(|&ours| py.replace_hooks_of_subinterpreters(py.default_evaluator(), ours));
 }
 
-/// Says whether it has. It does nothing in the main interpreter.
+/// If the current interpreter is a sub-interpreter with no hook, installs ours and returns true.
 pub fn install_in_this_subinterpreter(py: Python) -> bool {
     first_entry_point()
         .is_some_and(|ours| py.replace_hook_of_this_subinterpreter(py.default_evaluator(), ours))
 }
 
-/// It does nothing in the main interpreter.
-pub fn uninstall_in_this_subinterpreter(py: Python) {
+/// If the current interpreter is a sub-interpreter with our hook, uninstalls that and returns true.
+pub fn uninstall_in_this_subinterpreter(py: Python) -> bool {
     first_entry_point()
-        .map(|ours| py.replace_hook_of_this_subinterpreter(ours, py.default_evaluator()));
+        .is_some_and(|ours| py.replace_hook_of_this_subinterpreter(ours, py.default_evaluator()))
 }
 
 pub fn apply(py: Python, event: Event) -> Snapshot {

@@ -39,7 +39,10 @@ fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -
     let (order, evaluator) = (hook.order(), callbacks::next_evaluator(py, &hook));
     let jump_to = |address| Dispatch { target: Target::at(address), evaluator };
     if !hook.is_enabled() {
-        hook::uninstall_in_this_subinterpreter(py);
+        // Another interpreter may have enabled names meanwhile, and have found our hook still installed here.
+        if hook::uninstall_in_this_subinterpreter(py) && is_enabled(py) {
+            hook::install_in_this_subinterpreter(py);
+        }
         return jump_to(evaluator);
     } else if hook.previous.awaits_probe_frame {
         return jump_to(evaluator);
@@ -54,15 +57,19 @@ fn dispatch(py: Python, frame: Frame, is_throw: bool, saved_registers: &usize) -
         return jump_to(callbacks::with_recursion_counter_refilled());
     }
     let Some(code) = frame.code() else { return jump_to(evaluator) };
-    let conditions =
-        Conditions { stack_pointers, is_parallel: py.is_parallel(), recursion_threshold };
+    frame.send_later_init_calls_through_hook();
+    let conditions = Conditions {
+        stack_pointers,
+        may_run_in_parallel: py.may_run_in_parallel(),
+        recursion_threshold,
+    };
     let target = with_current_mode(py, |mode, namer| {
         let target = mode.target(namer, Call { frame, code, is_throw, stack, order })?;
         FAST_PATH.enable(&conditions, mode.fast_path(namer, order), evaluator);
         Ok(target)
     });
     // Another thread may have disabled names, or changed the chain of hooks, since the start of this function.
-    if py.is_parallel() && hook::has_changed_since(&hook) {
+    if py.may_run_in_parallel() && hook::has_changed_since(&hook) {
         FAST_PATH.disable();
     }
     match target {
@@ -179,7 +186,7 @@ pub fn enable(py: Python, was_reachable: bool) -> Result<(), Problem> {
     set_failure(None);
     let order = hook::apply(py, Event::Enable { was_reachable }).order();
     registry::lock()?.current(py)?.0.on_enabled(order);
-    if py.is_parallel() {
+    if py.may_run_in_parallel() {
         callbacks::watch_for_new_interpreters(py);
         hook::install_in_subinterpreters(py);
     }

@@ -24,8 +24,14 @@ const STACK_SYMBOLS: &[&CStr] = &[
 /// The symbols that count in an interpreter that checks the stack pointer. It uses the first one of
 /// `STACK_SYMBOLS` for that itself.
 const STACK_SYMBOLS_IN_INTERPRETER: &[&CStr] = STACK_SYMBOLS.split_at(1).1;
-/// A sub-interpreter that is entered from an extra stack would check the pointer against the thread's own stack.
-const SUBINTERPRETER_SYMBOLS: &[&CStr] = &[c"PyInit__interpreters"];
+/// In such an interpreter, the symbols of other libraries that set its stack limits, or that make
+/// sub-interpreters. One that is entered from an extra stack would have the limits of the thread's own.
+const STACK_LIMIT_SYMBOLS: &[&CStr] = &[
+    c"PyInit__interpreters",
+    c"Py_NewInterpreter",
+    c"Py_NewInterpreterFromConfig",
+    c"PyUnstable_ThreadState_SetStackProtection",
+];
 /// Every copy of this library has both. It also calls `pthread_getattr_np`, but works on an extra stack.
 const OUR_SYMBOLS: &[&CStr] = &[c"perftramp_activate", c"PyInit__native"];
 /// File name prefixes of glibc's libraries, which define the first two symbols, and of the vDSO.
@@ -38,14 +44,15 @@ pub fn some_library_needs_the_threads_own_stack(py: Python) -> bool {
                        cannot move to an extra stack, and have no names";
     let matches = |library: &Library| {
         let count = |names| library.symbols_among(names).map(|found| found.len());
+        let has_any = |names| count(names) != Some(0);
         let is_interpreter = py.loaded_object().is_some_and(|it| library.lies_in(it.span()));
-        let stack_symbols = match is_interpreter && py.checks_stack_pointer() {
-            true => STACK_SYMBOLS_IN_INTERPRETER,
-            false => STACK_SYMBOLS,
+        let uses_the_stack = match (py.checks_stack_pointer(), is_interpreter) {
+            (true, true) => has_any(STACK_SYMBOLS_IN_INTERPRETER),
+            (true, false) => has_any(STACK_SYMBOLS) || has_any(STACK_LIMIT_SYMBOLS),
+            (false, _) => has_any(STACK_SYMBOLS),
         };
         !SYSTEM_FILES.iter().any(|start| library.file_name().starts_with(start))
-            && ((count(stack_symbols) != Some(0) && count(OUR_SYMBOLS) != Some(OUR_SYMBOLS.len()))
-                || (py.checks_stack_pointer() && count(SUBINTERPRETER_SYMBOLS) != Some(0))
+            && ((uses_the_stack && count(OUR_SYMBOLS) != Some(OUR_SYMBOLS.len()))
                 || library.needs_executable_stack() != Some(false))
     };
     search(&SEARCH, consequence, matches) != Some(false)

@@ -13,10 +13,10 @@ use protocol::names::Marker;
 
 use super::sensitive_libraries;
 use crate::arch::fast_path::FAST_PATH;
-use crate::cpython::{Python, StackLimits};
+use crate::cpython::Python;
 use crate::problem::{Kind, Problem, Topic};
 use crate::sys::stack::{Stack, StackWords, is_main_thread, main_stack_limit};
-use crate::sys::{CheckedReader, ExtraStack, PerThread};
+use crate::sys::{ExtraStack, PerThread};
 
 /// A stack's size is divided by this to give the part in which calls are named.
 const STACK_FRACTION_FOR_NAMES: usize = 8;
@@ -51,8 +51,6 @@ struct ThreadStacks {
     extra: RefCell<Option<ExtraStack>>,
     /// Set when mapping the extra stack has failed, so that it is not tried at every call.
     lacks_memory: Cell<bool>,
-    /// In versions that check the stack pointer, the limits to move for the call on the extra stack.
-    limits: Cell<Option<StackLimits>>,
 }
 
 /// Chooses the stack for a call. The address of `stack_anchor` approximates the stack pointer.
@@ -65,17 +63,11 @@ pub fn place_call(py: Python, stack_anchor: &usize) -> Placement<'_> {
     placement
 }
 
-/// Returns the stack pointer to start with.
-///
-/// # Safety
-/// The caller is in the call for which [`place_call`] has just returned [`Placement::OnExtraStack`].
-pub unsafe fn enter_extra_stack() -> Option<usize> {
+/// Returns the stack pointer to start with. Call this only after [`Placement::OnExtraStack`].
+pub fn enter_extra_stack(py: Python) -> Option<usize> {
     with_stacks(|stacks| {
         stacks.with_extra(|extra| {
-            let mut limits = stacks.limits.take();
-            // SAFETY: `place_call` has found the limits in this very call.
-            limits.iter_mut().for_each(|it| unsafe { it.move_to(extra.as_stack().addresses()) });
-            stacks.limits.set(limits);
+            py.guard_stack(extra.as_stack().addresses());
             extra.enter()
         })
     })?
@@ -83,13 +75,11 @@ pub unsafe fn enter_extra_stack() -> Option<usize> {
 
 /// # Safety
 /// As for [`ExtraStack::leave`].
-pub unsafe fn leave_extra_stack() {
-    // SAFETY: our caller makes the same promise, so this is the call that has entered the stack.
-    let leave = |stacks: &ThreadStacks| unsafe {
-        stacks.limits.take().into_iter().for_each(|it| it.restore());
-        stacks.with_extra(|extra| extra.leave())
-    };
-    if with_stacks(leave) == Some(Some(true)) {
+pub unsafe fn leave_extra_stack(py: Python) {
+    py.guard_own_stack();
+    // SAFETY: our caller makes the same promise.
+    if with_stacks(|stacks| stacks.with_extra(|extra| unsafe { extra.leave() })) == Some(Some(true))
+    {
         // The next call below the resident part must take the slow path, so that it is noticed.
         FAST_PATH.disable_this_thread();
     }
@@ -105,16 +95,8 @@ impl ThreadStacks {
         let pointer = std::ptr::from_ref(std::hint::black_box(&own)).addr();
         let first_stack_pointer =
             if own.addresses().contains(&pointer) { pointer } else { own.addresses().end };
-        let (checked, extra, lacks_memory, limits) = Default::default();
-        Self {
-            own,
-            is_main: is_main_thread(),
-            first_stack_pointer,
-            checked,
-            extra,
-            lacks_memory,
-            limits,
-        }
+        let (checked, extra, lacks_memory) = Default::default();
+        Self { own, is_main: is_main_thread(), first_stack_pointer, checked, extra, lacks_memory }
     }
 
     fn with_extra<T>(&self, work: impl FnOnce(&mut ExtraStack) -> T) -> Option<T> {
@@ -176,14 +158,12 @@ impl ThreadStacks {
         // If the extra stack is in use and we are not on it, native code has switched stacks.
         if !own.contains(&pointer) || self.with_extra(|extra| extra.is_in_use()) == Some(true) {
             return Err(Marker::ForeignStack);
-        } else if sensitive_libraries::some_library_needs_the_threads_own_stack(py) {
+        } else if !py.can_guard_another_stack()
+            || sensitive_libraries::some_library_needs_the_threads_own_stack(py)
+        {
             return Err(Marker::NoExtraStack);
         } else if headroom > MAX_HEADROOM {
             return Err(Marker::PastExtraStack);
-        }
-        if py.checks_stack_pointer() {
-            let limits = py.find_stack_limits(pointer, CheckedReader::new);
-            self.limits.set(Some(limits.ok_or(Marker::NoExtraStack)?));
         }
         let mut extra = self.extra.try_borrow_mut().map_err(|_| Marker::NoMemoryForStack)?;
         if extra.as_ref().is_none_or(|extra| extra.headroom() < headroom)

@@ -12,7 +12,7 @@ use super::{CheckedReader, auxiliary_value};
 
 const CHUNK_BYTES: usize = 4096;
 /// Longer than any symbol that is looked for, so that each lies whole in some chunk.
-const CHUNK_OVERLAP: usize = 32;
+const CHUNK_OVERLAP: usize = 64;
 const RT_DELETE: c_int = 2;
 const DT_NULL: usize = 0;
 const DT_STRTAB: usize = 5;

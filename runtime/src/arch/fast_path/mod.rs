@@ -45,7 +45,7 @@ pub enum FastPath {
 pub struct Conditions {
     pub stack_pointers: Range<usize>,
     /// Whether other threads can run the hook at the same time as this one.
-    pub is_parallel: bool,
+    pub may_run_in_parallel: bool,
     /// In versions that count C recursion, the least value of the thread's counter.
     pub recursion_threshold: i32,
 }
@@ -83,7 +83,7 @@ impl FastPathState {
         self.recursion_threshold.store(conditions.recursion_threshold, Relaxed);
         self.tag_for_direct_jump.store(direct_tag, Release);
         self.tag_for_deep_mode.store(deep_tag, Release);
-        if conditions.is_parallel {
+        if conditions.may_run_in_parallel {
             self.threads.enable_this_thread(&conditions.stack_pointers, running_frames);
         } else {
             self.stack_low.store(conditions.stack_pointers.start, Relaxed);

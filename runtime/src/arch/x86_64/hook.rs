@@ -59,7 +59,7 @@ const fn thread_cframe<const ROW: usize>() -> usize {
 
 const fn recursion_counter<const ROW: usize>() -> usize {
     match row::<ROW>().recursion_check {
-        RecursionCheck::Counter { thread_remaining } => thread_remaining,
+        RecursionCheck::Counter { thread_remaining, .. } => thread_remaining,
         RecursionCheck::PythonCalls | RecursionCheck::StackLimits => 0,
     }
 }
@@ -86,7 +86,7 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         ".cfi_startproc",
         "endbr64",
         // Is the fast path enabled for this thread, at this depth of its stack?
-        ".if {is_parallel}",
+        ".if {may_run_in_parallel}",
         // Put the thread's slot in r11. Stacks do not overlap, so no other thread's range can match.
         "lea r8, [rip + {state}]",
         "imul r11d, dword ptr fs:[0], {thread_multiplier}",
@@ -142,7 +142,7 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         "cmp eax, [rip + {state} + {tag_for_deep_mode}]",
         "jne 9f",
         // Put the table of running frames in r11.
-        ".if {is_parallel}",
+        ".if {may_run_in_parallel}",
         // The slot may have changed owners between the reads of the two ends of its range.
         "mov rax, fs:[0]",
         "cmp rax, [r8 + 8*r11 + {owners}]",
@@ -194,7 +194,7 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         "jne 6f",
         "cmp r9, [r8 + {site_callers}]",
         "jne 6f",
-        ".if {is_parallel}",
+        ".if {may_run_in_parallel}",
         // Another thread may have emptied the table meanwhile.
         "mov r9, [r8 + {site_node}]",
         "cmp rax, [r8 + {site_location}]",
@@ -243,7 +243,7 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         ".endif",
 
         // The range in the thread's first slot does not match. Look for its own slot.
-        ".if {is_parallel}",
+        ".if {may_run_in_parallel}",
         "20:",
         "mov rax, fs:[0]",
         "mov ecx, {slots_to_search}",
@@ -298,7 +298,7 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         ".cfi_endproc",
 
         frame_is_second = const row::<ROW>().hook_takes_thread as u8,
-        is_parallel = const row::<ROW>().parallelism.is_some() as u8,
+        may_run_in_parallel = const row::<ROW>().parallelism.is_some() as u8,
         has_entry_frames = const row::<ROW>().entry_frames.is_some() as u8,
         first_entry_frame_owner = const FIRST_ENTRY_FRAME_OWNER,
         reference_flags = const row::<ROW>().reference_flags,

@@ -46,7 +46,7 @@ pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
     let caller = frame.caller_before_start();
     // A frame also looks suspended while it calls a trace function, but is then in the table of running frames.
     let linked_awaiter =
-        caller.filter(|&caller| caller.may_be_suspended() && running::callers_of(caller).is_none());
+        caller.filter(|&caller| caller.is_suspended() && running::callers_of(caller).is_none());
     // An awaiter is resumed with no exception if what it waited for has caught that and returned.
     let follows_throw = caller.is_some_and(|caller| running::take_has_thrown(caller, tag));
     let generator = frame.awaitable_generator();

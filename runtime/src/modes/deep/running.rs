@@ -38,7 +38,7 @@ fn identity_to_store(frame: Frame, tag: Tag) -> u64 {
 
 /// Gives this thread's table to `work`. `None` if there is no memory for it.
 fn with_table<T>(py: Python, work: impl FnOnce(&[RunningFrame]) -> Option<T>) -> Option<T> {
-    if !py.is_parallel() {
+    if !py.may_run_in_parallel() {
         return work(&RUNNING_FRAMES);
     }
     THREADS.with(Thread::default, |thread| {
@@ -165,8 +165,10 @@ pub(super) fn on_resumption() {
 /// Applies those two events to this thread. `frame` is the one that the hook has been given.
 pub(super) fn update_this_thread(frame: Frame) -> Option<()> {
     THREADS.with(Thread::default, |thread| {
-        let is_new =
-            |seen: &Cell<u32>, count: &AtomicU32| seen.replace(count.load(Relaxed)) != seen.get();
+        let is_new = |seen: &Cell<u32>, count: &AtomicU32| {
+            let now = count.load(Relaxed);
+            seen.replace(now) != now
+        };
         if is_new(&thread.resumptions, &RESUMPTIONS) {
             thread.remove_frames_from_before_hook();
         }

@@ -1,0 +1,171 @@
+"""Uses what the interpreter offers of its own from 3.12 on: its perf support and its other tools."""
+
+import ctypes
+import os
+import sys
+
+from checks import new_function, raises, run_named
+from leaf import leaf
+
+
+def sys_functions():
+    """Return whether the native library has done the work."""
+    from sys import activate_stack_trampoline, deactivate_stack_trampoline
+
+    deactivate_stack_trampoline()
+    assert not sys.is_stack_trampoline_active()
+    new_function("while_off")()
+    with raises(ValueError, "invalid backend: other"):
+        activate_stack_trampoline("other")
+    with raises(TypeError, "must be str"):
+        activate_stack_trampoline(1)
+    for _ in range(2):
+        activate_stack_trampoline("perf")
+        assert sys.is_stack_trampoline_active()
+    new_function("while_on")()
+    with open("/proc/self/maps") as maps:
+        return "/perftramp-" in maps.read()
+
+
+def write_entry(name):
+    address, size = ctypes.c_void_p(0x1000), ctypes.c_uint(16)
+    assert ctypes.pythonapi.PyUnstable_WritePerfMapEntry(address, size, name) == 0
+
+
+def c_functions():
+    """Return the child's process id."""
+    sys.activate_stack_trampoline("perf")
+    write_entry(b"parent's entry")
+    if hasattr(ctypes.pythonapi, "PyUnstable_PerfTrampoline_CompileCode"):
+        function = new_function("precompiled")
+        code = ctypes.py_object(function.__code__)
+        assert ctypes.pythonapi.PyUnstable_PerfTrampoline_CompileCode(code) == 0
+        function()
+    child = os.fork()
+    if child == 0:
+        write_entry(b"child's entry")
+        os._exit(0)
+    assert os.wait()[1] == 0
+    return child
+
+
+def unknown_layout():
+    """Run with -S. This makes the interpreter publish an offset that no release has."""
+    import site
+
+    words = (ctypes.c_uint64 * 3).in_dll(ctypes.pythonapi, "_PyRuntime")
+    words[2] = 7
+    site.main()
+    import perftramp
+
+    new_function("while_on")()
+    return perftramp.status()
+
+
+def waiting():
+    for line in sys.stdin:
+        new_function(line.strip())()
+        print(sys.is_stack_trampoline_active(), flush=True)
+
+
+def hot_init(order):
+    class Early:
+        def __init__(self, seconds):
+            if seconds:
+                leaf(seconds)
+
+    def make(kind, seconds):
+        return kind(seconds)
+
+    def warm_up(kind):
+        for _ in range(5000):
+            make(kind, 0)
+
+    if order == "class_first":
+        warm_up(Early)
+        sys.activate_stack_trampoline("perf")
+        kind = Early
+    elif order == "without_type_init":
+        sys.activate_stack_trampoline("perf")
+        kind = type.__new__(type, "Direct", (), {"__init__": Early.__init__})
+    else:
+        sys.activate_stack_trampoline("perf")
+        kind = type("Late", (Early,), {})
+    warm_up(kind)
+    make(kind, 0.15)
+
+
+def monitoring():
+    """Return the events that a tool sees."""
+    events, tool, seen = sys.monitoring.events, sys.monitoring.COVERAGE_ID, []
+
+    def numbers():
+        yield 1
+
+    def watched():
+        return sum(numbers())
+
+    sys.monitoring.use_tool_id(tool, "test")
+    names = ["PY_START", "PY_RESUME", "PY_RETURN", "PY_YIELD", "LINE", "CALL"]
+    for name in names:
+        record = lambda code, *_, name=name: seen.append([name, code.co_name])  # noqa: E731
+        sys.monitoring.register_callback(tool, getattr(events, name), record)
+    for function in [numbers, watched]:
+        wanted = sum(getattr(events, name) for name in names)
+        sys.monitoring.set_local_events(tool, function.__code__, wanted)
+    for _ in range(100):
+        watched()
+    return seen
+
+
+def jit():
+    """The loop is compiled before activation, with its call inlined. Return whether it is again."""
+
+    def callee(seconds):
+        if seconds:
+            leaf(seconds)
+
+    def loop(durations):
+        was_compiled = False
+        for seconds in durations:
+            callee(seconds)
+            was_compiled |= sys._jit.is_active()
+        return was_compiled
+
+    assert loop([0] * 50000)
+    sys.activate_stack_trampoline("perf")
+    return loop([0] * 50000 + [0.15])
+
+
+def native_recursion():
+    """Return how deeply native code can recurse below many Python calls, as a share of how
+    deeply it can at the top."""
+
+    class Endless:
+        def __repr__(self):
+            return repr([self])
+
+    def native_depth():
+        low, high = 0, 1 << 17
+        while high - low > 16:
+            middle, nested = (low + high) // 2, []
+            for _ in range(middle):
+                nested = [nested]
+            try:
+                repr(nested)
+                low = middle
+            except RecursionError:
+                high = middle
+        return low
+
+    def below(levels):
+        return below(levels - 1) if levels else native_depth()
+
+    sys.setrecursionlimit(10**6)
+    with raises(RecursionError):
+        repr(Endless())
+    top = native_depth()
+    return min(below(levels) for levels in [150, 700, 4000]) / top
+
+
+run_named(globals())
