@@ -107,6 +107,10 @@ impl Layout {
             let (RuntimeLock::Pointer(at) | RuntimeLock::Mutex(at)) = interpreters_lock;
             fields.push(("offsetof(_PyRuntimeState, interpreters.mutex)", at));
         }
+        if let Some([subscript, attribute]) = self.subscript_and_attribute {
+            fields
+                .extend([("SUBSCRIPT_OPCODE", subscript.into()), ("LOAD_ATTR", attribute.into())]);
+        }
         if self.has_builtin_support {
             fields.push(("offsetof(PyConfig, perf_profiling)", CONFIG_PERF_PROFILING));
         }

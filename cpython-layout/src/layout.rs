@@ -258,6 +258,9 @@ pub struct Layout {
     pub parallelism: Option<Parallelism>,
     pub debug_offsets: Option<DebugOffsets>,
     pub recursion_check: RecursionCheck,
+    /// The opcodes for `object[key]` and `object.name`, in versions where a failure to specialise one can
+    /// cost the program some depth of recursion. Each is followed by a counter.
+    pub subscript_and_attribute: Option<[u8; 2]>,
     pub entry_frames: Option<EntryFrames>,
     /// The low bits that are flags in a frame's references to its code and its values.
     pub reference_flags: usize,

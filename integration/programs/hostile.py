@@ -275,6 +275,7 @@ def generations():
 
 def fork_while_registering():
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+
     def register():
         number = 0
         while not done:

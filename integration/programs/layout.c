@@ -30,6 +30,11 @@ typedef PyFrameObject Frame;
 #define FRAME_CODE f_code
 #define FRAME_INSTRUCTION prev_instr
 #endif
+#if PY_MINOR_VERSION >= 14
+#define SUBSCRIPT_OPCODE BINARY_OP
+#else
+#define SUBSCRIPT_OPCODE BINARY_SUBSCR
+#endif
 
 int main(void) {
     PyASCIIObject text = {.state = {.compact = 1, .ascii = 1}};

@@ -13,8 +13,9 @@ import signal
 import subprocess
 import tempfile
 from contextlib import suppress
+from functools import cache
 
-from .install import ROOT, run_tool
+from .install import ROOT, provisioned, run_tool
 from .matrix import INLINES_CALLS, INTERPRETERS
 
 TIMEOUT = 900
@@ -36,8 +37,18 @@ EXPECTED = [
 ]
 
 
+@cache
+def _variables_for_tests(python):
+    """Return the variables that give `python` a test package, if it has none of its own."""
+    code = "import sys, importlib.util as it; print('%d.%d' % sys.version_info[:2], end=' ')"
+    code += "; print(it.find_spec('test.test_gc') is not None)"
+    version, has_tests = run_tool([python, "-c", code]).split()
+    return {} if has_tests == "True" else {"PYTHONPATH": str(provisioned(f"tests/{version}"))}
+
+
 def all_files(python):
-    return run_tool([python, "-m", "test", "--list-tests"]).split()
+    env = {**os.environ, **_variables_for_tests(python)}
+    return run_tool([python, "-m", "test", "--list-tests"], env=env).split()
 
 
 def _as_from_a_terminal():
@@ -52,6 +63,7 @@ def run(python, file, variables):
     """Run the test `file`. Return the cases that fail, and the output."""
     ours = ("PYTHON", "PERFTRAMP_")
     env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
+    env.update(_variables_for_tests(python))
     command = [ROOT / "integration/programs/isolated.sh", python, "-m", "test", "-v"]
     command += ["--fail-env-changed", f"--timeout={TIMEOUT}", file]
     # Output goes to a file, because a test may leave a child behind that would keep a pipe open.

@@ -19,7 +19,10 @@ def test_a_call_costs_little_when_enabled_and_nothing_afterwards(lab, version, r
 
 
 def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
-    ours, theirs = per_call(lab, "3.11", ["off", "mixed"]), per_call(lab, "3.12", ["off", "builtin"])
+    ours, theirs = (
+        per_call(lab, "3.11", ["off", "mixed"]),
+        per_call(lab, "3.12", ["off", "builtin"]),
+    )
     assert ours["mixed"] - ours["off"] <= MAX_SHARE * (theirs["builtin"] - theirs["off"])
 
 

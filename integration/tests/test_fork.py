@@ -87,7 +87,8 @@ def test_with_images_a_child_that_runs_nothing_new_makes_no_files(lab, python, s
 def test_precompiled_code_needs_no_new_name_in_a_child(lab, python, setup):
     done = lab.run(python, HOSTILE, "precompiled", env=setup.env)
     names = qualnames(names_in_output(lab, setup, done.pid))
-    assert {"TextWrapper._wrap_chunks", "indent.<locals>.prefixed_lines", "call_new"} <= set(names)
+    assert {"TextWrapper._wrap_chunks", "call_new"} <= set(names)
+    assert "JSONEncoder.iterencode.<locals>.floatstr" in names, "a nested function"
     assert "JSONDecoder.raw_decode" in names
     assert done.result["new_in_child"] == 0 and done.result["counts"][1:3] == [3, 1]
     assert "JSONEncoder.iterencode" in names, "from a submodule"

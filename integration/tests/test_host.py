@@ -9,7 +9,7 @@ from programs.odd_names import ODD
 from support.files import names_in_images, names_in_output, names_of_trampolines, qualnames
 from support.install import PROGRAMS, provisioned, python_with_wheel, run_tool, wheel
 from support.lab import DEEP, MAP, map_path
-from support.matrix import INLINES_CALLS, SUPPORTED_RANGE, VERSIONS, by_default
+from support.matrix import BUILTIN_SUPPORT, INLINES_CALLS, SUPPORTED_RANGE, VERSIONS, by_default
 from support.perf import assert_nearly_all
 
 GROWTH = PROGRAMS / "growth.py"
@@ -36,7 +36,9 @@ def test_recursion_goes_as_deep_as_without_perftramp(
     reached, done = depth_reached(lab, python, setup.env, how, limit, stack)
     record_property("ratio", reached / without)
     if version in INLINES_CALLS:
-        assert reached == without == limit
+        # From 3.12 on, the interpreter's own guard of the C stack ends a long recursion through `[]`.
+        assert without == limit or (how == "subscript" and version in BUILTIN_SUPPORT)
+        assert reached >= without
         assert "main.<locals>.<lambda>" in qualnames(names_in_output(lab, setup, done.pid))
     else:
         # The extra stack lets a program go deeper, but a runaway recursion must still end soon.

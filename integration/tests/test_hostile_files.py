@@ -90,7 +90,9 @@ def test_the_jitdump_of_another_jit_is_not_overwritten(lab, python):
 
 
 @pytest.mark.parametrize("kind", ["symlink", "hardlink", "fifo", "directory", "foreign"])
-def test_nothing_at_our_path_is_followed_overwritten_or_waited_on(lab, python, version, setup, kind):
+def test_nothing_at_our_path_is_followed_overwritten_or_waited_on(
+    lab, python, version, setup, kind
+):
     if kind == "foreign":
         need_root()
     (lab.folder / "victim").write_text("precious")
@@ -181,12 +183,19 @@ def denying(when, version, env=()):
     """The restriction is inherited, so it is in force before the interpreter starts."""
     if when == "after":
         return {"env": dict(env)}
-    return {"preexec_fn": deny_write_execute, "env": {**before_builtin_support(version), **dict(env)}}
+    return {
+        "preexec_fn": deny_write_execute,
+        "env": {**before_builtin_support(version), **dict(env)},
+    }
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_names_come_from_an_image_where_memory_cannot_become_executable(perf, python, version, setup, when):
-    done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, **denying(when, version))
+def test_names_come_from_an_image_where_memory_cannot_become_executable(
+    perf, python, version, setup, when
+):
+    done = perf.record(
+        setup, python, HOSTILE, "no_executable_memory", when, **denying(when, version)
+    )
     chain = ["<module>", "run_named", "no_executable_memory", "last", "leaf"]
     assert_nearly_all([it.chain for it in perf.busy_samples()], chain)
     assert done.warnings == []

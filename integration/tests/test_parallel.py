@@ -45,7 +45,9 @@ def test_activation_reaches_all_interpreters_from_any_of_them(lab, perf, python)
 
 def assert_each_is_named_once(lab, setup, done, count):
     names = qualnames(names_of_trampolines(lab, setup, done.pid))
-    assert sorted(it for it in names if it.startswith("f_")) == sorted(f"f_{it}" for it in range(count))
+    assert sorted(it for it in names if it.startswith("f_")) == sorted(
+        f"f_{it}" for it in range(count)
+    )
     assert done.err == ""
 
 

@@ -185,12 +185,13 @@ def test_newer_interpreters_use_their_own_support_on_request(lab, command, versi
     )
     script.chmod(0o755)
     done, stacks = command.record([script], "--python-only")
-    assert re.search(f"Python {version} has its own perf support: .*{offer}", done.err)
+    assert re.search(f"perf support of Python {version} itself: .*{offer}", done.err)
     assert functions(max(stacks, key=stacks.get)) == chain
     assert ("-fno-omit-frame-pointer" in warnings(done)) == (version == "3.12")
 
 
-def test_a_newer_interpreter_behind_a_wrapper_is_told_its_switch(command):
+def test_own_support_behind_a_wrapper_is_told_its_switch(lab, command):
+    lab.variables["PERFTRAMP_BUILTIN"] = "1"
     wrapped = ["env", provisioned("python/3.13"), PROGRAMS / "chain.py"]
     done, _ = command.record(wrapped)
     assert re.search("cut short.*PYTHON_PERF_JIT_SUPPORT=1", warnings(done))

@@ -46,7 +46,7 @@ fn check_builtin_support(findings: &mut Findings, facts: &Facts, has_jitdump: bo
     } else {
         findings.fail(
             "names",
-            "this version needs the interpreter's own perf support, which this build lacks; use a build \
+            "the interpreter's own perf support is to be used, but this build lacks it; use a build \
              for which `python -m sysconfig` shows PY_HAVE_PERF_TRAMPOLINE = 1",
         );
     }

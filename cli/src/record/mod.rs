@@ -102,7 +102,9 @@ fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
         Some((version, Support::Builtin { .. })) => {
             let stacks = plan.describe_builtin_support();
             let ignored = options.mode.map_or("", |_| "; --mode and --lines have no effect");
-            tell(format_args!("Python {version:#} has its own perf support: {stacks}{ignored}"));
+            tell(format_args!(
+                "using the perf support of Python {version:#} itself: {stacks}{ignored}"
+            ));
             advice.has_modes = false;
             advice.for_missing_names =
                 "start Python without -E or -I; `perftramp doctor --python PATH` checks it".into();

@@ -5,7 +5,7 @@
 
 use cpython_layout::{Version, supported_versions};
 use protocol::names::Marker;
-use protocol::settings::{MODE, Mode, PERF_JIT_SUPPORT, PERF_SUPPORT};
+use protocol::settings::{BUILTIN, MODE, Mode, PERF_JIT_SUPPORT, PERF_SUPPORT};
 
 use crate::kernel;
 use crate::perf::data::Survey;
@@ -75,12 +75,6 @@ impl Advice {
     ) -> String {
         let deep_mode_with_copy = |bytes| self.deep_mode_with_copy(perf, survey, bytes);
         let largest_copy = || self.copy_option(perf, LARGEST_COPY);
-        let newer_versions = format!(
-            "Python {:#} and later have no modes, and need frame pointers or, from {:#} on, \
-             {PERF_JIT_SUPPORT}=1",
-            Version::first_with_builtin_map(),
-            Version::first_with_builtin_jitdump()
-        );
         match (&self.known_cause_of_cut_stacks, event.stack_copy) {
             (Some(remedy), _) => remedy.to_owned(),
             (_, None) if !self.has_modes => {
@@ -95,8 +89,10 @@ impl Advice {
             }
             (_, Some(_)) if !self.has_modes => format!("record with {}", largest_copy()),
             (_, Some(_)) if self.requested_mode == Some(Mode::Deep) && !is_deep => format!(
-                "deep mode was not enabled: it needs an image, and {} ({newer_versions})",
-                supported_versions()
+                "deep mode was not enabled: it needs an image, and {} without {BUILTIN}; for the \
+                 interpreter's own perf support, set {PERF_JIT_SUPPORT}=1 from Python {:#} on",
+                supported_versions(),
+                Version::first_with_builtin_jitdump()
             ),
             (_, None) => format!(
                 "-g needs frame pointers in all code, and stops at the depth in the sysctl \
@@ -119,7 +115,7 @@ impl Advice {
                     Tool::Perftramp => self.mode_option(Mode::Deep, survey),
                 };
                 let other = (bytes < LARGEST_COPY).then(|| format!(", or with {}", largest_copy()));
-                format!("record with {deep}{} ({newer_versions})", other.unwrap_or_default())
+                format!("record with {deep}{}", other.unwrap_or_default())
             }
         }
     }

@@ -3,10 +3,10 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU16, Ordering::Relaxed};
 
-use super::Python;
 use super::layout::RecursionCheck;
+use super::{Frame, Python};
 
 /// The highest value that we have seen in a thread's counter. The value that it starts with depends on the
 /// release and the build, and is at least this.
@@ -81,5 +81,28 @@ impl Python {
         self.api()
             .PyUnstable_ThreadState_ResetStackProtection
             .inspect(|reset| unsafe { reset(self.thread_state()) });
+    }
+}
+
+impl Frame {
+    /// If this frame is in a call of `__getitem__` or of a property, has the interpreter try at the next such
+    /// call to run it without C stack. With a hook that has failed, and the next try may be thousands of calls away.
+    pub fn retry_inlining(self) {
+        /// These bits of the counter are all set if the instruction must never be specialised.
+        const NEVER: u16 = 7;
+        let layout = self.py.layout();
+        let Some(opcodes) = layout.subscript_and_attribute else { return };
+        // SAFETY: the layout gives this field of a frame, and says that a counter follows these opcodes. The
+        // counter is only a hint, which the interpreter's threads also write without a lock.
+        unsafe {
+            let instruction = self.read::<*mut u16>(layout.frame_position);
+            let [opcode, _] = AtomicU16::from_ptr(instruction).load(Relaxed).to_le_bytes();
+            if opcodes.contains(&opcode) {
+                let counter = AtomicU16::from_ptr(instruction.add(1));
+                if !layout.is_free_threaded() || counter.load(Relaxed) & NEVER != NEVER {
+                    counter.store(0, Relaxed);
+                }
+            }
+        }
     }
 }

@@ -11,8 +11,9 @@ mod sys_functions;
 
 use loaded_elf::this_process::{find_object, symbol_in_object_exporting};
 
-use crate::cpython::{Python, RawObject, Value};
+use crate::cpython::{self, Python, RawObject, Value};
 use crate::intercept;
+use crate::problem::{Kind, Problem};
 
 /// Every copy exports this, and nothing else does.
 const IDENTIFYING_SYMBOL: &str = "perftramp_activate";
@@ -49,4 +50,19 @@ fn prepare_interpreter(py: Python) {
         py.register_fork_handler(in_child);
         sys_functions::replace(py);
     }
+}
+
+/// Sets the exception for `problem`, and returns what a method must then return.
+///
+/// # Safety
+/// The caller holds the GIL.
+unsafe fn raise(problem: &Problem) -> RawObject {
+    let class = match problem.kind {
+        Kind::Setting => c"PyExc_ValueError",
+        Kind::System => c"PyExc_OSError",
+        Kind::Interpreter => c"PyExc_RuntimeError",
+    };
+    // SAFETY: our caller holds the GIL, and each name is that of an exception class.
+    unsafe { cpython::raise(class, problem.to_string()) };
+    std::ptr::null_mut()
 }

@@ -3,10 +3,11 @@
 
 use std::ptr::null_mut;
 
+use super::raise;
 use crate::activation::{self, Status};
-use crate::cpython::{self, Code, Method, ModuleDefinition, Object, Python, RawObject, Value};
+use crate::cpython::{Code, Method, ModuleDefinition, Object, Python, RawObject, Value};
 use crate::intercept::builtin;
-use crate::problem::{Kind, Problem};
+use crate::problem::Problem;
 use crate::settings::{ModeReason, Request, parse_backend};
 use crate::sys;
 
@@ -70,19 +71,6 @@ pub unsafe extern "C" fn PyInit__native() -> RawObject {
             Err(unsupported) => raise(&unsupported.into()),
         }
     }
-}
-
-/// # Safety
-/// The caller holds the GIL.
-pub(super) unsafe fn raise(problem: &Problem) -> RawObject {
-    let class = match problem.kind {
-        Kind::Setting => c"PyExc_ValueError",
-        Kind::System => c"PyExc_OSError",
-        Kind::Interpreter => c"PyExc_RuntimeError",
-    };
-    // SAFETY: our caller holds the GIL, and each name is that of an exception class.
-    unsafe { cpython::raise(class, problem.to_string()) };
-    null_mut()
 }
 
 /// # Safety

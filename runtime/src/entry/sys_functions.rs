@@ -3,7 +3,7 @@
 //! While our hook is installed, the originals report that nothing is active, and either raise an exception or
 //! displace that hook.
 
-use super::python_module::raise;
+use super::raise;
 use crate::activation;
 use crate::cpython::builtin_support::{ACTIVATE, DEACTIVATE, IS_ACTIVE};
 use crate::cpython::{Object, Python, RawObject, Value};

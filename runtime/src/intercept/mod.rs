@@ -99,6 +99,7 @@ fn dispatch_unnamed(py: Python, frame: Frame, marker: Marker, hook: &Snapshot) -
     let target = needs_marker.then(|| with_current_mode(py, name_marker)).flatten();
     let evaluator = if suspends && is_enabled(py) {
         tell_perf_of_suspension();
+        frame.callers_before_start().take(CALLS_PER_MARKER).for_each(Frame::retry_inlining);
         callbacks::with_hook_suspended()
     } else if target.as_ref().is_some_and(|target| target.running == 0) {
         running::insert_with_marker(frame, 0);
