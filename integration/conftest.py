@@ -55,6 +55,13 @@ def pytest_make_parametrize_id(val):
     return val.name if isinstance(val, Setup) else None
 
 
+def runs_on_every_version(test):
+    lists = [it.args[1] for it in test.iter_markers("parametrize") if it.args[0] == "version"]
+    if "version" not in explicit_parameters(test):
+        return True
+    return any(all(version in values for version in matrix.VERSIONS) for values in lists)
+
+
 def is_long(item):
     """Return whether only the longer suite runs this case of a test."""
     given = item.callspec.params if hasattr(item, "callspec") else {}
@@ -63,8 +70,12 @@ def is_long(item):
     uses_long_row = any(key in matrix.ROWS and matrix.ROWS[key].is_long for key in keys)
     if uses_long_row or item.get_closest_marker("long"):
         return True
-    runs_on_every_pair = {"version", "setup"} <= set(given) - explicit_parameters(item)
-    return runs_on_every_pair and mode not in matrix.ROWS["python", version].default_modes
+    explicit, row = explicit_parameters(item), matrix.ROWS.get(("python", version))
+    if row is None or not runs_on_every_version(item):
+        return False
+    if mode is not None and "setup" not in explicit:
+        return mode not in row.default_modes
+    return "version" not in explicit and "every-test" not in row.tags
 
 
 def pytest_collection_modifyitems(config, items):

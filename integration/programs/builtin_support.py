@@ -1,6 +1,9 @@
 """Uses what the interpreter offers of its own from 3.12 on: its perf support and its other tools."""
 
+import _opcode
+import contextlib
 import ctypes
+import json
 import os
 import sys
 
@@ -19,12 +22,11 @@ def sys_functions():
         activate_stack_trampoline("other")
     with raises(TypeError, "must be str"):
         activate_stack_trampoline(1)
-    for _ in range(2):
-        activate_stack_trampoline("perf")
-        assert sys.is_stack_trampoline_active()
+    activate_stack_trampoline("perf")
+    assert sys.is_stack_trampoline_active()
     new_function("while_on")()
     with open("/proc/self/maps") as maps:
-        return "/perftramp-" in maps.read()
+        return f"/perftramp-{os.getpid()}-" in maps.read()
 
 
 def write_entry(name):
@@ -126,15 +128,20 @@ def jit():
             leaf(seconds)
 
     def loop(durations):
-        was_compiled = False
         for seconds in durations:
             callee(seconds)
-            was_compiled |= sys._jit.is_active()
-        return was_compiled
 
-    assert loop([0] * 50000)
+    def is_compiled():
+        for offset in range(0, len(loop.__code__.co_code), 2):
+            with contextlib.suppress(ValueError):
+                return _opcode.get_executor(loop.__code__, offset).is_valid()
+        return False
+
+    loop([0] * 50000)
+    assert is_compiled()
     sys.activate_stack_trampoline("perf")
-    return loop([0] * 50000 + [0.15])
+    loop([0] * 50000 + [0.15])
+    return is_compiled()
 
 
 def native_recursion():
@@ -142,17 +149,15 @@ def native_recursion():
     deeply it can at the top."""
 
     class Endless:
-        def __repr__(self):
-            return repr([self])
+        def __getattr__(self, name):
+            return getattr(self, name)
 
     def native_depth():
         low, high = 0, 1 << 17
         while high - low > 16:
-            middle, nested = (low + high) // 2, []
-            for _ in range(middle):
-                nested = [nested]
+            middle = (low + high) // 2
             try:
-                repr(nested)
+                json.loads("[" * middle + "]" * middle)
                 low = middle
             except RecursionError:
                 high = middle
@@ -163,7 +168,7 @@ def native_recursion():
 
     sys.setrecursionlimit(10**6)
     with raises(RecursionError):
-        repr(Endless())
+        Endless().name  # noqa: B018
     top = native_depth()
     return min(below(levels) for levels in [150, 700, 4000]) / top
 

@@ -39,12 +39,12 @@ SUPPORTED_RANGE = f"{VERSIONS[0]}-{VERSIONS[-1]}"
 INTERPRETERS = VERSIONS + tagged("python", "packaged")
 #: The interpreters that have perf support of their own, and those of them that can write a jitdump.
 BUILTIN_SUPPORT = tagged("python", "builtin")
-BUILTIN_JITDUMP = tagged("python", "builtin-jitdump")
+BUILTIN_JITDUMP = tagged("python", "jitdump")
 FREE_THREADED = tagged("python", "free-threaded")
 HAS_SAMPLER = tagged("python", "sampler")
 HAS_JIT = tagged("python", "jit")
 #: The interpreters that run a Python call without a C call, unless a hook is installed.
-INLINES_CALLS = tagged("python", "inlines-calls")
+INLINES_CALLS = tagged("python", "inlines-calls") + BUILTIN_SUPPORT
 PERF_BUILDS = tagged("perf", "general")
 MODES = tagged("mode", "general")
 

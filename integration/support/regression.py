@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import cache
 
 from .install import ROOT, provisioned, run_tool
-from .matrix import INLINES_CALLS, INTERPRETERS
+from .matrix import BUILTIN_SUPPORT, INLINES_CALLS, INTERPRETERS
 
 TIMEOUT = 900
 ROUNDS = 4
@@ -27,6 +27,11 @@ EXPECTED = [
         r"test_dis\.Dis(WithFile)?Tests\.test_loop_quicken$",
         INLINES_CALLS,
         "expects a call to be specialised, which 3.11 does only while no hook is set",
+    ),
+    (
+        r"test_sys_settrace\.\w+\.test_20_async_for_loop$",
+        BUILTIN_SUPPORT,
+        "expects the events of an inlined `await`, which no hook allows; `-X perf` fails it too",
     ),
     (
         r"test_subprocess\.POSIXProcessTestCase\."

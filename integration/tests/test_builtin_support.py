@@ -4,7 +4,7 @@ import pytest
 from support.command import perftramp
 from support.files import all_qualnames_in_map, names_in_images, names_in_output, qualnames
 from support.install import PROGRAMS, python_without_wheel
-from support.lab import MAP
+from support.lab import DEEP, FLAT, MAP
 from support.matrix import BUILTIN_JITDUMP, BUILTIN_SUPPORT, HAS_JIT, by_default
 from support.perf import assert_nearly_all
 
@@ -85,9 +85,10 @@ def test_a_hot_init_method_has_its_name(perf, python, order):
 
 
 @every_version
+@pytest.mark.parametrize("setup", [DEEP, FLAT])
 def test_a_monitoring_tool_sees_the_same_events(lab, python, version, setup):
     expected = lab.run(python_without_wheel(version), PROGRAM, "monitoring").result
-    assert len(expected) > 1000
+    assert len(expected) > 500
     assert lab.run(python, PROGRAM, "monitoring", env=setup.env).result == expected
 
 

@@ -7,7 +7,7 @@ import pytest
 from support.callgrind import per_call
 from support.install import PROGRAMS, compiled, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, LINES, Setup
-from support.matrix import INTERPRETERS, PERF_BUILDS, VERSIONS
+from support.matrix import INTERPRETERS, PERF_BUILDS, VERSIONS, by_default
 from support.perf import Perf, assert_nearly_all
 
 DESCENT = PROGRAMS / "descent.py"
@@ -29,7 +29,7 @@ def source_locations(sample):
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", INTERPRETERS)
-@pytest.mark.parametrize("depth", [10, 100, 900])
+@pytest.mark.parametrize("depth", by_default(100, 900, among=[10, 100, 900]))
 def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, record_property):
     perf = Perf(lab, build)
     event = ("-e", "cpu-clock", "-F", "499")
@@ -84,7 +84,7 @@ def test_a_handler_of_a_thrown_exception_shows_its_awaiters_and_callers(lab, per
 
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
-@pytest.mark.parametrize("version", ["3.6", "3.11"])
+@pytest.mark.parametrize("version", by_default("3.6", "3.11", "3.14t"))
 @pytest.mark.parametrize("setup", [DEEP, pytest.param(LINES, marks=pytest.mark.long)])
 def test_django_stacks_reach_the_module(lab, build, version, setup, record_property):
     script = PROGRAMS / "django_loop.py"

@@ -9,7 +9,7 @@ import pytest
 from support.files import names_in_output, qualnames
 from support.install import PROGRAMS, ROOT, WORK, file_lock, provisioned, run_tool, wheel
 from support.lab import MAP
-from support.matrix import VERSIONS
+from support.matrix import FREE_THREADED, VERSIONS
 
 
 def test_the_wheel_is_for_every_python_3_and_has_all_its_files():
@@ -22,7 +22,9 @@ def test_the_wheel_is_for_every_python_3_and_has_all_its_files():
     # These come from the table of versions, so a version without a row in matrix.txt fails here.
     (metadata,) = [name for name in names if name.endswith("/METADATA")]
     text = zipfile.ZipFile(wheel()).read(metadata).decode()
-    assert re.findall(r"Programming Language :: Python :: ([\d.]+)", text) == VERSIONS
+    assert re.findall(r"Programming Language :: Python :: ([\d.]+)", text) == [
+        it for it in VERSIONS if it not in FREE_THREADED
+    ]
 
 
 def copy_of_checkout(folder):

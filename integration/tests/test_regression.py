@@ -9,9 +9,14 @@ from support.matrix import VERSIONS
 FILES = ["test_generators", "test_coroutines", "test_exceptions", "test_sys_settrace"]
 FILES += ["test_threading", "test_fork1", "test_gc"]
 #: Each file runs once on each version, and takes the modes in rotation. So it runs in every mode
-#: too, but not in every combination of the two.
+#: too, but not in every combination of the two. The default suite has every third case.
 CASES = [
-    (file, version, SETUPS[(row + column) % len(SETUPS)])
+    pytest.param(
+        file,
+        version,
+        SETUPS[(row + column) % len(SETUPS)],
+        marks=[pytest.mark.long] if (row + column) % 3 else [],
+    )
     for row, file in enumerate(FILES)
     for column, version in enumerate(VERSIONS)
 ]
