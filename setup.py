@@ -35,8 +35,8 @@ SUPPORTED = versions_after("version:")
 OLDEST, NEWEST = SUPPORTED[0], SUPPORTED[-1]
 SUPPORTED_TEXT = "CPython {}.{}-{}.{}".format(*OLDEST, *NEWEST)
 
-# PEP 829 replaces the import line of perftramp.pth by a .start file. Such a file makes each start of
-# 3.15 import pkgutil and re, so there is none while every supported version still runs that line.
+# PEP 829 replaces the import line of perftramp.pth by a .start file. Such a file makes each start
+# of 3.15 import pkgutil and re, so there is none while every supported version runs that line.
 assert NEWEST < (3, 18), "Python 3.18 ignores the import lines of .pth files; add a .start file"
 
 

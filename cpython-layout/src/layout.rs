@@ -266,6 +266,8 @@ pub struct Layout {
     pub reference_flags: usize,
     /// The state of a generator that is running, in versions where it has one.
     pub executing_state: u8,
+    /// The number of values above the awaited object on the stack of a suspended frame.
+    pub values_above_awaited: usize,
     /// Whether the hook's first argument is the thread state, and the frame its second.
     pub hook_takes_thread: bool,
     pub inlining: Option<Inlining>,

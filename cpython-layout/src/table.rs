@@ -32,6 +32,7 @@ const PY36: Layout = Layout {
     entry_frames: None,
     reference_flags: 0,
     executing_state: 0,
+    values_above_awaited: 0,
     hook_takes_thread: false,
     inlining: None,
     interpreter_hook: Some(112),
@@ -292,6 +293,7 @@ const PY315: Layout = Layout {
     }),
     subscript_and_attribute: Some([42, 79]),
     executing_state: 4,
+    values_above_awaited: 1,
     generators: Generators::FrameInsideWithPointer {
         state: 67,
         frame: 72,

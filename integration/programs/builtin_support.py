@@ -1,4 +1,4 @@
-"""Uses what the interpreter offers of its own from 3.12 on: its perf support and its other tools."""
+"""Uses what the interpreter has of its own from 3.12 on: its perf support and its other tools."""
 
 import _opcode
 import contextlib
@@ -123,13 +123,17 @@ def monitoring():
 def jit():
     """The loop is compiled before activation, with its call inlined. Return whether it is again."""
 
-    def callee(seconds):
-        if seconds:
-            leaf(seconds)
+    def callee(is_busy):
+        if is_busy:
+            # The JIT would compile a loop, and its code has no names.
+            with open("/proc/thread-self/comm", "wb", buffering=0) as name:
+                name.write(b"busy-leaf")
+                sum(range(2 * 10**7))
+                name.write(b"python")
 
-    def loop(durations):
-        for seconds in durations:
-            callee(seconds)
+    def loop(flags):
+        for is_busy in flags:
+            callee(is_busy)
 
     def is_compiled():
         for offset in range(0, len(loop.__code__.co_code), 2):
@@ -140,8 +144,10 @@ def jit():
     loop([0] * 50000)
     assert is_compiled()
     sys.activate_stack_trampoline("perf")
-    loop([0] * 50000 + [0.15])
-    return is_compiled()
+    loop([0] * 50000)
+    was_compiled = is_compiled()
+    loop([0] * 1000 + [1])
+    return was_compiled
 
 
 def native_recursion():
@@ -174,3 +180,6 @@ def native_recursion():
 
 
 run_named(globals())
+if os.environ.get("PERFTRAMP_BUILTIN") == "1":
+    # Some releases crash at exit if their own support has been started twice.
+    os._exit(0)

@@ -11,7 +11,8 @@ from checks import new_function, run_named
 IS_FREE_THREADED = "t" in sys.abiflags
 FLAT = perftramp.status()["mode"] == "flat"
 #: The limit on a child's own files. Flat mode needs five copies, as the fork handlers have loops.
-CHILD_BYTES = (330 if FLAT else 130) << 10
+#: From 3.14 on, the evaluator is about twice as large.
+CHILD_BYTES = ((600 if sys.version_info >= (3, 14) else 330) if FLAT else 130) << 10
 
 
 def usage():

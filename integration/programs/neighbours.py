@@ -233,7 +233,7 @@ def no_index_left(backend):
 
 
 IN_SUB_INTERPRETER = """
-import os, sys, hooks, perftramp
+import os, sys, perftramp
 if sys.version_info >= (3, 12):
     assert perftramp.is_active()
 else:
@@ -247,9 +247,11 @@ else:
     def unnamed(): pass
     unnamed()
 # On 3.11 and 3.12 this code object is the main interpreter's too.
-code, index = os.path.join.__code__, hooks.request_index()
-assert hooks.get_extra(code, index) is None
-hooks.set_extra(code, index, None)
+if sys.version_info < (3, 13):
+    import hooks
+    code, index = os.path.join.__code__, hooks.request_index()
+    assert hooks.get_extra(code, index) is None
+    hooks.set_extra(code, index, None)
 """
 
 

@@ -7,7 +7,6 @@ import subprocess
 from .install import ROOT, run_tool
 from .lab import map_path
 
-
 #: The interpreter's own trampolines are shorter than this, and ours are not.
 SLOT_BYTES = 16
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from .matrix import tagged
+
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "integration/programs"
 WORK = ROOT / "target/integration"
@@ -107,11 +109,18 @@ def python_with_wheel(name, *packages, label=""):
     return python
 
 
+def skip_without_libpython(name):
+    if name in tagged("python", "no-libpython"):
+        pytest.skip(f"no libpython is distributed for {name}")
+
+
 @cache
 def compiled(source, name, *flags, embed=False):
     """Compile `source` with the headers of interpreter `name`, and return the result's path. It is
     a library, or with `embed` a program linked to libpython, in a folder of its own."""
     python = provisioned(f"python/{name}")
+    if embed:
+        skip_without_libpython(name)
 
     def variable(key):
         code = "import sys, sysconfig; print(sysconfig.get_config_var(sys.argv[1]))"
@@ -131,3 +140,15 @@ def compiled(source, name, *flags, embed=False):
             folder.mkdir(parents=True, exist_ok=True)
             run_tool(command)
     return output
+
+
+def python_with_tools(name):
+    """Return an interpreter with the wheel, coverage, debugpy, greenlet and perhaps gevent."""
+    return python_with_wheel(
+        name, "coverage", "debugpy", "gevent" if has_gevent(name) else "greenlet"
+    )
+
+
+def has_gevent(name):
+    """It needs cffi, which refuses to build for free-threaded 3.13."""
+    return not (name.startswith("3.13") and name.endswith("t"))

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from .command import perftramp
-from .install import compiled, need, provisioned, run_tool
+from .install import compiled, need, provisioned, run_tool, skip_without_libpython
 
 
 def base_python(version):
@@ -19,6 +19,7 @@ def library(version="3.9"):
 
 
 def libpython(version):
+    skip_without_libpython(version)
     code = "import sysconfig; print('{LIBDIR}/{INSTSONAME}'.format(**sysconfig.get_config_vars()))"
     path = run_tool([base_python(version), "-c", code]).strip()
     need(".so" in path and os.path.exists(path), f"a shared build of {version}")

@@ -1,7 +1,7 @@
 """The variables, -X options, `sys` functions and package behave as in CPython 3.12 and 3.13."""
 
 import pytest
-from support.files import names_in_output, names_of_trampolines, qualnames
+from support.files import names_in_output, names_of_trampolines, qualnames, read_map
 from support.install import PROGRAMS, python_with_wheel, python_without_wheel
 from support.lab import FRAME_POINTERS, JITDUMP, MAP, map_path
 from support.matrix import VERSIONS
@@ -34,7 +34,7 @@ CASES = [
 
 # The last case checks the table against CPython itself.
 @pytest.mark.parametrize("version, builtin", [*((it, None) for it in VERSIONS), ("3.13", "1")])
-def test_variables_and_options_choose_the_back_end(lab, python, builtin):
+def test_variables_and_options_choose_the_back_end(lab, python, version, builtin):
     for options, variables, backend in CASES:
         env = {**variables, "PERFTRAMP_DIR": None, "PERFTRAMP_BUILTIN": builtin}
         done = lab.run(python, *options, "-c", "pass", env=env)
@@ -43,6 +43,9 @@ def test_variables_and_options_choose_the_back_end(lab, python, builtin):
             "perf_jit": map_path(0).with_name(f"jit-{done.pid}.dump"),
         }
         found = [name for name, path in made.items() if lab.has_written(path)]
+        # 3.12 knows of no jitdump, so its own support starts with a map, before we stop it.
+        if version == "3.12" and found == ["perf", "perf_jit"] and not read_map(made["perf"]):
+            found.remove("perf")
         assert (found, done.err) == ([backend] if backend else [], ""), (options, variables)
 
 

@@ -1,7 +1,7 @@
-"""We take over from the perf support that 3.12 and later have, and disturb nothing else of theirs."""
+"""We take over from the perf support of 3.12 and later, and disturb nothing else of theirs."""
 
 import pytest
-from support.command import perftramp
+from support.command import perftramp, warnings
 from support.files import all_qualnames_in_map, names_in_images, names_in_output, qualnames
 from support.install import PROGRAMS, python_without_wheel
 from support.lab import DEEP, FLAT, MAP
@@ -68,7 +68,7 @@ def test_attach_pauses_the_interpreters_own_support_and_detach_resumes_it(lab, v
     call("before")
     lab.run(perftramp(version), "attach", server.pid)
     call("attached")
-    lab.run(perftramp(version), "detach", server.pid)
+    assert "own perf support" in lab.run(perftramp(version), "detach", server.pid).err
     call("after")
     assert server.finish().err == ""
     assert {"before", "attached", "after"} <= set(all_qualnames_in_map(server.pid))
@@ -96,10 +96,19 @@ def test_a_monitoring_tool_sees_the_same_events(lab, python, version, setup):
 def test_the_jit_keeps_compiling_and_calls_from_its_code_have_names(perf, python):
     done = perf.record(MAP, python, PROGRAM, "jit", env={**OFF, "PYTHON_JIT": "1"})
     assert (done.result, done.warnings) == (True, [])
-    chains = [[name.rpartition(".")[2] for name in it.chain[-2:]] for it in perf.busy_samples()]
-    assert_nearly_all(chains, ["callee", "leaf"])
+    chains = [[name.rpartition(".")[2] for name in it.chain[-1:]] for it in perf.busy_samples()]
+    assert_nearly_all(chains, ["callee"])
 
 
 @every_version
 def test_native_recursion_keeps_its_guard_and_most_of_its_depth(lab, python):
     assert lab.run(python, PROGRAM, "native_recursion", env=MAP.env).result > 0.7
+
+
+@pytest.mark.parametrize("version", by_default("3.15", among=HAS_JIT))
+def test_record_says_that_the_jit_is_why_samples_have_no_names(command, python):
+    program = [python, "-c", "def loop():\n for number in range(10**7): number * number\nloop()"]
+    done, _ = command.record(program, env={"PYTHON_JIT": "1"})
+    assert "because Python's JIT is enabled" in warnings(done)
+    done, _ = command.record(program, env={"PYTHON_JIT": "0"})
+    assert "JIT" not in done.err

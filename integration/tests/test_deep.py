@@ -5,7 +5,7 @@ import re
 
 import pytest
 from support.callgrind import per_call
-from support.install import PROGRAMS, compiled, python_with_wheel
+from support.install import PROGRAMS, compiled, python_with_tools, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, LINES, Setup
 from support.matrix import INTERPRETERS, PERF_BUILDS, VERSIONS, by_default
 from support.perf import Perf, assert_nearly_all
@@ -29,7 +29,7 @@ def source_locations(sample):
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", INTERPRETERS)
-@pytest.mark.parametrize("depth", by_default(100, 900, among=[10, 100, 900]))
+@pytest.mark.parametrize("depth", by_default(900, among=[10, 100, 900]))
 def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, record_property):
     perf = Perf(lab, build)
     event = ("-e", "cpu-clock", "-F", "499")
@@ -48,13 +48,13 @@ def test_frames_from_before_activation_or_a_fork_are_callers_too(perf, python, h
     assert_nearly_all([source_locations(it) for it in perf.busy_samples()], expected)
 
 
-@pytest.mark.parametrize("build", PERF_BUILDS)
+@pytest.mark.parametrize("build", by_default("system", among=PERF_BUILDS))
 @pytest.mark.parametrize("version", [*VERSIONS, "debian"])
 @pytest.mark.parametrize(
     "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 6))]
 )
 def test_random_call_graphs_give_exactly_the_interpreters_stacks(lab, build, version, seed):
-    python = python_with_wheel(version, "coverage", "debugpy", "gevent")
+    python = python_with_tools(version)
     env = {**LINES.env, "PYTHONPATH": compiled(PROGRAMS / "hooks.c", version).parent}
     program, perf = lab.start(python, PROGRAMS / "call_graphs.py", seed, env=env), Perf(lab, build)
     probe = ("-e", f"mem:{int(program.read_line()):#x}:x", "-c", "1", "-m", "1024")
@@ -84,7 +84,7 @@ def test_a_handler_of_a_thrown_exception_shows_its_awaiters_and_callers(lab, per
 
 
 @pytest.mark.parametrize("build", PERF_BUILDS)
-@pytest.mark.parametrize("version", by_default("3.6", "3.11", "3.14t"))
+@pytest.mark.parametrize("version", by_default("3.6", "3.14t"))
 @pytest.mark.parametrize("setup", [DEEP, pytest.param(LINES, marks=pytest.mark.long)])
 def test_django_stacks_reach_the_module(lab, build, version, setup, record_property):
     script = PROGRAMS / "django_loop.py"

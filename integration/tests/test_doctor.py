@@ -49,6 +49,7 @@ def test_the_printed_command_gives_python_stacks(lab, python, builtin, flags):
 
 
 def test_doctor_checks_its_own_environment_and_leaves_no_file(lab):
+    lab.variables["PERFTRAMP_BUILTIN"] = "1"
     script = f'"$@" && "$@" --python "$OTHER" && echo "left: $({LIST_TMP})."'
     env = {"HOME": "/tmp", "PERFTRAMP_DIR": None, "OTHER": provisioned("python/3.13")}
     done = lab.run(*with_own_tmp(script), perftramp("debian"), "doctor", env=env)
@@ -59,7 +60,8 @@ def test_doctor_checks_its_own_environment_and_leaves_no_file(lab):
     assert ("__getitem__" in done.out) == (micro < 4)
 
 
-def test_doctor_explains_the_limit_of_3_12_without_frame_pointers(lab):
+def test_doctor_explains_the_limit_of_3_12s_own_support(lab):
+    lab.variables["PERFTRAMP_BUILTIN"] = "1"
     done = lab.run(perftramp(), "doctor", "--python", provisioned("python/3.12"))
     assert "own perf support" in finding(done, "ok", "names")
     assert "only the innermost" in finding(done, "note", "stacks")

@@ -34,7 +34,7 @@ def assert_named(names, expected):
     assert len(names) > 100 and names.count(expected) >= 0.9 * len(names), Counter(names)
 
 
-@pytest.mark.parametrize("version", PYTHON_BUILDS)
+@pytest.mark.parametrize("version", by_default("3.6", "debian", "3.13", among=PYTHON_BUILDS))
 def test_samples_are_proportional_to_each_functions_work(perf, python, record_property):
     """This averages several processes. In an occasional one, the processor runs one of the three
     functions much more slowly throughout, with or without evaluator copies."""
@@ -207,7 +207,7 @@ def test_an_evaluator_with_a_breakpoint_is_refused(lab, python):
 
 @pytest.mark.parametrize("version", ["3.9", "debian", "conda"])
 def test_flat_mode_is_refused_without_free_addresses_nearby(lab, python):
-    assert_mixed_instead(lab.run(python, PROGRAM, "crowded"), "within 2 GB")
+    assert_mixed_instead(lab.run(python, PROGRAM, "crowded"), "near the interpreter")
 
 
 @pytest.mark.parametrize("version", ["3.11"])

@@ -7,7 +7,13 @@ import struct
 import pytest
 from programs.odd_names import ODD
 from support.files import names_in_images, names_in_output, names_of_trampolines, qualnames
-from support.install import PROGRAMS, provisioned, python_with_wheel, run_tool, wheel
+from support.install import (
+    PROGRAMS,
+    provisioned,
+    python_with_tools,
+    run_tool,
+    wheel,
+)
 from support.lab import DEEP, MAP, map_path
 from support.matrix import BUILTIN_SUPPORT, INLINES_CALLS, SUPPORTED_RANGE, VERSIONS, by_default
 from support.perf import assert_nearly_all
@@ -36,7 +42,7 @@ def test_recursion_goes_as_deep_as_without_perftramp(
     reached, done = depth_reached(lab, python, setup.env, how, limit, stack)
     record_property("ratio", reached / without)
     if version in INLINES_CALLS:
-        # From 3.12 on, the interpreter's own guard of the C stack ends a long recursion through `[]`.
+        # From 3.12 on, the interpreter's guard of the C stack ends a long recursion through `[]`.
         assert without == limit or (how == "subscript" and version in BUILTIN_SUPPORT)
         assert reached >= without
         assert "main.<locals>.<lambda>" in qualnames(names_in_output(lab, setup, done.pid))
@@ -48,7 +54,7 @@ def test_recursion_goes_as_deep_as_without_perftramp(
 @pytest.mark.parametrize("version", by_default("3.9", "3.11"))
 @pytest.mark.parametrize("setup", [MAP, DEEP])
 def test_recursion_goes_nearly_as_deep_without_an_extra_stack(lab, version, setup, record_property):
-    python = python_with_wheel(version, "coverage", "debugpy", "gevent")
+    python = python_with_tools(version)
     without, _ = depth_reached(lab, python, {}, "call", 10**6, 0, "greenlet")
     reached, _ = depth_reached(lab, python, setup.env, "call", 10**6, 0, "greenlet")
     record_property("ratio", reached / without)

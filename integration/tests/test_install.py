@@ -52,7 +52,12 @@ def built_wheel(_):
 # 3.6 comes with pip 18.1.
 @pytest.mark.parametrize(
     "base, source",
-    [("3.6", copy_of_checkout), ("3.11", git_url), ("3.6", built_wheel), ("debian", built_wheel)],
+    [
+        ("3.6", copy_of_checkout),
+        pytest.param("3.11", git_url, marks=pytest.mark.long),
+        ("3.6", built_wheel),
+        ("debian", built_wheel),
+    ],
 )
 def test_the_package_installs_works_and_uninstalls(lab, base, source):
     env = lab.folder / "an env"

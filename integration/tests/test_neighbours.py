@@ -5,12 +5,11 @@ import socket
 
 import pytest
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS, compiled, python_with_wheel
+from support.install import PROGRAMS, compiled, has_gevent, python_with_tools
 from support.lab import TIMEOUT
 from support.perf import assert_nearly_all
 
 DEBUGGED = PROGRAMS / "debugged.py"
-PACKAGES = ("coverage", "debugpy", "gevent")
 
 
 def with_other_tools(version):
@@ -80,7 +79,9 @@ def test_names_work_after_the_interpreter_restarts(lab, perf, python, version, s
 
 @pytest.mark.parametrize("library", ["asyncio", "greenlet", "gevent"])
 def test_switched_stacks_have_the_right_callers(perf, version, setup, library):
-    perf.record(setup, python_with_wheel(version, *PACKAGES), PROGRAMS / "switching.py", library)
+    if library == "gevent" and not has_gevent(version):
+        pytest.skip(f"gevent cannot be installed on {version}")
+    perf.record(setup, python_with_tools(version), PROGRAMS / "switching.py", library)
     chains = [it.chain for it in perf.busy_samples()]
     if library == "asyncio":
         inside = "with_asyncio.<locals>."
@@ -93,7 +94,7 @@ def test_switched_stacks_have_the_right_callers(perf, version, setup, library):
 
 
 def test_coverage_py_works_while_enabled(lab, version, setup):
-    python = python_with_wheel(version, *PACKAGES)
+    python = python_with_tools(version)
     done = lab.run(python, "-m", "coverage", "run", DEBUGGED, env=setup.env)
     assert "named" in qualnames(names_in_output(lab, setup, done.pid))
     lab.run(python, "-m", "coverage", "json", "-o", "coverage.json")
@@ -132,7 +133,7 @@ class Editor:
 
 
 def test_debugpy_stops_at_a_breakpoint_in_a_named_function(lab, version, setup):
-    python = python_with_wheel(version, *PACKAGES)
+    python = python_with_tools(version)
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(TIMEOUT)
         debugpy = ["-m", "debugpy", "--connect", f"127.0.0.1:{server.getsockname()[1]}"]

@@ -92,7 +92,9 @@ def test_a_worker_that_outlives_its_parent_is_named_or_listed(lab, mode):
     let_it_work(worker)
     said = stop(recording)
     if mode == "flat":
-        assert has_names() or f"{worker}: their parents exited" in said
+        # Which cause is true depends on when perf happens to write its buffer.
+        causes = ["their parents exited", "the recording ended before"]
+        assert has_names() or any(f"{worker}: {cause}" in said for cause in causes)
     else:
         assert weight_under(read_folded(lab.folder / "out.folded"), "in_orphan") > 0
         assert "already disabled" in lab.run(perftramp(), "detach", worker).err

@@ -123,7 +123,8 @@ def test_the_advice_for_deep_mode_turns_a_jitdump_off(command):
     assert weight_under(stacks, "<module>", "deep") > 200 and warnings(done) == ""
 
 
-def test_an_interpreter_with_its_own_support_is_not_advised_a_mode(command):
+def test_an_interpreter_with_its_own_support_is_not_advised_a_mode(lab, command):
+    lab.variables["PERFTRAMP_BUILTIN"] = "1"
     program = [provisioned("python/3.13"), PROGRAMS / "profiled.py", "deep"]
     done, _ = command.record(program, "--perf-arg=--call-graph=dwarf,512")
     assert "--mode" not in warnings(done)

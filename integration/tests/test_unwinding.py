@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from support.files import read_jitdump, read_map
-from support.install import PROGRAMS, compiled, need
+from support.install import PROGRAMS, compiled, need, run_tool
 from support.lab import FLAT, SETUPS, Setup, map_path
 
 UNWINDING = PROGRAMS / "unwinding.py"
@@ -51,7 +51,10 @@ def test_a_backtrace_is_whole_at_every_instruction(lab, unwind, setup):
         assert sum(start <= address < start + size for address in visited) >= 100
 
 
-def test_a_child_forked_while_a_thread_unwinds_can_unwind(unwind):
+def test_a_child_forked_while_a_thread_unwinds_can_unwind(lab, unwind):
+    # conda-forge's unwinder takes the loader's lock, so with that the child hangs even without us.
+    libraries = [f"-print-file-name={it}" for it in ["libgcc_s.so.1", "libstdc++.so.6"]]
+    lab.variables["LD_PRELOAD"] = ":".join(run_tool(["gcc", it]).strip() for it in libraries)
     assert unwind("fork_while_throwing").err == ""
 
 

@@ -12,6 +12,9 @@ pub const ENTRY_POINT: &str = "_perftramp_serve";
 /// The last word of the mapping of an extra stack. It tells the command that the whole mapping is a stack.
 pub const EXTRA_STACK_MARK: u64 = u64::from_le_bytes(*b"pftrstck");
 
+/// Every version of the library has these words in its answer to a request that it does not know.
+pub const UNKNOWN_REQUEST: &str = "another version";
+
 /// The first release of the command does not send this, and would take the problems for part of the mode.
 const WANTS_PROBLEMS: &[u8] = b"REPORT_PROBLEMS=1";
 
@@ -27,6 +30,8 @@ pub enum Request<'a> {
     },
     /// Disable names.
     Disable,
+    /// Disable names, unless the program has enabled them itself since they were enabled by a request.
+    EndRecording,
 }
 
 impl<'a> Request<'a> {
@@ -38,6 +43,7 @@ impl<'a> Request<'a> {
                 own.chain(variables.iter().copied()).collect()
             }
             Self::Disable => vec![&b"off"[..]],
+            Self::EndRecording => vec![&b"end"[..]],
         };
         words.into_iter().flat_map(|word| [word, b"\0"]).flatten().copied().collect()
     }
@@ -46,6 +52,7 @@ impl<'a> Request<'a> {
     pub fn decode(words: &[&'a [u8]]) -> Option<Self> {
         match words {
             [b"off"] => Some(Self::Disable),
+            [b"end"] => Some(Self::EndRecording),
             [b"on", rest @ ..] => Some(Self::Enable {
                 variables: rest.iter().copied().filter(|&word| word != WANTS_PROBLEMS).collect(),
                 wants_problems: rest.contains(&WANTS_PROBLEMS),

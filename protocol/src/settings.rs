@@ -6,6 +6,8 @@ use std::ffi::OsString;
 pub const PERF_SUPPORT: &str = "PYTHONPERFSUPPORT";
 /// CPython's variable that enables names, with a jitdump.
 pub const PERF_JIT_SUPPORT: &str = "PYTHON_PERF_JIT_SUPPORT";
+/// CPython's variable that enables its JIT, unless it starts with 0. perf cannot unwind the JIT's code.
+pub const PYTHON_JIT: &str = "PYTHON_JIT";
 /// How the names of all our own variables start.
 pub const PREFIX: &str = "PERFTRAMP_";
 /// The mode, or [`AUTOMATIC_MODE`].
@@ -107,4 +109,9 @@ pub const BOOLEANS: [(&str, bool); 8] = [
 pub fn is_yes(value: Option<OsString>) -> bool {
     let word = value.unwrap_or_default().to_string_lossy().trim().to_ascii_lowercase();
     BOOLEANS.contains(&(&word, true))
+}
+
+/// Whether this value of [`PYTHON_JIT`] asks for the JIT.
+pub fn asks_for_jit(value: Option<OsString>) -> bool {
+    value.is_some_and(|it| it.as_encoded_bytes().first().is_some_and(|&first| first != b'0'))
 }

@@ -1,6 +1,7 @@
 //! Enabling and disabling names, and reporting their state. Every entry point comes through here.
 
 use std::ffi::CString;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use protocol::settings::{BUILTIN, Backend, Mode, is_yes};
 
@@ -20,6 +21,11 @@ pub struct Status {
     pub summary: Summary,
     pub problems: Vec<String>,
 }
+
+/// Who wants the names that are enabled now. The end of a recording must not take them from the program,
+/// and the end of a `with` block must not keep them for a recording that has ended.
+static WANTED_BY_PROGRAM: AtomicBool = AtomicBool::new(false);
+static WANTED_BY_ATTACH: AtomicBool = AtomicBool::new(false);
 
 /// Who has asked for names.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,12 +135,16 @@ fn enable(py: Python, request: Request, occasion: Occasion) -> Result<(), Proble
     }
     registry::lock()?.select(py, settings, on_file_error)?;
     builtin::prepare_c_functions(py, request.backend);
-    intercept::enable(py, was_reachable)
+    intercept::enable(py, was_reachable)?;
+    WANTED_BY_PROGRAM.store(occasion != Occasion::Attach, Relaxed);
+    WANTED_BY_ATTACH.fetch_or(occasion == Occasion::Attach, Relaxed);
+    Ok(())
 }
 
 /// Also stops the interpreter's own perf support.
 pub fn deactivate(py: Python) {
     if is_supported_interpreter(py) {
+        WANTED_BY_ATTACH.store(false, Relaxed);
         intercept::disable(py);
         builtin::stop(py, None);
     }
@@ -142,8 +152,27 @@ pub fn deactivate(py: Python) {
 
 /// Deactivation by `perftramp attach`. If that has paused the interpreter's own perf support, it goes on.
 pub fn deactivate_for_attach(py: Python) {
+    WANTED_BY_ATTACH.store(false, Relaxed);
     intercept::disable(py);
     builtin::resume(py);
+}
+
+/// Disables names unless the program wants them, and returns whether it has disabled them.
+pub fn end_recording(py: Python) -> bool {
+    WANTED_BY_ATTACH.store(false, Relaxed);
+    (!WANTED_BY_PROGRAM.load(Relaxed)).then(|| deactivate_for_attach(py)).is_some()
+}
+
+pub fn is_only_for_attach() -> bool {
+    WANTED_BY_ATTACH.load(Relaxed) && !WANTED_BY_PROGRAM.load(Relaxed)
+}
+
+/// The program no longer wants names. They stay enabled only if `perftramp attach` still does.
+pub fn leave_to_attach(py: Python) {
+    WANTED_BY_PROGRAM.store(false, Relaxed);
+    if !WANTED_BY_ATTACH.load(Relaxed) {
+        deactivate(py);
+    }
 }
 
 /// Whether calls get names, from us or from the interpreter's own perf support.

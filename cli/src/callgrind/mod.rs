@@ -17,7 +17,7 @@ use std::process::{Command, ExitCode, ExitStatus};
 use anyhow::{Context, Result, bail};
 use cpython_layout::supported_versions;
 use protocol::files::FileKind;
-use protocol::settings::{self, Mode};
+use protocol::settings::{self, BUILTIN, Mode};
 
 use self::graph::Graph;
 use self::trampolines::Trampolines;
@@ -69,7 +69,8 @@ pub fn profile(command: &[OsString], path: &Path) -> Result<ExitCode> {
         if !has_python {
             let supported = supported_versions();
             tell(format_args!(
-                "warning: the profile has no Python functions; the command must run {supported}"
+                "warning: the profile has no Python functions; the command must run {supported}, \
+                 without {BUILTIN}"
             ));
         }
         let path = quoted(path);

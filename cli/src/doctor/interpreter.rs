@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use cpython_layout::{Support, Version};
-use protocol::settings::Mode;
+use protocol::settings::{Mode, PYTHON_JIT, asks_for_jit};
 
 use super::findings::Findings;
 use super::probe::{Facts, Probe};
@@ -22,6 +22,10 @@ pub fn check(findings: &mut Findings, python: &Path, probe: &mut Probe, facts: &
         Support::Builtin { has_jitdump } => check_builtin_support(findings, facts, has_jitdump),
         _ if facts.needs_preload() => check_preload(findings, &python, probe),
         _ => check_package(findings, &python, facts),
+    }
+    if facts.has_jit && asks_for_jit(std::env::var_os(PYTHON_JIT)) {
+        let text = "perf cannot name or unwind the code that Python's JIT compiles; record with";
+        findings.note("interpreter", format!("{text} {PYTHON_JIT}=0"));
     }
     if let Some(fixed) = version.subscript_bypass_fixed_in() {
         findings.note(

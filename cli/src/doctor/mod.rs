@@ -6,13 +6,15 @@ mod interpreter;
 mod machine;
 mod probe;
 
+use std::env;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use cpython_layout::{Support, Version};
+use cpython_layout::{Support, supported_versions};
 use protocol::files::MAP_FOLDER;
+use protocol::settings::{BUILTIN, is_yes};
 
 use self::findings::Findings;
 use self::probe::{Facts, Method, Probe};
@@ -97,9 +99,9 @@ fn choose_method(
     let rebuild = "an interpreter built with -fno-omit-frame-pointer";
     let remedy = match facts.support() {
         _ if perf.unwinder.is_none() => "install a perf built with libunwind or libdw".into(),
-        Support::Builtin { has_jitdump: true } => format!("use perf 6.8 or later, or {rebuild}"),
+        Support::Builtin { .. } if is_yes(env::var_os(BUILTIN)) => format!("unset {BUILTIN}"),
         Support::Builtin { .. } => {
-            format!("use Python {:#} or later, or {rebuild}", Version::first_with_builtin_jitdump())
+            format!("use {}, or perf 6.8 or later, or {rebuild}", supported_versions())
         }
         _ if facts.status.as_ref().is_some_and(|status| status.images.is_empty()) => {
             "callers need an image, so unset PERFTRAMP_IMAGE and follow the notes above".into()

@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import sys
+import sysconfig
 
 
 def describe():
@@ -17,6 +18,7 @@ def describe():
         "implementation": platform.python_implementation(),
         "version": list(sys.version_info[:3]),
         "is_free_threaded": "t" in getattr(sys, "abiflags", ""),
+        "has_jit": "experimental-jit" in (sysconfig.get_config_var("CONFIG_ARGS") or ""),
         "active": getattr(sys, "is_stack_trampoline_active", bool)(),
     }
     try:

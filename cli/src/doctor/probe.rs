@@ -29,6 +29,7 @@ pub struct Facts {
     pub implementation: String,
     version: [u8; 3],
     is_free_threaded: bool,
+    pub has_jit: bool,
     /// Whether `PYTHONPERFSUPPORT=1` enabled Python function names.
     pub active: bool,
     /// `perftramp.status()`, if the package could be imported.

@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use protocol::attach::{Reply, Request};
+use protocol::attach::{Reply, Request, UNKNOWN_REQUEST};
 use protocol::settings::{Backend, FOLDER, Mode};
 use rustix::fs::{FlockOperation, flock};
 
@@ -124,10 +124,21 @@ impl Connection {
 
     /// Returns whether names were enabled, and the problems that the library has had since then.
     pub fn disable(&self) -> Result<(bool, Vec<String>)> {
+        self.disable_by(&Request::Disable)
+    }
+
+    /// The same, but names stay enabled if the program has enabled them itself meanwhile.
+    pub fn end_recording(&self) -> Result<(bool, Vec<String>)> {
+        self.disable_by(&Request::EndRecording).or_else(|error| {
+            if error.to_string().contains(UNKNOWN_REQUEST) { self.disable() } else { Err(error) }
+        })
+    }
+
+    fn disable_by(&self, request: &Request) -> Result<(bool, Vec<String>)> {
         if self.target.library_entry_point.is_none() {
             return Ok((false, Vec::new()));
         }
-        let (has_changed, reply) = self.send(&Request::Disable, false, None)?;
+        let (has_changed, reply) = self.send(request, false, None)?;
         if has_changed && let Ok(Some(mailbox)) = Mailbox::find(&self.process) {
             // This fails only if the process has just ended.
             _ = mailbox.count_disabling();

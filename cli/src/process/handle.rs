@@ -151,9 +151,7 @@ impl Process {
 
     /// Whether the process was started with a value for this environment variable.
     pub fn has_variable(&self, name: &str) -> bool {
-        let process = procfs::process::Process::new_with_root(self.path(""));
-        let environment = process.and_then(|process| process.environ()).unwrap_or_default();
-        environment.iter().any(|(key, value)| key == name && !value.is_empty())
+        info::variable(self.pid, name).is_some_and(|value| !value.is_empty())
     }
 }
 

@@ -111,3 +111,9 @@ pub fn mapped_name(map: &MemoryMap) -> Option<String> {
 pub fn mapped_names(pid: u32) -> io::Result<BTreeSet<String>> {
     Ok(memory_maps(pid)?.iter().filter_map(mapped_name).collect())
 }
+
+/// A variable of the environment that the process was started with.
+pub fn variable(pid: u32, name: &str) -> Option<std::ffi::OsString> {
+    let process = procfs::process::Process::new_with_root(path(pid, "")).ok()?;
+    process.environ().ok()?.remove(std::ffi::OsStr::new(name))
+}

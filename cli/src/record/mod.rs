@@ -12,12 +12,13 @@ mod running;
 mod session;
 mod temporary_names;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use cpython_layout::{Support, Version, supported_versions};
-use protocol::settings::Mode;
+use protocol::settings::{BUILTIN, Mode, PYTHON_JIT, asks_for_jit, is_yes};
 
 use self::interpreter::Interpreter;
 pub use self::options::Options;
@@ -28,7 +29,7 @@ use self::temporary_names::TemporaryNames;
 use crate::perf::Perf;
 use crate::report::{Advice, Report, Tool};
 use crate::text::tell;
-use crate::{kernel, signals};
+use crate::{kernel, process, signals};
 
 /// Makes the recording that `options` describe, and writes `report` from it.
 pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
@@ -80,6 +81,13 @@ fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, Advice, Tempor
     let mut advice = advice_for(plan, for_missing_names);
     advice.already_named = temporary_names.already_named;
     advice.wants_lines = options.lines;
+    advice.known_cause_of_unreadable_names = match process::variable(pid, BUILTIN) {
+        builtin if plan == Plan::JitDump && is_yes(builtin.clone()) => Some(format!(
+            "the interpreter's own perf support writes its jitdump only at exit; start the program \
+             without {BUILTIN}"
+        )),
+        _ => jit_as_cause(process::variable(pid, PYTHON_JIT)),
+    };
     if plan == Plan::Flat {
         advice.for_missing_names = format!(
             "flat mode names only the time in a function's own bytecode, so record with {}",
@@ -115,9 +123,16 @@ fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
             ));
             advice.for_missing_names = format!("use {supported}");
         }
-        Some((_, Support::Hook(_))) | None => {}
+        Some((_, Support::Hook(_))) | None => {
+            advice.known_cause_of_unreadable_names = jit_as_cause(std::env::var_os(PYTHON_JIT));
+        }
     }
     (plan, advice, TemporaryNames::default())
+}
+
+fn jit_as_cause(value_of_variable: Option<OsString>) -> Option<String> {
+    asks_for_jit(value_of_variable)
+        .then(|| format!("Python's JIT is enabled; start the program with {PYTHON_JIT}=0"))
 }
 
 fn advice_for(plan: Plan, for_missing_names: String) -> Advice {
@@ -125,6 +140,7 @@ fn advice_for(plan: Plan, for_missing_names: String) -> Advice {
         tool: Tool::Perftramp,
         for_missing_names,
         known_cause_of_cut_stacks: plan.remedy_for_cut_stacks(),
+        known_cause_of_unreadable_names: None,
         requested_mode: plan.mode(),
         already_named: None,
         wants_lines: false,

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use cpython_layout::{Support, Version};
+use cpython_layout::{Support, supported_versions};
 use protocol::settings::{self, Backend, Mode};
 
 use super::Options;
@@ -76,9 +76,10 @@ impl Plan {
     pub fn remedy_for_cut_stacks(self) -> Option<String> {
         (self == Self::InnermostOnly).then(|| {
             format!(
-                "a perf map alone gives callers only with frame pointers, so use an interpreter built \
-                 with -fno-omit-frame-pointer, or a version other than {:#}",
-                Version::first_with_builtin_map()
+                "a perf map alone gives callers only with frame pointers, so start the program without \
+                 {} and on {}, or use an interpreter built with -fno-omit-frame-pointer",
+                settings::BUILTIN,
+                supported_versions()
             )
         })
     }

@@ -302,7 +302,7 @@ impl Family {
         if !connection.is_temporary()? || connection.is_claimed()? {
             return Ok(false);
         }
-        let (were_enabled, problems) = connection.disable()?;
+        let (were_enabled, problems) = connection.end_recording()?;
         self.report(pid, &problems);
         Ok(were_enabled)
     }

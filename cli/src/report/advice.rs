@@ -25,6 +25,8 @@ pub struct Advice {
     pub for_missing_names: String,
     /// The remedy for stacks that are cut short, if their cause is known already.
     pub known_cause_of_cut_stacks: Option<String>,
+    /// Why perf may find no names for generated code, and the remedy, if a cause is known.
+    pub known_cause_of_unreadable_names: Option<String>,
     pub requested_mode: Option<Mode>,
     /// The recorded process, if it had names already. It keeps its settings until it is detached from.
     pub already_named: Option<u32>,
@@ -43,6 +45,7 @@ impl Advice {
                  `perftramp doctor` checks the set-up"
             ),
             known_cause_of_cut_stacks: None,
+            known_cause_of_unreadable_names: None,
             requested_mode: None,
             already_named: None,
             wants_lines: false,

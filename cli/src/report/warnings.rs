@@ -1,7 +1,7 @@
 //! Deciding whether a profile could mislead, and warning about it.
 
 use protocol::names::Marker;
-use protocol::settings::Mode;
+use protocol::settings::{Mode, PYTHON_JIT};
 
 use super::{Recording, advice};
 use crate::perf::Perf;
@@ -39,13 +39,18 @@ pub fn list(
     let (cut_percent, unreadable_percent) =
         (percent(cut, samples), percent(quality.with_unreadable_name, samples));
     let has_many_cut = cut_percent >= MIN_AFFECTED_PERCENT && cut >= MIN_CUT_STACKS;
-    if unreadable_percent >= MIN_AFFECTED_PERCENT
-        && quality.with_unreadable_name > quality.with_python
+    let has_many_unreadable = unreadable_percent >= MIN_AFFECTED_PERCENT;
+    if let Some(cause) =
+        advice.known_cause_of_unreadable_names.as_ref().filter(|_| has_many_unreadable)
     {
+        warnings.push(format!(
+            "{unreadable_percent:.0}% of the samples are in generated code that has no names, because {cause}"
+        ));
+    } else if has_many_unreadable && quality.with_unreadable_name > quality.with_python {
         warnings.push(format!(
             "{unreadable_percent:.0}% of the samples are in generated code whose names perf cannot read; run \
              `perftramp report` on the machine that made the recording, as the same user, and before \
-             `perftramp clean`"
+             `perftramp clean`; if Python's JIT was enabled, record again with {PYTHON_JIT}=0"
         ));
     } else if !event.has("CALLCHAIN") {
         // Without stacks, a sample has a Python name only if it is in one of flat mode's evaluator copies.

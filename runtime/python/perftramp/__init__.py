@@ -93,6 +93,7 @@ class active:
     _open: "List[active]" = []
     #: The status before the first of them was entered.
     _before: "Status"
+    _was_only_for_attach = False
 
     def __init__(
         self, backend: str = "perf", *, mode: "Optional[str]" = None, lines: "Optional[bool]" = None
@@ -106,6 +107,7 @@ class active:
         with _blocks_lock:
             if not active._open:
                 active._before = status()
+                active._was_only_for_attach = _library.is_only_for_attach()
             self._activate()
             active._open.append(self)
 
@@ -119,6 +121,8 @@ class active:
                 deactivate()
             else:
                 _provider(for_activation=True).restore(earlier_backend, active._before)
+                if active._was_only_for_attach:
+                    _library.leave_to_attach()
 
 
 def _new_lock() -> None:

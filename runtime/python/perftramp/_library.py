@@ -71,6 +71,16 @@ def builtin_is_active() -> bool:
     return _is_in_use() and _native.builtin_is_active()
 
 
+def is_only_for_attach() -> bool:
+    """Return whether only `perftramp attach` or `record -p` wants the names that are enabled."""
+    # An older copy of the library cannot tell.
+    return _loaded and hasattr(_native, "is_only_for_attach") and _native.is_only_for_attach()
+
+
+def leave_to_attach() -> None:
+    _native.leave_to_attach()
+
+
 def status() -> "Status":
     try:
         load()

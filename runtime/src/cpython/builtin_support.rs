@@ -136,8 +136,13 @@ impl BuiltinSupport {
 
     /// Starts it with a perf map, and stops it again. No hook may be set. It is not safe for several threads
     /// to run in, so in a free-threaded build this does nothing unless there is only one.
+    ///
+    /// It also does nothing if the program may have started it earlier, which takes a slot of `co_extra`. In
+    /// some releases a second start makes the process crash at exit.
     pub fn run_once(self) {
-        if !self.0.layout().is_free_threaded() || self.is_only_thread() == Some(true) {
+        if self.is_slot_taken(0) != Some(false) {
+            HAS_RUN.store(true, Relaxed);
+        } else if !self.0.layout().is_free_threaded() || self.is_only_thread() == Some(true) {
             match self.start(c"perf") {
                 true => self.stop(false),
                 false => _ = self.call(&DEACTIVATE, None),
@@ -168,19 +173,19 @@ impl BuiltinSupport {
         // SAFETY: the type is that of CPython's headers, and this library is never unloaded.
         let register = || unsafe { find::<AtExit>(c"Py_AtExit").is_some_and(|it| it(forget) == 0) };
         if !HAS_RUN.swap(true, Relaxed) && register() {
-            OWNS_FIRST_SLOT.store(self.has_second_slot() == Some(false), Relaxed);
+            OWNS_FIRST_SLOT.store(self.is_slot_taken(1) == Some(false), Relaxed);
         }
     }
 
     /// Setting a slot fails unless some tool has asked for it.
-    fn has_second_slot(self) -> Option<bool> {
+    fn is_slot_taken(self, index: isize) -> Option<bool> {
         type New = unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> RawObject;
         type Set = unsafe extern "C" fn(RawObject, isize, *mut c_void) -> c_int;
         let (py, name) = (self.0, c"<perftramp>".as_ptr());
         // SAFETY: the types are those of CPython's headers. `PyCode_NewEmpty` returns a new reference or null.
         py.with_exception_saved(|| unsafe {
             let code = Owned::new(py, find::<New>(c"PyCode_NewEmpty")?(name, name, 1))?;
-            if find::<Set>(c"PyUnstable_Code_SetExtra")?(code.0.raw(), 1, null_mut()) == 0 {
+            if find::<Set>(c"PyUnstable_Code_SetExtra")?(code.0.raw(), index, null_mut()) == 0 {
                 // Freeing the code would call each tool's free function with null, which some cannot take.
                 code.into_raw();
                 return Some(true);

@@ -68,7 +68,9 @@ impl Awaiter {
                 (address + frame, word(address + frame, frame_values_end)?)
             }
         };
-        let awaited = word(values_end.checked_sub(WORD)?, 0)? & !py.layout().reference_flags;
+        let awaited =
+            word(values_end.checked_sub((1 + py.layout().values_above_awaited) * WORD)?, 0)?
+                & !py.layout().reference_flags;
         let wrapped = word(awaited, py.object_field(WRAPPED_GENERATOR)).unwrap_or(0);
         Some(Self { generator: address, frame, awaited: [awaited, wrapped] })
     }

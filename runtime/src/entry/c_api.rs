@@ -113,6 +113,7 @@ fn serve(words: &[&[u8]]) -> Result<(c_int, String), Problem> {
             activation::deactivate_for_attach(py);
             (was_enabled, true)
         }
+        Some(attach::Request::EndRecording) => (activation::end_recording(py) && was_enabled, true),
         Some(attach::Request::Enable { .. }) if was_enabled => (false, false),
         Some(attach::Request::Enable { variables, wants_problems }) => {
             let request = Request { variables: &variables, ..Request::new(Backend::Map) };
@@ -130,7 +131,10 @@ fn serve(words: &[&[u8]]) -> Result<(c_int, String), Problem> {
     };
     let in_force =
         activation::settings_in_force(py)?.map(|it| (it.options.backend, it.options.mode));
-    let problems = if lists_problems { problem::recorded() } else { Vec::new() };
+    let mut problems = if lists_problems { problem::recorded() } else { Vec::new() };
+    problems.extend((lists_problems && builtin::is_active(py)).then(|| {
+        "the interpreter's own perf support was active before, and goes on naming functions".into()
+    }));
     Ok((has_changed.into(), Reply { in_force, problems }.encode()))
 }
 

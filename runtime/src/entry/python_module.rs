@@ -50,6 +50,11 @@ pub unsafe extern "C" fn PyInit__native() -> RawObject {
         },
         c"is_active" => |py, _| Some(Ok(Value::Bool(activation::is_active(py)))),
         c"builtin_is_active" => |py, _| Some(Ok(Value::Bool(builtin::is_active(py)))),
+        c"is_only_for_attach" => |_, _| Some(Ok(Value::Bool(activation::is_only_for_attach()))),
+        c"leave_to_attach" => |py, _| {
+            activation::leave_to_attach(py);
+            Some(Ok(Value::None))
+        },
         c"status" => |py, _| Some(activation::status(py).map(describe)),
         c"precompile" => |py, arguments| {
             let codes = arguments.arguments().filter_map(Code::from_object);
