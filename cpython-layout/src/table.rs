@@ -32,6 +32,7 @@ const PY36: Layout = Layout {
     entry_frames: None,
     reference_flags: 0,
     executing_state: 0,
+    default_flat_mb: 64,
     values_above_awaited: 0,
     hook_takes_thread: false,
     inlining: None,
@@ -203,6 +204,7 @@ const PY313_FREE_THREADED: Layout = Layout {
     objects: Objects { header_size: 32, references: References::OwnersAndShared, ..PY313.objects },
     init_bypass: None,
     parallelism: with_mutex_at(624, true),
+    default_flat_mb: 96,
     bytecode: Bytecode::Inline { start: 216 },
     code_flags: 64,
     code_first_line: 84,
@@ -259,6 +261,7 @@ const PY314_FREE_THREADED: Layout = Layout {
         ..PY314.objects
     },
     parallelism: with_mutex_at(800, true),
+    default_flat_mb: 96,
     inlining: Some(Inlining { thread_cframe: None, current_frame: 72, frame_owner: 78 }),
     bytecode: Bytecode::CopiedForThreads { start: 232, code_copies: 224, frame_copy_index: 72 },
     code_flags: 64,

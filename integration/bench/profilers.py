@@ -74,7 +74,7 @@ class SamplerWorker(Worker):
     def time(self, steps: int) -> float:
         sampler = self.lab.start(*self.sampler)
         # It prints nothing as it starts, but from then on sleeps after each sample.
-        wait_until(lambda: _sleep_count(sampler.pid) > 50, "the sampler to start")
+        wait_until(lambda: _is_sleeping(sampler.pid), "the sampler to start")
         seconds = super().time(steps)
         sampler.send_signal(signal.SIGINT)
         sampler.finish()
@@ -84,6 +84,5 @@ class SamplerWorker(Worker):
         assert "timed.py" in self.output.read_text()
 
 
-def _sleep_count(pid: int) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.M)[1])
+def _is_sleeping(pid: int) -> bool:
+    return "nanosleep" in Path(f"/proc/{pid}/wchan").read_text()

@@ -34,12 +34,51 @@ EXPECTED = [
         "expects the events of an inlined `await`, which no hook allows; `-X perf` fails it too",
     ),
     (
+        r"test_opcache\.\w+\.test_(assign_init_code|binary_subscr(_getitem)?|for_iter(_gen)?"
+        r"|load_attr_(getattribute_overridden|property)|send_(with|yield_from)"
+        r"|specialize_call_function_ex_py)$"
+        r"|test_monitoring\.\w+\.test_(implicit_stop_iteration|no_unwind_for_shim_frame)$",
+        BUILTIN_SUPPORT,
+        "expects a call to be inlined, which would take it past the hook",
+    ),
+    (
+        r"test_monitoring\.(MonitoringEventsTest\.test_(caught|just_call|just_pass|nested_call)"
+        r"|SimulateProfileTest\.test_(balanced|frame_stack)"
+        r"|TestLoadSuperAttr\.test_(attr|method_call|method_call_error|vs_other_type_call)"
+        r"|TestManyEvents\.test_(c_call|simple|try_except))$",
+        BUILTIN_SUPPORT,
+        "expects no C_RETURN event after a call of a Python function; `-X perf` fails it too",
+    ),
+    (
+        r"test_code\.CodeTest\.test_stateless$",
+        BUILTIN_SUPPORT,
+        "expects code that has run to have no co_extra",
+    ),
+    (
+        r"test_functools\.TestLRUC\.test_lru_recursion$",
+        BUILTIN_SUPPORT,
+        "expects a RecursionError at a depth that fits the extra stack",
+    ),
+    (
+        r"test_perf_profiler\.TestPerfTrampoline\.test_trampoline_works_with_forks$",
+        BUILTIN_SUPPORT,
+        "expects a child's map to lack the names of the frames that it has inherited",
+    ),
+    (
+        r"test_sys\.TestSysJIT\.test_jit_is_(active|enabled)$",
+        BUILTIN_SUPPORT,
+        "starts a child with the variable, for which the interpreter itself disables its JIT",
+    ),
+    (
         r"test_subprocess\.POSIXProcessTestCase\."
         r"(test_pass_fds_redirected|test_close_fds_when_max_fd_is_lowered)$",
         INTERPRETERS,
         "lists the descriptors of a child interpreter, which holds its own map or jitdump open",
     ),
 ]
+#: Cases that are not run. With any hook, a call of a Python function also gives a C_RETURN event.
+#: This case then fails and leaves its tool registered, so that all later ones of its file fail too.
+LEFT_OUT = {"test_monitoring": "test_c_return_count"}
 
 
 @cache
@@ -71,6 +110,7 @@ def run(python, file, variables):
     env.update(_variables_for_tests(python))
     command = [ROOT / "integration/programs/isolated.sh", python, "-m", "test", "-v"]
     command += ["--fail-env-changed", f"--timeout={TIMEOUT}", file]
+    command += ["--ignore", LEFT_OUT[file]] if file in LEFT_OUT else []
     # Output goes to a file, because a test may leave a child behind that would keep a pipe open.
     with tempfile.TemporaryFile() as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}

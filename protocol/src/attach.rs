@@ -15,7 +15,8 @@ pub const EXTRA_STACK_MARK: u64 = u64::from_le_bytes(*b"pftrstck");
 /// Every version of the library has these words in its answer to a request that it does not know.
 pub const UNKNOWN_REQUEST: &str = "another version";
 
-/// The first release of the command does not send this, and would take the problems for part of the mode.
+/// This asks for problems to be listed in the reply. The command's first release does not send it, and
+/// would parse those lines as part of the mode's name.
 const WANTS_PROBLEMS: &[u8] = b"REPORT_PROBLEMS=1";
 
 /// A request. It is encoded as words that each end in NUL, and then one more NUL.
@@ -30,7 +31,7 @@ pub enum Request<'a> {
     },
     /// Disable names.
     Disable,
-    /// Disable names, unless the program has enabled them itself since they were enabled by a request.
+    /// Disable names, unless the program itself has enabled them after our [`Request::Enable`].
     EndRecording,
 }
 

@@ -116,7 +116,9 @@ fn enable(py: Python, request: Request, occasion: Occasion) -> Result<(), Proble
     py.check_hook_offset()?;
     stderr::remember_identity();
     allocator::reset_ran_out();
-    let mut settings = Settings::read(request, |options| automatic::choose_mode(py, options))?;
+    let mut settings = Settings::read(request, py.layout().default_flat_mb, |options| {
+        automatic::choose_mode(py, options)
+    })?;
     match occasion {
         Occasion::Attach => builtin::pause(py),
         Occasion::Call | Occasion::StartUp => builtin::stop(py, Some(request.backend)),

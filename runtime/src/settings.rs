@@ -12,7 +12,6 @@ use crate::sys;
 
 const DEFAULT_MAX_NAMES: u32 = 100_000;
 const DEFAULT_MAX_NODES: u32 = 500_000;
-const DEFAULT_FLAT_MB: u32 = 64;
 /// Evaluator copies must be within reach of the interpreter's relative jumps.
 const MAX_FLAT_MB: u32 = 1024;
 
@@ -139,6 +138,7 @@ impl Settings {
     /// `choose_mode` is given the other settings if the mode is `auto`, as it is by default.
     pub fn read(
         request: Request,
+        default_flat_mb: u32,
         choose_mode: impl FnOnce(NamingOptions) -> (Mode, ModeReason),
     ) -> Result<Self, Problem> {
         let variable = |name: &str| request.variable(name).or_else(|| from_environment(name));
@@ -164,7 +164,7 @@ impl Settings {
             |name, default, max| word(name).map_or(Ok(default), |given| parse_count(given, max));
         let max_names = limit("PERFTRAMP_MAX_NAMES", DEFAULT_MAX_NAMES, u32::MAX)?;
         let max_nodes = limit("PERFTRAMP_MAX_NODES", DEFAULT_MAX_NODES, u32::MAX)?;
-        let flat_mb = limit("PERFTRAMP_FLAT_MB", DEFAULT_FLAT_MB, MAX_FLAT_MB)?;
+        let flat_mb = limit("PERFTRAMP_FLAT_MB", default_flat_mb, MAX_FLAT_MB)?;
         let directory = variable(names::FOLDER)
             .filter(|path| !path.is_empty())
             .unwrap_or(protocol::files::MAP_FOLDER.into());

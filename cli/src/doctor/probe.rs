@@ -182,7 +182,7 @@ impl<'a> Probe<'a> {
         run.line("facts ").and_then(|line| serde_json::from_str(line).ok()).with_context(|| {
             let message = last_lines(&run.output.stderr);
             format!(
-                "{python} did not run a test script as Python would ({}): {message}; {remedy}",
+                "{python} does not seem to be a working Python, because a test script failed ({}): {message}; {remedy}",
                 run.output.status
             )
         })

@@ -42,8 +42,8 @@ impl LibraryPath {
         let mut folders = chosen_folder.into_iter().chain(SHARED_FOLDERS.map(Path::new));
         let folder = folders.find(|folder| can_hold_code(process, folder)).with_context(|| {
             format!(
-                "process {pid} cannot see the library, and cannot load a copy: each of {} is missing, \
-                 read-only or mounted noexec there; set {FOLDER} to a folder in which it can write \
+                "process {pid} needs a copy of perftramp's library, but in its file system each of {} \
+                 is missing, read-only or mounted noexec; set {FOLDER} to a folder in which it can write \
                  and run files",
                 SHARED_FOLDERS.join(", ")
             )

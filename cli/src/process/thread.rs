@@ -39,9 +39,10 @@ pub enum Obstacle {
 pub struct ThreadStopper<'a> {
     process: &'a Process,
     stub: Stub,
-    /// What has prevented a call, unless a later call has been made.
+    /// Why the latest attempt to make a thread call a function was refused, if it was.
     pub obstacle: Option<Obstacle>,
-    /// The [`Detour::running_mark`] of each thread that was last sent on a detour without a call.
+    /// For each thread whose last detour called no function: a stack address, and the value that it holds
+    /// until that detour ends.
     running_marks: HashMap<u32, (u64, u64)>,
 }
 
@@ -53,7 +54,8 @@ pub struct StoppedThread<'a> {
     /// The mapping that holds its stack pointer.
     stack: Option<Mapping>,
     frame: Frame,
-    /// These complete the transfer that the stop has cut short, if it has.
+    /// The system calls that finish a large read or write, if stopping the thread has made it return a
+    /// short count.
     steps: Vec<Step>,
 }
 
@@ -73,7 +75,8 @@ impl<'a> ThreadStopper<'a> {
         decide: impl FnOnce(&StoppedThread) -> Result<Action> + Send,
     ) -> Result<bool> {
         let process = self.process;
-        // Each stop during one transfer would add a frame, to a stack that may be small.
+        // Skip a thread that is still on its previous detour: each new one would push more onto a stack
+        // that may be small.
         let is_running = |&(address, value)| process.read_word(address).is_ok_and(|it| it == value);
         if self.running_marks.get(&thread).is_some_and(is_running) {
             return Ok(false);
@@ -116,7 +119,7 @@ impl<'a> ThreadStopper<'a> {
     }
 
     /// A thread that makes no call may still need a detour: to complete a transfer, or so that it does
-    /// not take a signal from the main thread as it resumes.
+    /// not receive a pending signal that the main thread should handle as it resumes.
     ///
     /// A transfer is completed on a stack of unknown size too, since the program would otherwise lose data.
     /// The frame takes less than a kilobyte, which is a fraction of what a signal handler would.

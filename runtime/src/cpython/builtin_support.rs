@@ -17,12 +17,13 @@ pub static ACTIVATE: BuiltinMethod = BuiltinMethod::new(c"sys", c"activate_stack
 pub static DEACTIVATE: BuiltinMethod = BuiltinMethod::new(c"sys", c"deactivate_stack_trampoline");
 pub static IS_ACTIVE: BuiltinMethod = BuiltinMethod::new(c"sys", c"is_stack_trampoline_active");
 
-/// `Py_Finalize` clears both of these.
+/// Whether the built-in support has, or may have, been started. `Py_Finalize` resets this and the next.
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
 static OWNS_FIRST_SLOT: AtomicBool = AtomicBool::new(false);
 
 /// Whether the first slot of `co_extra` is known to hold only the built-in support's trampolines, in the
-/// main interpreter. It makes those again if it needs them.
+/// main interpreter. We may then replace a code object's `co_extra`, because the built-in support
+/// recreates a missing trampoline.
 pub(super) fn owns_first_slot() -> bool {
     OWNS_FIRST_SLOT.load(Relaxed)
 }
@@ -32,8 +33,8 @@ pub fn exists() -> bool {
     CString::new(cpython_layout::BUILTIN_SUPPORT_SYMBOL).is_ok_and(|it| api::exports(&it))
 }
 
-/// For an interpreter that we leave to its own support. If it ignores `PYTHONPERFSUPPORT` because of `-E`
-/// or `-I`, this enables its map.
+/// Used when the built-in support runs instead of ours. It calls `sys.activate_stack_trampoline("perf")`
+/// if `-E` or `-I` has made Python ignore `PYTHONPERFSUPPORT`.
 ///
 /// # Safety
 /// The caller holds the GIL, with no exception pending.
@@ -49,7 +50,7 @@ pub unsafe fn start_if_variable_is_ignored() -> Option<()> {
             find::<unsafe extern "C" fn(*const c_char) -> RawObject>(c"PySys_GetObject")?;
         let activate = from_sys(c"activate_stack_trampoline".as_ptr());
         if is_main && ignores && !activate.is_null() {
-            // The result is `None`, which is immortal there.
+            // The result is `None`, which is immortal from 3.12 on, and so need not be released.
             find::<Call>(c"PyObject_CallFunction")?(activate, c"s".as_ptr(), c"perf".as_ptr());
             find::<unsafe extern "C" fn()>(c"PyErr_Clear")?();
         }
@@ -68,7 +69,8 @@ impl Python {
             .then_some(BuiltinSupport(self))
     }
 
-    /// Closes the file of the interpreter's functions for writing a perf map, which open it again at need.
+    /// Closes CPython's own handle to the perf map. `PyUnstable_WritePerfMapEntry` reopens it when
+    /// needed.
     /// No other thread may be using them.
     pub fn close_builtin_map(self) {
         // SAFETY: the function takes nothing, and does nothing if the file is not open.
@@ -114,8 +116,8 @@ impl BuiltinSupport {
         }
     }
 
-    /// Stops it, and closes its map. It must be active. Only a change of back end closes its jitdump, so
-    /// `closes_jitdump` also creates a perf map.
+    /// Stops it, and closes its map. It must be active. CPython closes its jitdump only when the back end
+    /// changes. So with `closes_jitdump` we first switch it to `perf`, which creates a perf map.
     pub fn stop(self, closes_jitdump: bool) {
         self.claim_its_code_extra();
         if closes_jitdump {
@@ -130,16 +132,17 @@ impl BuiltinSupport {
 
     /// `PyUnstable_PerfTrampoline_CompileCode` and `PyUnstable_PerfTrampoline_SetPersistAfterFork` crash unless
     /// the built-in support has been started at some time. This says whether they exist and it has not.
-    pub fn has_unprepared_c_functions(self) -> bool {
+    pub fn c_api_needs_first_start(self) -> bool {
         !HAS_RUN.load(Relaxed) && api::exports(c"PyUnstable_PerfTrampoline_CompileCode")
     }
 
-    /// Starts it with a perf map, and stops it again. No hook may be set. It is not safe for several threads
-    /// to run in, so in a free-threaded build this does nothing unless there is only one.
+    /// Starts it with a perf map, and stops it again. The caller ensures that no hook is installed. The
+    /// built-in support is not thread-safe, so in a free-threaded build this does nothing unless there is
+    /// only one thread.
     ///
     /// It also does nothing if the program may have started it earlier, which takes a slot of `co_extra`. In
     /// some releases a second start makes the process crash at exit.
-    pub fn run_once(self) {
+    pub fn start_and_stop(self) {
         if self.is_slot_taken(0) != Some(false) {
             HAS_RUN.store(true, Relaxed);
         } else if !self.0.layout().is_free_threaded() || self.is_only_thread() == Some(true) {
@@ -162,8 +165,9 @@ impl BuiltinSupport {
         }
     }
 
-    /// Call this while it is active. If no other tool has a slot of `co_extra`, we can then reuse the blocks
-    /// that it has made. Otherwise those functions would be looked up by name at each call.
+    /// Call this while it is active. It records whether the built-in support is the only user of
+    /// `co_extra`. If so, we may replace the `co_extra` of the functions that it has run. If not, those
+    /// are looked up by name at each call.
     pub fn claim_its_code_extra(self) {
         extern "C" fn forget() {
             HAS_RUN.store(false, Relaxed);

@@ -52,11 +52,11 @@ pub fn prepare_c_functions(py: Python, backend: Backend) {
     let can_map_code = || MmapMut::map_anon(1).and_then(MmapMut::make_exec).is_ok();
     if let Some(builtin) = py.builtin_support()
         && has_no_hook(py)
-        && builtin.has_unprepared_c_functions()
+        && builtin.c_api_needs_first_start()
         && can_open_map()
         && can_map_code()
     {
-        builtin.run_once();
+        builtin.start_and_stop();
         if backend != Backend::Map {
             remove_map_if_empty();
         }

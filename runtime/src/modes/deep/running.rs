@@ -2,8 +2,9 @@
 //!
 //! Its key is the frame's address, so it follows the interpreter's chain of frames across threads,
 //! generators and greenlets. The hook writes an entry when a frame starts or resumes, and the trampoline
-//! clears it when the frame returns or yields. Frames may evict each other, and the slow path then looks
-//! further up. An entry must not outlive its frame: a later frame at that address may start without the
+//! clears it when the frame returns or yields. Two frames may map to one entry, and the later overwrites
+//! the earlier. The slow path then walks up the callers to one that has an entry. An entry must not
+//! outlive its frame: a later frame at that address may start without the
 //! hook, and would inherit the wrong callers.
 //!
 //! Frames that run under a marker's trampoline have an entry in every mode.
@@ -19,10 +20,12 @@ use crate::arch::fast_path::{FAST_PATH, RUNNING_FRAMES, RunningFrame, Table, Tag
 use crate::cpython::{Code, Frame, Python};
 use crate::sys::PerThread;
 
-// No call site has one of these identities, so a call from such a frame takes the slow path.
-/// The frame's code has cached no target.
+// An identity is a code object's serial number and its tag. These reserved values match no code object,
+// so a call from such a frame takes the slow path.
+/// The frame's code has no cached trampoline.
 const NO_IDENTITY: u64 = u64::MAX << 32;
-/// The frame has thrown into a chain of generators.
+/// The frame has called `throw()` on a generator that awaits another. Its next call may be the outer one
+/// resuming.
 const HAS_THROWN: u64 = (u64::MAX - 1) << 32;
 /// The frame runs under a marker's trampoline instead of its own.
 const HAS_MARKER: u64 = (u64::MAX - 2) << 32;
@@ -154,7 +157,8 @@ pub(super) fn on_activation() {
     FAST_PATH.disable_every_thread();
 }
 
-/// During a suspension, frames have started without the hook, so the entries that no trampoline clears must go.
+/// Called when the hook is reinstalled after a very deep call. Frames have started without it meanwhile,
+/// so the entries of `started_before_hook` may be stale and must be removed.
 pub(super) fn on_resumption() {
     if HAS_FRAMES_FROM_BEFORE_HOOK.swap(false, Relaxed) {
         RESUMPTIONS.fetch_add(1, Relaxed);
@@ -162,7 +166,8 @@ pub(super) fn on_resumption() {
     }
 }
 
-/// Applies those two events to this thread. `frame` is the one that the hook has been given.
+/// Updates this thread's table for any [`on_activation`] or [`on_resumption`] that it has not yet seen.
+/// `frame` is the one that the hook has been given.
 pub(super) fn update_this_thread(frame: Frame) -> Option<()> {
     THREADS.with(Thread::default, |thread| {
         let is_new = |seen: &Cell<u32>, count: &AtomicU32| {

@@ -2,8 +2,8 @@
 //!
 //! A table is recognised by its contents, since following registers to each indirect jump would depend on the
 //! compiler: it is data that the function takes the address of, and whose entries lead to the function's
-//! own instructions. Its length is not written anywhere. A copy that is too long does no harm, and one that
-//! is too short would, so a table is taken to continue for as long as the entries could be real.
+//! own instructions. Its length is not written anywhere. Copying too many entries is harmless, but
+//! copying too few is not, so a table is taken to continue for as long as the entries could be real.
 
 use super::parts::{Parts, Use};
 use super::{CopyError, Module, NO_MEMORY};
@@ -36,7 +36,8 @@ impl Table {
     }
 }
 
-/// Also adds to `parts` what only the table of opcodes leads to.
+/// Returns the function's jump tables. It also adds to `parts` any cold code that only the opcode
+/// dispatch table leads to.
 pub fn find<'a>(module: &'a impl Module, parts: &mut Parts<'a>) -> Result<Vec<Table>, CopyError> {
     loop {
         let tables = in_known_parts(module, parts)?;
@@ -44,7 +45,8 @@ pub fn find<'a>(module: &'a impl Module, parts: &mut Parts<'a>) -> Result<Vec<Ta
         let start = parts.all.first().map_or(0, |part| part.start);
         let opcodes =
             opcodes.ok_or(CopyError("no opcode dispatch table in the function", start))?;
-        // What follows the last entry that we know may be another function's table.
+        // Ignore the entries after the last one that points into code found so far. They may belong to
+        // another function's table.
         let mut real =
             opcodes.targets.iter().rev().skip_while(|&&it| !parts.has_instruction_at(it));
         match real.find(|&&target| parts.is_in_missing_part(target)) {
@@ -86,7 +88,7 @@ fn read(module: &impl Module, parts: &Parts, start: u64, is_relative: bool) -> O
             .map(|&distance| start.wrapping_add_signed(i32::from_le_bytes(distance).into())),
         false => module.read(start + 8 * index, 8)?.first_chunk().copied().map(u64::from_le_bytes),
     };
-    // A pointer to the function itself is a function pointer.
+    // The function's entry is not a jump label, so data that holds its address is not a jump table.
     let is_label = |&it: &u64| {
         !parts.is_entry(it) && (parts.has_instruction_at(it) || parts.is_end_of_part(it))
     };
