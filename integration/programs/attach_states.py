@@ -18,6 +18,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 import weakref
 from contextlib import suppress
 
@@ -31,6 +32,10 @@ PAUSE = 0.02
 SLEEPING_CALLS = ["23", "270", "230"]
 #: The audit events that `being_traced` causes itself.
 OWN_EVENTS = ["sys.setprofile", "object.__getattr__"]
+
+# From 3.12 on, the program's own second thread causes this warning.
+if sys.argv[3] != "alone":
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
 
 def forget_gc():
@@ -62,13 +67,17 @@ def raising_in_a_signal_handler():
             raised.append(True)
             raise Tick
 
+    # 3.13.0 compiles the end of such a loop outside a `try` block that is around it.
+    def wait():
+        waiting.append(True)
+        while waiting:
+            pass
+
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
     for _ in range(50):
         try:
-            waiting.append(True)
-            while waiting:
-                pass
+            wait()
         except Tick:
             caught += 1
         assert len(raised) == caught, "an exception of the handler was lost"

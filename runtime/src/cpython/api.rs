@@ -119,6 +119,8 @@ api! {
         PyWeakref_NewRef: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
     }
     optional {
+        PyGC_Disable: unsafe extern "C" fn() -> c_int,
+        PyGC_Enable: unsafe extern "C" fn() -> c_int,
         PyInterpreterState_Main: unsafe extern "C" fn() -> *mut c_void,
         PyUnstable_PerfMapState_Fini: unsafe extern "C" fn(),
         PyUnstable_ThreadState_ResetStackProtection: unsafe extern "C" fn(*mut c_void),

@@ -84,7 +84,7 @@ impl BuiltinSupport {
         let py = self.0;
         // SAFETY: only `ACTIVATE` takes an argument, and none of the three uses its module. Each function
         // returns a new reference or null.
-        py.with_exception_saved(|| unsafe {
+        py.without_side_effects(|| unsafe {
             let argument = match backend {
                 Some(word) => Some(Owned::new(py, (py.api().PyUnicode_FromString)(word.as_ptr()))?),
                 None => None,
@@ -187,7 +187,7 @@ impl BuiltinSupport {
         type Set = unsafe extern "C" fn(RawObject, isize, *mut c_void) -> c_int;
         let (py, name) = (self.0, c"<perftramp>".as_ptr());
         // SAFETY: the types are those of CPython's headers. `PyCode_NewEmpty` returns a new reference or null.
-        py.with_exception_saved(|| unsafe {
+        py.without_side_effects(|| unsafe {
             let code = Owned::new(py, find::<New>(c"PyCode_NewEmpty")?(name, name, 1))?;
             if find::<Set>(c"PyUnstable_Code_SetExtra")?(code.0.raw(), index, null_mut()) == 0 {
                 // Freeing the code would call each tool's free function with null, which some cannot take.

@@ -106,7 +106,22 @@ impl Python {
     pub(super) fn without_side_effects<T>(self, work: impl FnOnce() -> Option<T>) -> Option<T> {
         self.with_exception_saved(|| match self.layout().collector {
             Some(_) => Collector::find(self)?.while_disabled(work),
-            None => work(),
+            // Other threads could see the change. A collection that falls due there runs at a usual point.
+            None if self.layout().is_free_threaded() => work(),
+            None => self.with_collector_disabled(work),
         })
+    }
+
+    /// For versions in which an allocation only schedules a collection, which the program could still notice.
+    fn with_collector_disabled<T>(self, work: impl FnOnce() -> Option<T>) -> Option<T> {
+        let (disable, enable) = (self.api().PyGC_Disable?, self.api().PyGC_Enable?);
+        // SAFETY: both functions only set a flag, and return its earlier value.
+        let was_enabled = unsafe { disable() } != 0;
+        let result = work();
+        if was_enabled {
+            // SAFETY: as above.
+            unsafe { enable() };
+        }
+        result
     }
 }
