@@ -124,6 +124,15 @@ int queue_calls(int stop) {
     return queued == called;
 }
 
+/* Serves pending calls only while the first byte of `stop` is 2. The value 1 ends the loop. */
+int serve_calls_on_request(int stop) {
+    volatile char *state = flag(stop);
+    while (*state != 1)
+        if (*state == 2)
+            Py_MakePendingCalls();
+    return 1;
+}
+
 static volatile sig_atomic_t handled;
 
 static void sleep_in_handler(int number) {

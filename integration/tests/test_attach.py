@@ -278,6 +278,21 @@ def test_a_thread_that_holds_the_lock_of_the_pending_calls_never_waits_for_it(la
     finish()
 
 
+@pytest.mark.parametrize("version", ["3.12", "3.13"])
+def test_a_pending_call_is_queued_while_a_helper_thread_waits_for_the_gil(lab, version):
+    process, finish = native_loop(lab, version, "serve_calls_on_request")
+
+    def leaves_a_helper_thread():
+        return "holds the GIL" in switch(lab, "attach", process, "--timeout", 1, status=1)
+
+    wait_until(leaves_a_helper_thread, "the helper thread")
+    with open(lab.folder / "stop", "r+b") as file:
+        file.write(b"\2")
+    assert " enabled in process" in switch(lab, "attach", process)
+    assert " disabled in process" in switch(lab, "detach", process)
+    finish()
+
+
 @pytest.mark.parametrize("kind", ["threaded", "joining"])
 def test_the_target_survives_our_death_at_every_step(lab, kind):
     """gdb kills the command just after its first, second... call of ptrace."""

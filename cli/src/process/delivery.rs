@@ -214,15 +214,25 @@ impl<'a> RequestSender<'a> {
             if is_helper_stale && mailbox.helper_thread()? == HelperThread::Waiting {
                 mailbox.forget_helper_thread()?;
             }
+            let mut interval = interval_after(number);
             if let Some((thread, route)) =
                 round.choose_route(mailbox.helper_thread()?, mailbox.has_pending_call()?)
-                && self.take_route(mailbox, &round, thread, route)?
-                && route == Route::Direct
             {
-                self.tried_directly.insert(thread);
+                let is_taken = self.take_route(mailbox, &round, thread, route)?;
+                // If the instruction decides whether a pending call can be queued, all but a few
+                // stops in a hundred may find a running thread at the wrong one.
+                let needs_many_attempts = !round.can_rely_on_pending_call
+                    && round.state_of(thread) == Some(ThreadState::Running);
+                match route {
+                    Route::Direct if is_taken => _ = self.tried_directly.insert(thread),
+                    Route::PendingCall if !is_taken && needs_many_attempts => {
+                        interval = SHORT_INTERVAL
+                    }
+                    _ => {}
+                }
             }
             let has_started = || Ok(mailbox.is_busy()? || is_served()?);
-            if wait(interval_after(number), has_started)? || self.deadline.has_passed() {
+            if wait(interval, has_started)? || self.deadline.has_passed() {
                 break;
             }
         }

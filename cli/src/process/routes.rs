@@ -68,8 +68,12 @@ impl Round {
         let (main, is_late) =
             (self.state_of(self.main_thread), self.number >= ROUND_FOR_MORE_THREADS);
         // The first round cannot tell which threads are asleep.
-        if helper == HelperThread::Waiting || self.number == 0 {
+        if self.number == 0 {
             return None;
+        } else if helper == HelperThread::Waiting {
+            // Native code can serve pending calls without ever releasing the GIL to the helper thread.
+            let can_queue = main == Some(ThreadState::Running) && !has_pending_call;
+            return can_queue.then_some((self.main_thread, Route::PendingCall));
         } else if let [(thread, ThreadState::Asleep)] = self.threads[..] {
             return Some((thread, Route::Direct));
         } else if helper == HelperThread::NotAllowed && main == Some(ThreadState::Asleep) {
