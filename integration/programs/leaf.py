@@ -6,11 +6,15 @@ import time
 
 def leaf(seconds=0.15):
     """Use CPU time under the thread name "busy-leaf", and make no Python call meanwhile."""
+    items = [None] * 450
     name = os.open("/proc/thread-self/comm", os.O_WRONLY)
     os.write(name, b"busy-leaf")
     end = time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID) + seconds
     while time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID) < end:
-        for number in range(5000):
-            number * number  # noqa: B018
+        # perf loses the callers of a sample in the vDSO, or on a `ret` that follows `pop rbp`. So
+        # this loop seldom reads the clock, and does no arithmetic, which would call C functions.
+        for _ in items:
+            for _ in items:
+                pass
     os.write(name, b"python")
     os.close(name)
