@@ -27,15 +27,21 @@ def worker(name):
 
 
 def ratio(seconds):
-    """Work in the ratio 1:3:6, in short turns. The thread is named after the running function."""
+    """Work in the ratio 1:3:6, in short turns, and return the CPU time of each function.
+
+    The thread is named after the running function."""
     shares = {"one": 1, "three": 3, "six": 6}
     turns = [(name, worker(name), [None] * 30000 * share) for name, share in shares.items()]
+    used = dict.fromkeys(shares, 0)
     end = time.process_time() + float(seconds)
     while time.process_time() < end:
         for name, function, items in turns:
             rename(name)
+            start = time.process_time()
             function(items)
+            used[name] += time.process_time() - start
     rename("python")
+    return used
 
 
 def once(*imports):

@@ -35,19 +35,22 @@ def assert_named(names, expected):
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "debian", "3.13", among=PYTHON_BUILDS))
-def test_samples_are_proportional_to_each_functions_work(perf, python, record_property):
-    """This averages several processes. In an occasional one, the processor runs one of the three
-    functions much more slowly throughout, with or without evaluator copies."""
-    expected, samples = {"one": 0.1, "three": 0.3, "six": 0.6}, []
-    for _ in range(4):
-        assert perf.record(PLAIN, python, PROGRAM, "ratio", 0.5, event=HIGH_RATE).warnings == []
-        samples += [
-            (thread, name) for thread, name in evaluator_samples(perf) if thread in expected
-        ]
+def test_samples_are_proportional_to_each_functions_cpu_time(perf, python, record_property):
+    """The work is in the ratio 1:3:6, but the time need not be: in some processes, the processor
+    runs one function much more slowly throughout."""
+    done = perf.record(PLAIN, python, PROGRAM, "ratio", 2, event=HIGH_RATE)
+    assert done.warnings == []
+    samples = [(thread, name) for thread, name in evaluator_samples(perf) if thread in done.result]
+    # Time in the C functions that the evaluator calls has no Python name in flat mode.
+    everywhere = Counter(perf.read("script", "-F", "comm").split())
+    in_evaluator = Counter(thread for thread, _ in samples)
+    seconds = {it: used * in_evaluator[it] / everywhere[it] for it, used in done.result.items()}
+    expected = {name: used / sum(seconds.values()) for name, used in seconds.items()}
     right = Counter(name for thread, name in samples if thread == name)
     shares = {name: count / right.total() for name, count in right.items()}
     record_property("share", right.total() / len(samples))
     record_property("shares", shares)
+    record_property("expected", expected)
     assert len(samples) > 2000 and right.total() >= 0.9 * len(samples)
     assert shares == pytest.approx(expected, abs=0.03)
 
