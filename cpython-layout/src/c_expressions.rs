@@ -10,11 +10,13 @@ impl Layout {
         let published =
             published.map(|(name, at, _)| (format!("offsetof(_Py_DebugOffsets, {name})"), at));
         let own = [self.objects.fields(), self.core_fields(), self.optional_fields()].concat();
-        own.into_iter().map(|(name, value)| (name.into(), value)).chain(published).collect()
+        let own = own.into_iter().map(|(name, value)| (name.into(), value));
+        own.chain(published).chain(self.lists.fields()).collect()
     }
 
     fn core_fields(&self) -> Vec<(&'static str, usize)> {
         let mut fields = vec![
+            ("offsetof(PyThreadState, next)", THREAD_NEXT),
             ("offsetof(PyThreadState, interp)", THREAD_INTERPRETER),
             ("offsetof(Frame, FRAME_CODE)", self.frame_code),
             ("offsetof(PyCodeObject, co_flags)", self.code_flags),
@@ -23,6 +25,8 @@ impl Layout {
             ("offsetof(PyCodeObject, co_filename)", self.code_filename),
             ("offsetof(PyCodeObject, co_name)", self.code_name),
             ("offsetof(PyCodeObject, co_extra)", self.code_extra),
+            ("offsetof(PyCodeObject, CODE_LINE_TABLE)", self.code_line_table),
+            ("offsetof(Frame, FRAME_VARIABLES)", self.frame_variables),
         ];
         fields.extend(
             self.interpreter_hook.map(|at| ("offsetof(PyInterpreterState, eval_frame)", at)),
@@ -45,6 +49,7 @@ impl Layout {
         match self.bytecode {
             Bytecode::InObject { field, .. } => fields.extend([
                 ("offsetof(PyCodeObject, co_code)", field),
+                ("offsetof(PyThreadState, frame)", THREAD_FRAME),
                 ("offsetof(Frame, f_back)", self.frame_back),
                 ("offsetof(Frame, f_lasti)", self.frame_position),
             ]),
@@ -85,10 +90,7 @@ impl Layout {
             ]);
         }
         if let Some(bypass) = self.init_bypass {
-            fields.extend([
-                ("offsetof(PyCodeObject, co_argcount)", bypass.code_argument_count),
-                ("offsetof(Frame, localsplus)", bypass.frame_arguments),
-            ]);
+            fields.push(("offsetof(PyCodeObject, co_argcount)", bypass.code_argument_count));
         }
         if let Bytecode::CopiedForThreads { code_copies, frame_copy_index, .. } = self.bytecode {
             fields.extend([
@@ -121,6 +123,33 @@ impl Layout {
     }
 }
 
+impl Offset {
+    /// `field` is the expression for a fixed offset, and `published` the name in `_Py_DebugOffsets`.
+    fn field(self, field: &str, published: &str) -> (String, usize) {
+        match self {
+            Self::Fixed(at) => (format!("offsetof({field})"), at),
+            Self::Published(at) => (format!("offsetof(_Py_DebugOffsets, {published})"), at),
+        }
+    }
+}
+
+impl Lists {
+    fn fields(self) -> Vec<(String, usize)> {
+        let mut fields = vec![
+            self.interpreter_next.field("PyInterpreterState, next", "interpreter_state.next"),
+            (self.interpreter_threads)
+                .field("PyInterpreterState, FIRST_THREAD", "interpreter_state.threads_head"),
+            (self.interpreter_modules)
+                .field("PyInterpreterState, MODULES", "interpreter_state.imports_modules"),
+            self.thread_handle.field("PyThreadState, thread_id", "thread_state.thread_id"),
+        ];
+        fields.extend(self.first_interpreter.map(|at| {
+            at.field("_PyRuntimeState, interpreters.head", "runtime_state.interpreters_head")
+        }));
+        fields
+    }
+}
+
 impl Objects {
     fn fields(self) -> Vec<(&'static str, usize)> {
         let offsets = [
@@ -136,6 +165,13 @@ impl Objects {
             ("offsetof(PyASCIIObject, length)", STR_LENGTH),
             ("offsetof(PyASCIIObject, state)", STR_STATE),
             ("sizeof(PyASCIIObject)", self.str_ascii_data),
+            ("sizeof(PyCompactUnicodeObject)", self.str_compact_data),
+            ("offsetof(PyTypeObject, tp_name)", TYPE_NAME),
+            ("offsetof(PyTypeObject, tp_basicsize)", TYPE_BASIC_SIZE),
+            ("offsetof(PyTypeObject, tp_dictoffset)", TYPE_DICT_OFFSET),
+            ("offsetof(PyMethodObject, im_func)", METHOD_FUNCTION),
+            ("offsetof(PyDictObject, ma_keys)", DICT_KEYS),
+            ("offsetof(PyDictObject, ma_values)", DICT_VALUES),
         ];
         let mut fields = offsets.map(|(name, usual)| (name, self.at(usual))).to_vec();
         fields.extend([
@@ -144,6 +180,23 @@ impl Objects {
             ("Py_TPFLAGS_READY", TYPE_IS_READY as usize),
             ("STR_COMPACT_ASCII", self.str_compact_ascii as usize),
         ]);
+        if let Attributes::TwoPointers { type_keys, .. }
+        | Attributes::TaggedPointer { type_keys, .. }
+        | Attributes::InlineValues { type_keys, .. } = self.attributes
+        {
+            fields.push(("offsetof(PyHeapTypeObject, ht_cached_keys)", type_keys));
+        }
+        // Earlier versions declare these in no header.
+        if let DictKeys::WithKind { log_index_bytes, kind, entry_count, indexes } = self.dict_keys {
+            fields.extend([
+                ("offsetof(PyDictKeysObject, dk_log2_index_bytes)", log_index_bytes),
+                ("offsetof(PyDictKeysObject, dk_kind)", kind),
+                ("offsetof(PyDictKeysObject, dk_nentries)", entry_count),
+                ("offsetof(PyDictKeysObject, dk_indices)", indexes),
+                ("offsetof(PyModuleObject, md_dict)", self.at(MODULE_DICT)),
+                ("Py_TPFLAGS_MANAGED_DICT", TYPE_HAS_MANAGED_DICT as usize),
+            ]);
+        }
         match self.references {
             References::OneCount => {
                 fields.push(("offsetof(PyObject, ob_refcnt)", OBJECT_REFERENCES))

@@ -4,12 +4,17 @@
 
 use crate::Version;
 
+pub const THREAD_NEXT: usize = 8;
 pub const THREAD_INTERPRETER: usize = 16;
+/// In versions without [`Inlining`].
+pub const THREAD_FRAME: usize = 24;
 /// In versions whose generators point to their frame.
 pub const GENERATOR_FRAME: usize = 16;
 pub const FRAME_OWNED_BY_GENERATOR: u8 = 1;
 /// In versions with [`EntryFrames`], a frame with this owner or a greater one is an entry frame.
 pub const FIRST_ENTRY_FRAME_OWNER: u8 = 3;
+/// In versions whose [`Attributes`] are not always in a dictionary.
+pub const TYPE_HAS_MANAGED_DICT: u32 = 1 << 4;
 pub const TYPE_IS_HEAP_TYPE: u32 = 1 << 9;
 pub const TYPE_IS_READY: u32 = 1 << 12;
 /// In versions that have perf support of their own.
@@ -26,6 +31,65 @@ pub struct Objects {
     /// The `compact` and `ascii` bits of a string's state. With both, its text is at `str_ascii_data`.
     pub str_compact_ascii: u32,
     pub str_ascii_data: usize,
+    /// Where the text is in a compact string that is not ASCII.
+    pub str_compact_data: usize,
+    pub attributes: Attributes,
+    pub dict_keys: DictKeys,
+}
+
+/// The header of a dictionary's keys. An array of indexes follows it, and then the entries.
+#[derive(Clone, Copy)]
+pub enum DictKeys {
+    /// It has the number of indexes, from which their width follows. Every entry has a hash.
+    WithSize { size: usize, entry_count: usize, indexes: usize },
+    /// It has the logarithm of the indexes' size in bytes, and a kind. Only kind 0 has hashes in its entries.
+    WithKind { log_index_bytes: usize, kind: usize, entry_count: usize, indexes: usize },
+}
+
+/// The offset of a field that only the command reads.
+#[derive(Clone, Copy)]
+pub enum Offset {
+    Fixed(usize),
+    /// It can change between patch releases, and is the word at this offset in `_Py_DebugOffsets`.
+    Published(usize),
+}
+
+/// How to find every interpreter, and its threads and modules, from outside the process.
+#[derive(Clone, Copy)]
+pub struct Lists {
+    /// In `_PyRuntime`. Without that, it is the variable that `PyInterpreterState_Head` returns.
+    pub first_interpreter: Option<Offset>,
+    pub interpreter_next: Offset,
+    pub interpreter_threads: Offset,
+    pub interpreter_modules: Offset,
+    /// The thread state's `pthread_t`.
+    pub thread_handle: Offset,
+}
+
+/// Where an instance of an ordinary class keeps its attributes. An offset `_before` counts backwards from
+/// the object's address. Values without a dictionary are in the order of the keys at `type_keys`.
+#[derive(Clone, Copy)]
+pub enum Attributes {
+    /// In a dictionary, at the offset that the type gives.
+    InDictionary,
+    /// There is one pointer to a dictionary, and another to an array of values.
+    TwoPointers { dict_before: usize, values_before: usize, type_keys: usize },
+    /// One pointer leads to a dictionary or, if it is odd, to the byte before an array of values.
+    TaggedPointer { before: usize, type_keys: usize },
+    /// There is a pointer to a dictionary. While that is null, the values follow the object itself. Every
+    /// array of values has a header.
+    InlineValues { dict_before: usize, type_keys: usize, values_header: usize },
+}
+
+/// The format of a code object's table from instructions to lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LineFormat {
+    /// `co_lnotab`: where each line starts.
+    Starts,
+    /// `co_linetable` as PEP 626 made it: the length of each run of instructions, and its line.
+    Ranges,
+    /// `co_linetable` with the columns of PEP 657.
+    Locations,
 }
 
 /// How an object counts its references.
@@ -46,14 +110,21 @@ pub const SHARED_REFERENCES_SHIFT: usize = 2;
 /// The fields that move only with the size of the header. Use [`Objects::at`] to get the real offset.
 pub const OBJECT_TYPE: usize = 8;
 pub const OBJECT_SIZE: usize = 16;
+pub const TYPE_NAME: usize = 24;
+pub const TYPE_BASIC_SIZE: usize = 32;
 pub const TYPE_FLAGS: usize = 168;
 pub const TYPE_DICT: usize = 264;
+pub const TYPE_DICT_OFFSET: usize = 288;
 pub const TYPE_INIT: usize = 296;
 pub const TYPE_ALLOC: usize = 304;
 pub const TYPE_NEW: usize = 312;
 pub const BYTES_DATA: usize = 32;
 pub const STR_LENGTH: usize = 16;
 pub const STR_STATE: usize = 32;
+pub const METHOD_FUNCTION: usize = 16;
+pub const MODULE_DICT: usize = 16;
+pub const DICT_KEYS: usize = 32;
+pub const DICT_VALUES: usize = 40;
 /// In the objects that `__await__()`, `asend()` and `athrow()` return, which no header declares.
 pub const WRAPPED_GENERATOR: usize = 16;
 
@@ -147,7 +218,6 @@ pub struct SubscriptBypass {
 #[derive(Clone, Copy)]
 pub struct InitBypass {
     pub code_argument_count: usize,
-    pub frame_arguments: usize,
 }
 
 /// How the interpreter keeps recursion from overflowing the C stack.
@@ -249,6 +319,7 @@ pub struct Layout {
     pub is_initialized: Option<u64>,
     pub pending_call_lock: PendingCallLock,
     pub objects: Objects,
+    pub lists: Lists,
     /// `None` in versions in which allocating an object never starts a collection at once.
     pub collector: Option<Collector>,
     pub subscript_bypass: Option<SubscriptBypass>,
@@ -276,12 +347,16 @@ pub struct Layout {
     pub frame_code: usize,
     pub frame_back: usize,
     pub frame_position: usize,
+    /// The array of local variables, which starts with the arguments.
+    pub frame_variables: usize,
     pub bytecode: Bytecode,
     pub code_flags: usize,
     pub code_first_line: usize,
     pub code_constants: usize,
     pub code_filename: usize,
     pub code_name: usize,
+    pub code_line_table: usize,
+    pub line_format: LineFormat,
     pub code_extra: usize,
     pub qualname: Qualname,
     pub jumps: Jumps,

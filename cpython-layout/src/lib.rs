@@ -9,11 +9,13 @@
 mod c_expressions;
 mod debug_offsets;
 pub mod layout;
+mod line_table;
 mod table;
 mod usage;
 mod version;
 
 pub use layout::Layout;
+pub use line_table::LineTable;
 pub use table::{BUILTIN_SUPPORT_SYMBOL, FREE_THREADING_SYMBOL, LAYOUTS};
 pub use usage::{INTERPRETER_SYMBOL, Unsupported, Usage, is_interpreter_name};
 pub use version::{Support, Version, supported_versions};

@@ -21,7 +21,11 @@ const PY36: Layout = Layout {
         tuple_items: 24,
         str_compact_ascii: 0x60,
         str_ascii_data: 48,
+        str_compact_data: 72,
+        attributes: Attributes::InDictionary,
+        dict_keys: DictKeys::WithSize { size: 8, entry_count: 32, indexes: 40 },
     },
+    lists: fixed_lists(None, 8, 16, 152),
     subscript_bypass: None,
     init_bypass: None,
     has_builtin_support: false,
@@ -40,12 +44,15 @@ const PY36: Layout = Layout {
     frame_code: 32,
     frame_back: 24,
     frame_position: 120,
+    frame_variables: 376,
     bytecode: Bytecode::InObject { field: 40, position_bytes: 1 },
     code_flags: 32,
     code_first_line: 36,
     code_constants: 48,
     code_filename: 96,
     code_name: 104,
+    code_line_table: 112,
+    line_format: LineFormat::Starts,
     code_extra: 136,
     qualname: Qualname::Derived { function_code: 16, function_qualname: 104 },
     jumps: Jumps::Absolute { opcodes: JUMPS_WITH_CONTINUE, bytes: 1 },
@@ -59,9 +66,11 @@ const PY37: Layout = Layout {
     version: Version::new(3, 7, 0),
     first_export: Some("_PyRuntime"),
     is_initialized: Some(0),
+    lists: fixed_lists(Some(Offset::Fixed(24)), 8, 40, 176),
     collector: Some(Collector { entry_sizes: &[24, 32], has_frozen_list: true }),
     interpreter_hook: Some(464),
     frame_position: 104,
+    frame_variables: 360,
     generators: Generators::RunningFlag {
         is_running: 24,
         frame_generator: 96,
@@ -73,6 +82,7 @@ const PY38: Layout = Layout {
     version: Version::new(3, 8, 0),
     first_export: Some("PyConfig_Clear"),
     is_initialized: Some(12),
+    lists: fixed_lists(Some(Offset::Fixed(32)), 8, 56, 176),
     pending_call_lock: PendingCallLock::InRuntime { lock: 608, is_finishing: 600 },
     collector: Some(Collector { entry_sizes: &[16], has_frozen_list: true }),
     interpreter_hook: Some(568),
@@ -81,6 +91,7 @@ const PY38: Layout = Layout {
     code_constants: 56,
     code_filename: 104,
     code_name: 112,
+    code_line_table: 120,
     code_extra: 144,
     bytecode: Bytecode::InObject { field: 48, position_bytes: 1 },
     jumps: Jumps::Absolute { opcodes: JUMPS, bytes: 1 },
@@ -90,6 +101,7 @@ const PY39: Layout = Layout {
     version: Version::new(3, 9, 0),
     first_export: Some("PyInterpreterState_Get"),
     pending_call_lock: PendingCallLock::InEachInterpreter { first_interpreter: 32, lock: 80 },
+    lists: fixed_lists(Some(Offset::Fixed(32)), 8, 856, 176),
     hook_takes_thread: true,
     interpreter_hook: None,
     ..PY38
@@ -98,6 +110,8 @@ const PY310: Layout = Layout {
     version: Version::new(3, 10, 0),
     first_export: Some("Py_NewRef"),
     frame_position: 96,
+    frame_variables: 352,
+    line_format: LineFormat::Ranges,
     bytecode: Bytecode::InObject { field: 48, position_bytes: 2 },
     qualname: Qualname::Derived { function_code: 48, function_qualname: 40 },
     jumps: Jumps::Absolute { opcodes: JUMPS, bytes: 2 },
@@ -124,6 +138,18 @@ const PY311: Layout = Layout {
     }),
     frame_back: 48,
     frame_position: 56,
+    frame_variables: 72,
+    objects: Objects {
+        attributes: Attributes::TwoPointers { dict_before: 24, values_before: 32, type_keys: 872 },
+        dict_keys: DictKeys::WithKind {
+            log_index_bytes: 9,
+            kind: 10,
+            entry_count: 24,
+            indexes: 32,
+        },
+        ..PY310.objects
+    },
+    lists: fixed_lists(Some(Offset::Fixed(40)), 16, 888, 152),
     bytecode: Bytecode::Inline { start: 184 },
     inlining: Some(Inlining { thread_cframe: Some(56), current_frame: 8, frame_owner: 69 }),
     code_flags: 48,
@@ -131,6 +157,8 @@ const PY311: Layout = Layout {
     code_constants: 24,
     code_filename: 112,
     code_name: 120,
+    code_line_table: 136,
+    line_format: LineFormat::Locations,
     code_extra: 176,
     qualname: Qualname::Field(128),
     jumps: Jumps::Backward(BACKWARD_JUMPS),
@@ -145,7 +173,13 @@ const PY311: Layout = Layout {
 const PY312: Layout = Layout {
     version: Version::new(3, 12, 0),
     pending_call_lock: PendingCallLock::ForMainThread { lock: 2024 },
-    objects: Objects { str_ascii_data: 40, ..PY311.objects },
+    objects: Objects {
+        str_ascii_data: 40,
+        str_compact_data: 56,
+        attributes: Attributes::TaggedPointer { before: 24, type_keys: 880 },
+        ..PY311.objects
+    },
+    lists: fixed_lists(Some(Offset::Fixed(40)), 72, 944, 136),
     collector: None,
     subscript_bypass: None,
     has_builtin_support: true,
@@ -177,8 +211,10 @@ const PY312: Layout = Layout {
 const PY313: Layout = Layout {
     version: Version::new(3, 13, 0),
     is_initialized: Some(600),
+    lists: published_lists(88, 192),
+    objects: Objects { attributes: inline_values(24, 880), ..PY312.objects },
     pending_call_lock: PendingCallLock::Unknown,
-    init_bypass: Some(InitBypass { code_argument_count: 52, frame_arguments: 72 }),
+    init_bypass: Some(InitBypass { code_argument_count: 52 }),
     parallelism: with_mutex_at(624, false),
     debug_offsets: Some(DebugOffsets {
         thread_interpreter: 176,
@@ -201,7 +237,12 @@ const PY313: Layout = Layout {
     ..PY312
 };
 const PY313_FREE_THREADED: Layout = Layout {
-    objects: Objects { header_size: 32, references: References::OwnersAndShared, ..PY313.objects },
+    objects: Objects {
+        header_size: 32,
+        references: References::OwnersAndShared,
+        attributes: inline_values(8, 896),
+        ..PY313.objects
+    },
     init_bypass: None,
     parallelism: with_mutex_at(624, true),
     default_flat_mb: 96,
@@ -211,6 +252,7 @@ const PY313_FREE_THREADED: Layout = Layout {
     code_constants: 40,
     code_filename: 128,
     code_name: 136,
+    code_line_table: 152,
     code_extra: 208,
     qualname: Qualname::Field(144),
     generators: Generators::FrameInside {
@@ -224,6 +266,7 @@ const PY313_FREE_THREADED: Layout = Layout {
 const PY314: Layout = Layout {
     version: Version::new(3, 14, 0),
     is_initialized: Some(776),
+    lists: published_lists(96, 216),
     objects: Objects { tuple_items: 32, ..PY313.objects },
     init_bypass: None,
     parallelism: with_mutex_at(800, false),
@@ -241,6 +284,7 @@ const PY314: Layout = Layout {
     recursion_check: RecursionCheck::StackLimits,
     subscript_and_attribute: Some([44, 80]),
     reference_flags: 3,
+    frame_variables: 80,
     inlining: Some(Inlining { thread_cframe: None, current_frame: 72, frame_owner: 74 }),
     bytecode: Bytecode::Inline { start: 208 },
     code_extra: 200,
@@ -258,6 +302,7 @@ const PY314_FREE_THREADED: Layout = Layout {
         header_size: 32,
         references: References::OwnersAndShared,
         str_compact_ascii: 0x1800,
+        attributes: inline_values(8, 896),
         ..PY314.objects
     },
     parallelism: with_mutex_at(800, true),
@@ -269,6 +314,7 @@ const PY314_FREE_THREADED: Layout = Layout {
     code_constants: 40,
     code_filename: 128,
     code_name: 136,
+    code_line_table: 152,
     code_extra: 216,
     qualname: Qualname::Field(144),
     generators: Generators::FrameInsideWithPointer {
@@ -282,6 +328,8 @@ const PY314_FREE_THREADED: Layout = Layout {
 const PY315: Layout = Layout {
     version: Version::new(3, 15, 0),
     is_initialized: Some(904),
+    lists: published_lists(96, 240),
+    objects: Objects { attributes: inline_values(24, 888), ..PY314.objects },
     parallelism: with_mutex_at(928, false),
     debug_offsets: Some(DebugOffsets {
         thread_interpreter: 200,
@@ -306,6 +354,38 @@ const PY315: Layout = Layout {
     jumps: Jumps::Backward(&[74, 181, 182, 252]),
     ..PY314
 };
+
+/// The lists of 3.12 and earlier.
+const fn fixed_lists(
+    first: Option<Offset>,
+    threads: usize,
+    modules: usize,
+    handle: usize,
+) -> Lists {
+    Lists {
+        first_interpreter: first,
+        interpreter_next: Offset::Fixed(0),
+        interpreter_threads: Offset::Fixed(threads),
+        interpreter_modules: Offset::Fixed(modules),
+        thread_handle: Offset::Fixed(handle),
+    }
+}
+
+/// The lists of 3.13 and later.
+const fn published_lists(modules: usize, handle: usize) -> Lists {
+    Lists {
+        first_interpreter: Some(Offset::Published(40)),
+        interpreter_next: Offset::Published(64),
+        interpreter_threads: Offset::Published(72),
+        interpreter_modules: Offset::Published(modules),
+        thread_handle: Offset::Published(handle),
+    }
+}
+
+/// The attributes of 3.13 and later.
+const fn inline_values(dict_before: usize, type_keys: usize) -> Attributes {
+    Attributes::InlineValues { dict_before, type_keys, values_header: 8 }
+}
 
 /// The parallelism of 3.13 and later.
 const fn with_mutex_at(interpreters_lock: usize, is_free_threaded: bool) -> Option<Parallelism> {

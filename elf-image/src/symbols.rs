@@ -99,6 +99,12 @@ impl Symbols {
             && (name.len() as u64) < self.free_names.end - self.free_names.start
     }
 
+    /// Whether a symbol called `name` still fits together with `note`.
+    pub fn has_room_with_note(&self, name: &[u8], note: &[u8]) -> bool {
+        self.has_room_for(name)
+            && (name.len() as u64 + space_for(note)) < self.free_names.end - self.free_names.start
+    }
+
     /// Adds a symbol for `function`, a range of offsets from the start of the code. Returns the
     /// file offset at which the name was written.
     pub fn add(
@@ -107,17 +113,30 @@ impl Symbols {
         function: Range<u64>,
         name: &[u8],
     ) -> Result<u64, Error> {
+        self.add_with_note(file, function, name, &[])
+    }
+
+    /// Like [`add`](Self::add), but puts `note` in the string table just after the name's terminator. No
+    /// symbol points there, so only a reader that looks for the note sees it.
+    pub fn add_with_note(
+        &mut self,
+        file: &mut (impl Storage + ?Sized),
+        function: Range<u64>,
+        name: &[u8],
+        note: &[u8],
+    ) -> Result<u64, Error> {
         if name.contains(&0) {
             return Err(Error::Nul);
         } else if function.start > function.end || function.end > self.code.end - self.code.start {
             return Err(Error::OutsideCode);
-        } else if !self.has_room_for(name) {
+        } else if !self.has_room_with_note(name, note) {
             return Err(Error::Full);
         }
         let name_at = self.free_names.start;
         // The space counts as used even if a write fails, because each name relies on an untouched
         // zero byte after it as its terminator.
-        self.free_names.start += name.len() as u64 + 1;
+        let note_at = name_at + name.len() as u64 + 1;
+        self.free_names.start = note_at + space_for(note);
         let symbol = Sym64 {
             // `new` keeps the string table under 4 GiB.
             st_name: U32::new(ENDIAN, (name_at - self.free_symbols.end) as u32),
@@ -128,8 +147,16 @@ impl Symbols {
             st_size: U64::new(ENDIAN, function.end - function.start),
         };
         file.store(name_at, name)?;
+        if !note.is_empty() {
+            file.store(note_at, note)?;
+        }
         file.store(self.free_symbols.start, bytes_of(&symbol))?;
         self.free_symbols.start += SYMBOL_SIZE;
         Ok(name_at)
     }
+}
+
+/// A note has a terminator of its own, because a string table must end in one.
+fn space_for(note: &[u8]) -> u64 {
+    note.len() as u64 + u64::from(!note.is_empty())
 }

@@ -18,10 +18,26 @@
 #include <internal/pycore_interpframe.h>
 #endif
 #if PY_MINOR_VERSION >= 11
+#include <internal/pycore_dict.h>
 #include <internal/pycore_frame.h>
+#include <internal/pycore_moduleobject.h>
 typedef _PyInterpreterFrame Frame;
+#define FRAME_VARIABLES localsplus
+#define FIRST_THREAD threads.head
 #else
 typedef PyFrameObject Frame;
+#define FRAME_VARIABLES f_localsplus
+#define FIRST_THREAD tstate_head
+#endif
+#if PY_MINOR_VERSION >= 12
+#define MODULES imports.modules
+#else
+#define MODULES modules
+#endif
+#if PY_MINOR_VERSION >= 10
+#define CODE_LINE_TABLE co_linetable
+#else
+#define CODE_LINE_TABLE co_lnotab
 #endif
 #if PY_MINOR_VERSION >= 13
 #define FRAME_CODE f_executable

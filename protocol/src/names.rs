@@ -70,6 +70,18 @@ pub fn parse(symbol: &str) -> Option<(&str, &str, Option<u32>)> {
     with_line.or(Some((qualname, place, None)))
 }
 
+/// The note that follows a name in an image's string table: the function's first line, which tells apart
+/// functions of the same name in one file. Each byte has seven of its bits, lowest first, and its top bit set.
+pub fn encode_first_line(line: u32) -> [u8; 4] {
+    [0, 7, 14, 21].map(|shift| (line >> shift) as u8 | 0x80)
+}
+
+/// `after_name` is what follows a name's terminator. In an image of the first release, that is the next name.
+pub fn decode_first_line(after_name: &[u8]) -> Option<u32> {
+    let note = after_name.first_chunk::<4>().filter(|it| it.iter().all(|byte| byte & 0x80 != 0))?;
+    Some(note.iter().rfold(0, |line, byte| line << 7 | u32::from(byte & 0x7f)))
+}
+
 /// The characters of a Python string.
 pub enum Text<'a, I> {
     /// Its bytes, which are all ASCII.
@@ -82,7 +94,7 @@ pub enum Text<'a, I> {
 pub struct Name {
     text: Vec<u8>,
     file_start: usize,
-    /// The function's first line, or the line that the text ends in.
+    /// The function's first line.
     pub line: u32,
 }
 
@@ -109,7 +121,7 @@ impl Name {
     pub fn at_line(mut self, line: u32) -> Self {
         // Writing to a `Vec` cannot fail.
         let _ = write!(self.text, ":{line}");
-        Self { line, ..self }
+        self
     }
 
     /// The name as perf shows it.
@@ -226,6 +238,12 @@ mod tests {
             let text = str::from_utf8(made.text()).unwrap();
             prop_assert!(!text.contains(|it: char| it.is_control() || it == ';'));
             prop_assert_eq!(made.text.capacity(), Name::start().unwrap().0.capacity());
+        }
+
+        #[test]
+        fn a_first_line_is_read_back(line in 0u32..1 << 28) {
+            prop_assert_eq!(decode_first_line(&encode_first_line(line)), Some(line));
+            prop_assert_eq!(decode_first_line(PREFIX.as_bytes()), None);
         }
 
         #[test]

@@ -57,8 +57,10 @@ impl Frame {
             let is_init = matches!(name.as_text(), Some(Text::Ascii(b"__init__")))
                 && code.0.read::<c_int>(bypass.code_argument_count) > 0
                 && !code.is_resumable();
-            let object =
-                Object::borrow(self.py, is_init.then(|| self.read(bypass.frame_arguments))?)?;
+            let object = Object::borrow(
+                self.py,
+                is_init.then(|| self.read(self.py.layout().frame_variables))?,
+            )?;
             object.field(self.py.object_field(OBJECT_TYPE)).map(|class| set_allocator(class, true))
         }
     }

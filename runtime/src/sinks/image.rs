@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use elf_image::{Capacity, Symbols, UnwindRules};
+use protocol::names::encode_first_line;
 
 use super::{Sink, Symbol};
 use crate::arch::MACHINE;
@@ -40,7 +41,7 @@ impl Image {
     }
 
     pub fn has_room_for(&self, name: &[u8]) -> bool {
-        self.symbols.has_room_for(name)
+        self.symbols.has_room_with_note(name, &encode_first_line(0))
     }
 }
 
@@ -48,7 +49,9 @@ impl Sink for Image {
     fn add(&mut self, symbols: &[Symbol]) -> Result<(), Problem> {
         for symbol in symbols {
             let offsets = symbol.offsets_from(self.code_start);
-            let error = match self.symbols.add(&mut self.file, offsets, symbol.name) {
+            let note = &encode_first_line(symbol.line);
+            let error = match self.symbols.add_with_note(&mut self.file, offsets, symbol.name, note)
+            {
                 Ok(_) => continue,
                 Err(elf_image::Error::Io(error)) => error,
                 Err(other) => io::Error::other(other),

@@ -13,13 +13,12 @@ use dynasmrt::{DynasmApi, dynasm};
 use elf_image::UnwindRules;
 use gimli::write::{CallFrameInstruction as Rule, Expression};
 use gimli::{X86_64, constants as dw};
-use protocol::arch::{DEEP_SLOT_SIZE as SLOT_SIZE, is_deep_return_address};
+use protocol::arch::{
+    DEEP_NODE_DEPTH, DEEP_PUSHED_WORDS, DEEP_SLOT_SIZE as SLOT_SIZE, is_deep_return_address,
+};
 
 use super::frame::{Builder, look_up, push_constant};
 use crate::arch::Trampoline;
-
-/// The node is the third word pushed.
-const NODE_DEPTH: u8 = 3;
 
 pub fn deep_trampoline() -> Trampoline {
     let mut code = Builder::new();
@@ -28,8 +27,7 @@ pub fn deep_trampoline() -> Trampoline {
     code.step(2, |ops| dynasm!(ops; .arch x64; push r9));
     code.step(3, |ops| dynasm!(ops; .arch x64; push r8));
     code.step(3, |ops| dynasm!(ops; .arch x64; call rax));
-    // This overwrites the return address, because `perftramp record` treats a return address
-    // on the stack as a running call.
+    // This overwrites the return address, so that a search of the stack finds only calls that are running.
     code.step(3, |ops| dynasm!(ops; .arch x64; mov [rsp - 8], rax));
     code.step(2, |ops| dynasm!(ops; .arch x64; pop r8));
     code.step(1, |ops| dynasm!(ops; .arch x64; pop rcx));
@@ -38,8 +36,9 @@ pub fn deep_trampoline() -> Trampoline {
     code.step(0, |ops| dynasm!(ops; .arch x64; ret));
 
     let mut on_stack: Vec<_> =
-        code.depths().iter().map(|&depth| u8::from(depth == NODE_DEPTH)).collect();
+        code.depths().iter().map(|&depth| u8::from(depth == DEEP_NODE_DEPTH)).collect();
     on_stack.resize(SLOT_SIZE, 0);
+    debug_assert_eq!(code.depths(), DEEP_PUSHED_WORDS);
     let trampoline = code.finish(SLOT_SIZE);
     let node = node(&on_stack, trampoline.length);
     let mut next_node = node.clone();

@@ -2,6 +2,7 @@
 //! `rax`, and keeps an `rbp` frame so that `perf record -g` sees both it and its caller.
 
 use dynasmrt::dynasm;
+use protocol::arch::PLAIN_SLOT_SIZE;
 
 use super::frame::Builder;
 use crate::arch::Trampoline;
@@ -14,5 +15,5 @@ pub fn plain_trampoline() -> Trampoline {
     code.step(1, |ops| dynasm!(ops; .arch x64; call rax));
     code.step(0, |ops| dynasm!(ops; .arch x64; pop rbp));
     code.step(0, |ops| dynasm!(ops; .arch x64; ret));
-    code.finish(16)
+    code.finish(PLAIN_SLOT_SIZE)
 }

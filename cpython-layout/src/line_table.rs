@@ -1,0 +1,97 @@
+//! Decoding a code object's table from instructions to lines. CPython describes the formats in
+//! `Objects/lnotab_notes.txt` and `InternalDocs/code_objects.md`.
+
+use crate::layout::LineFormat;
+
+/// In [`LineFormat::Ranges`], the change of line that stands for instructions with no line.
+const NO_LINE: i8 = -128;
+
+/// For each run of instructions, in order: the offset in bytes at which it ends, and its line if it has one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LineTable(Vec<(u64, Option<u32>)>);
+
+impl LineTable {
+    /// Any bytes give a table, with at most one run for each byte and one more.
+    pub fn decode(format: LineFormat, bytes: &[u8], first_line: u32) -> Self {
+        let (mut runs, mut end, mut line) = (Vec::new(), 0, i64::from(first_line));
+        let mut add = |length: u64, line: Option<i64>| {
+            end += length;
+            runs.push((end, line.and_then(|it| u32::try_from(it).ok()).filter(|&it| it > 0)));
+        };
+        let pairs = bytes.as_chunks().0.iter().map(|&[length, change]| (length, change as i8));
+        match format {
+            LineFormat::Starts => {
+                for (length, change) in pairs {
+                    add(length.into(), Some(line));
+                    line += i64::from(change);
+                }
+                add(u32::MAX.into(), Some(line));
+            }
+            LineFormat::Ranges => {
+                for (length, change) in pairs {
+                    let change = Some(change).filter(|&it| it != NO_LINE);
+                    line += change.map_or(0, i64::from);
+                    add(length.into(), change.map(|_| line));
+                }
+            }
+            // Only the first byte of an entry has its highest bit set.
+            LineFormat::Locations => {
+                for entry in bytes.chunk_by(|_, next| next & 0x80 == 0) {
+                    let Some((first, rest)) = entry.split_first() else { continue };
+                    let change = match first >> 3 & 15 {
+                        15 => None,
+                        13 | 14 => Some(signed_varint(rest)),
+                        code => Some(code.saturating_sub(10).into()),
+                    };
+                    line += change.unwrap_or(0);
+                    add(2 * (u64::from(first & 7) + 1), change.map(|_| line));
+                }
+            }
+        }
+        Self(runs)
+    }
+
+    /// The line of the instruction that includes the byte at `offset`.
+    pub fn line_at(&self, offset: u64) -> Option<u32> {
+        self.0.get(self.0.partition_point(|&(end, _)| end <= offset))?.1
+    }
+}
+
+/// Each byte has six bits of the number, lowest first, and a bit that says whether more follow. The
+/// number's own lowest bit is its sign.
+fn signed_varint(bytes: &[u8]) -> i64 {
+    let length = 1 + bytes.iter().take(5).take_while(|&byte| byte & 64 != 0).count();
+    let value = bytes.iter().take(length).rfold(0, |value, byte| value << 6 | i64::from(byte & 63));
+    if value & 1 == 0 { value >> 1 } else { -(value >> 1) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(format: LineFormat, bytes: &[u8], offsets: &[u64]) -> Vec<Option<u32>> {
+        let table = LineTable::decode(format, bytes, 100);
+        offsets.iter().map(|&offset| table.line_at(offset)).collect()
+    }
+
+    #[test]
+    fn a_table_of_starts_can_go_backwards_and_has_no_end() {
+        let found = lines(LineFormat::Starts, &[0, 1, 6, 2, 4, 0xfe], &[0, 4, 6, 10, 900]);
+        assert_eq!(found, [101, 101, 103, 101, 101].map(Some));
+    }
+
+    #[test]
+    fn a_range_can_have_no_line() {
+        let found = lines(LineFormat::Ranges, &[4, 1, 2, 0x80, 2, 2], &[2, 4, 6, 8]);
+        assert_eq!(found, [Some(101), None, Some(103), None]);
+    }
+
+    #[test]
+    fn each_kind_of_location_changes_the_line() {
+        let (short, one_line, no_line) = ([0x80, 0], [0xd9, 4, 9], [0xf8]);
+        let (back_by_three, on_by_forty) = ([0xe8, 7], [0xf0, 0x50, 1, 0, 1, 1]);
+        let bytes = [&short[..], &one_line, &no_line, &back_by_three, &on_by_forty].concat();
+        let found = lines(LineFormat::Locations, &bytes, &[0, 2, 4, 6, 8, 10, 12]);
+        assert_eq!(found, [Some(100), Some(101), Some(101), None, Some(98), Some(138), None]);
+    }
+}
