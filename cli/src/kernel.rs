@@ -1,4 +1,4 @@
-//! What the kernel allows this user's perf to sample. We find out by trying, because capabilities, seccomp
+//! What the kernel allows this user to sample. We find out by trying, because capabilities, seccomp
 //! filters and distributions' patches all affect it, as well as `perf_event_paranoid`.
 
 use std::fs::{self, File};
@@ -11,19 +11,24 @@ use nix::unistd::{SysconfVar, sysconf};
 use perf_event::events::Software;
 
 /// Which code may be sampled.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
-    UserAndKernel,
     UserOnly,
+    UserAndKernel,
+}
+
+/// What this process may sample itself.
+pub fn own_access() -> io::Result<Access> {
+    let with_kernel = open_cpu_clock_event(true).map(|_| Access::UserAndKernel);
+    with_kernel.or_else(|_| open_cpu_clock_event(false).map(|_| Access::UserOnly))
 }
 
 /// perf is allowed all that we are, and more if it has file capabilities. Running it is slower than a system
 /// call, so it is asked only when we are refused.
 pub fn access() -> Result<Access> {
-    if open_cpu_clock_event(true).is_ok() || perf_can_count("cpu-clock:k") {
-        return Ok(Access::UserAndKernel);
-    }
-    match open_cpu_clock_event(false) {
+    match own_access() {
+        Ok(Access::UserAndKernel) => Ok(Access::UserAndKernel),
+        _ if perf_can_count("cpu-clock:k") => Ok(Access::UserAndKernel),
         Err(error) if !perf_can_count("cpu-clock:u") => {
             bail!(explain_refusal(&error, paranoid_level()))
         }
@@ -84,8 +89,25 @@ pub fn paranoid_level() -> Option<i32> {
     sysctl("perf_event_paranoid")
 }
 
+pub fn highest_rate() -> Option<u32> {
+    sysctl("perf_event_max_sample_rate")
+}
+
 pub fn online_cpus() -> u64 {
     sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1).max(1) as u64
+}
+
+/// The numbers of the CPUs that are online, which the kernel lists as ranges: `0-3,8`.
+pub fn cpu_numbers() -> Vec<usize> {
+    let list = fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
+    let ranges = list.trim().split(',').map(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    });
+    match ranges.collect::<Option<Vec<_>>>() {
+        Some(ranges) => ranges.into_iter().flatten().collect(),
+        None => (0..online_cpus() as usize).collect(),
+    }
 }
 
 /// Whether this user sees the addresses of the kernel's symbols, without which perf cannot name them.

@@ -3,14 +3,15 @@
 //!
 //! The modules form layers, listed here from the lowest. A module imports only from lower layers.
 //!
-//! 1. `arch`, `library`, `scratch`, `sys`, `text`: small helpers that stand alone.
+//! 1. `arch`, `jit_files`, `library`, `scratch`, `sys`, `testing`, `text`: small helpers that stand alone.
 //! 2. `inherited`, `progress`: what the profiled program must inherit, and progress bars.
 //! 3. `exit`, `kernel`, `output`, `signals`: exit status, perf permissions, output files and signals.
-//! 4. `process`: inspecting another process, and attaching to it.
-//! 5. `leftovers`, `perf`: the files that profiled processes leave behind, and running perf.
-//! 6. `profile`: the model of a profile, which is built from perf's samples.
-//! 7. `formats`: writing a profile as a table, a flame graph or another format.
-//! 8. `report`: turning a recording into a profile, with warnings.
+//! 4. `process`, `profile`: inspecting another process and attaching to it, and the model of a profile.
+//! 5. `formats`, `interpreter`, `leftovers`, `perf`: writing a profile, reading an interpreter's memory, the
+//!    files that profiled processes leave behind, and running perf.
+//! 6. `source`: where records of samples and mappings come from.
+//! 7. `stacks`: turning records into stacks of named frames.
+//! 8. `report`: reading a profile from a file, its warnings, and its outputs.
 //! 9. `callgrind`, `doctor`, `record`: the work of the larger subcommands.
 //! 10. `commands`: the arguments of each subcommand.
 
@@ -24,6 +25,8 @@ mod exit;
 mod formats;
 #[allow(unsafe_code)]
 mod inherited;
+mod interpreter;
+mod jit_files;
 mod kernel;
 mod leftovers;
 mod library;
@@ -36,8 +39,12 @@ mod record;
 mod report;
 mod scratch;
 mod signals;
+mod source;
+mod stacks;
 #[allow(unsafe_code)]
 mod sys;
+#[cfg(test)]
+mod testing;
 mod text;
 
 use std::io;

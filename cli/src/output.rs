@@ -1,5 +1,6 @@
 //! Where a profile is written. An existing file is replaced atomically, and only by a complete profile.
 
+use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -10,6 +11,7 @@ use tempfile::NamedTempFile;
 
 use crate::text::{quoted, tell};
 
+#[derive(Clone, PartialEq)]
 pub enum Output {
     Stdout,
     /// A device, a pipe or an open descriptor, which cannot be replaced.
@@ -18,6 +20,8 @@ pub enum Output {
     File {
         given: PathBuf,
         target: PathBuf,
+        /// Those of the file that it replaces. Without them, the umask decides.
+        permissions: Option<Permissions>,
     },
 }
 
@@ -34,7 +38,21 @@ impl Output {
             return Ok(Self::Stream(path.into()));
         }
         let target = resolve_for_replacing(path).map_err(|error| cannot_write(path, error))?;
-        Ok(Self::File { given: path.into(), target })
+        Ok(Self::File { given: path.into(), permissions: permissions_of(&target), target })
+    }
+
+    /// A file at `path` that is as private as the one at `other`.
+    pub fn in_place_of(path: PathBuf, other: &Path) -> Self {
+        Self::File { given: path.clone(), target: path, permissions: permissions_of(other) }
+    }
+
+    /// A file that only this user can read.
+    pub fn private(path: PathBuf) -> Self {
+        Self::File {
+            given: path.clone(),
+            target: path,
+            permissions: Some(Permissions::from_mode(0o600)),
+        }
     }
 
     pub fn is_file(&self, path: &Path) -> bool {
@@ -44,7 +62,7 @@ impl Output {
     /// The file as the user named it, if writing would replace an existing profile.
     pub fn existing_file(&self) -> Option<&Path> {
         match self {
-            Self::File { given, target } if has_content(target) => Some(given),
+            Self::File { given, target, .. } if has_content(target) => Some(given),
             _ => None,
         }
     }
@@ -59,16 +77,18 @@ impl Output {
             Self::Stream(path) => (File::options().append(true).open(path))
                 .and_then(|mut file| write_to(&mut file))
                 .map_err(|error| cannot_write(path, error)),
-            Self::File { given, target } => temporary_file_beside(target)
-                .and_then(|mut file| {
-                    write_to(file.as_file_mut())?;
-                    // The umask may have removed some of these when the file was created.
-                    if let Ok(old) = fs::metadata(target) {
-                        file.as_file().set_permissions(old.permissions())?;
-                    }
-                    file.persist(target).map(drop).map_err(|failure| failure.error)
-                })
-                .map_err(|error| cannot_write(given, error)),
+            Self::File { given, target, permissions } => {
+                temporary_file_beside(target, permissions.clone())
+                    .and_then(|mut file| {
+                        write_to(file.as_file_mut())?;
+                        // The umask may have removed some of these when the file was created.
+                        if let Some(permissions) = permissions {
+                            file.as_file().set_permissions(permissions.clone())?;
+                        }
+                        file.persist(target).map(drop).map_err(|failure| failure.error)
+                    })
+                    .map_err(|error| cannot_write(given, error))
+            }
         }
     }
 }
@@ -99,7 +119,7 @@ pub fn resolve_for_replacing(path: &Path) -> io::Result<PathBuf> {
         File::options().append(true).open(&target)?;
     }
     // tempfile's own error would name a file that the user has never heard of.
-    temporary_file_beside(&target).map_err(|error| io::Error::from(error.kind()))?;
+    temporary_file_beside(&target, None).map_err(|error| io::Error::from(error.kind()))?;
     Ok(target)
 }
 
@@ -114,10 +134,23 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     })
 }
 
-fn temporary_file_beside(target: &Path) -> io::Result<NamedTempFile> {
+/// Where to write a file that is not complete yet: at `target` itself, unless that would replace something.
+pub fn path_while_incomplete(target: &Path) -> PathBuf {
+    let mut name = OsString::from(format!("partial-{}-", std::process::id()));
+    name.push(target.file_name().unwrap_or_default());
+    if target.exists() { target.with_file_name(name) } else { target.into() }
+}
+
+fn permissions_of(path: &Path) -> Option<Permissions> {
+    fs::metadata(path).ok().map(|file| file.permissions())
+}
+
+fn temporary_file_beside(
+    target: &Path,
+    permissions: Option<Permissions>,
+) -> io::Result<NamedTempFile> {
     // Nobody who cannot read the file that is being replaced may read this one.
-    let permissions =
-        fs::metadata(target).map_or(Permissions::from_mode(0o666), |it| it.permissions());
+    let permissions = permissions.unwrap_or(Permissions::from_mode(0o666));
     let mut builder = tempfile::Builder::new();
     builder.prefix(".perftramp-").permissions(permissions);
     builder.tempfile_in(target.parent().unwrap_or(target))

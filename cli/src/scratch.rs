@@ -11,12 +11,8 @@ use tempfile::TempDir;
 
 /// Creates a folder in `TMPDIR`, with `purpose` in its name.
 pub fn folder(purpose: &str) -> Result<TempDir> {
-    folder_in(&std::env::temp_dir(), &format!("perftramp-{purpose}-")).map_err(cannot_create)
-}
-
-pub fn folder_in(parent: &Path, prefix: &str) -> io::Result<TempDir> {
-    let private = Permissions::from_mode(0o700);
-    tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)
+    let (prefix, private) = (format!("perftramp-{purpose}-"), Permissions::from_mode(0o700));
+    tempfile::Builder::new().prefix(&prefix).permissions(private).tempdir().map_err(cannot_create)
 }
 
 /// Creates a file that only this user can read, or truncates an existing one.

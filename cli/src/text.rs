@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write as _};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Mutex;
 
 /// Whether `character` moves the cursor, breaks the line, reorders text or is not allowed in XML.
 fn needs_escape(character: char) -> bool {
@@ -47,6 +48,28 @@ pub fn quoted(word: impl AsRef<OsStr>) -> String {
 pub fn tell(message: impl Display) {
     let line = format!("perftramp: {}\n", printable(message.to_string()));
     _ = io::stderr().write_all(line.as_bytes());
+}
+
+static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Prints a warning, and keeps it so that it can also be written into a profile.
+pub fn warn(message: impl Display) {
+    tell(format_args!("warning: {message}"));
+    WARNINGS.lock().iter_mut().for_each(|all| all.push(printable(message.to_string())));
+}
+
+pub fn warnings_so_far() -> Vec<String> {
+    WARNINGS.lock().map(|all| all.clone()).unwrap_or_default()
+}
+
+/// The first few of `items`, and the number of the others.
+pub fn some_of(items: impl IntoIterator<Item = impl Display>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let listed: Vec<_> = items.by_ref().take(most).map(|it| it.to_string()).collect();
+    match items.count() {
+        0 => listed.join(", "),
+        more => format!("{} and {more} more", listed.join(", ")),
+    }
 }
 
 /// The last few lines that a failed program printed, joined into one.

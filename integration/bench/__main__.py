@@ -20,11 +20,13 @@ from . import (
     recording,
     report,
     requests,
+    sampling,
     start_up,
 )
 
 #: The parts that count instructions run first. Those that measure time need an idle machine.
-MODULES = [calls, requests, first_calls, start_up, growth, report, enabled, flat, recording, flame]
+MODULES = [calls, requests, first_calls, start_up, growth]
+MODULES += [report, sampling, enabled, flat, recording, flame]
 PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
 
 

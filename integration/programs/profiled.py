@@ -50,7 +50,6 @@ def family():
         in_fork()
         os._exit(0)
     os.wait()
-    # Whether perf's unwinder is misled by an exec depends on where libraries land, so make several.
     for _ in range(6):
         subprocess.check_call([sys.executable, __file__, "in_program"])
 
@@ -136,21 +135,21 @@ def faults():
 
 def is_perf(pid):
     with open(f"/proc/{pid}/comm") as name:
-        return name.read().startswith("perf")
+        return name.read().startswith(("perf\n", "perf_"))
 
 
-def stall_perf():
-    """Keeps busy while the perf that records it is stopped. perf is a child of its parent."""
+def stall_recorder():
+    """Keeps busy while what takes its samples is stopped: its parent, or its parent's perf."""
     parent = os.getppid()
     with open(f"/proc/{parent}/task/{parent}/children") as children:
-        (perf,) = [int(pid) for pid in children.read().split() if is_perf(pid)]
+        recorder = next((int(pid) for pid in children.read().split() if is_perf(pid)), parent)
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cpus[:1])
-    os.kill(perf, signal.SIGSTOP)
+    os.kill(recorder, signal.SIGSTOP)
     leaf(0.5)
     # The kernel reports a loss only with that CPU's next sample, and none will come.
     os.sched_setaffinity(0, cpus[-1:])
-    os.kill(perf, signal.SIGCONT)
+    os.kill(recorder, signal.SIGCONT)
     leaf()
 
 

@@ -19,7 +19,8 @@ def read_folded(path):
     stacks = Counter()
     for line in path.read_text().split("\n")[:-1]:
         stack, count = line.rsplit(" ", 1)
-        stacks[tuple(stack.split(";"))] += int(count)
+        if not stack.startswith("# "):
+            stacks[tuple(stack.split(";"))] += int(count)
     return stacks
 
 
@@ -80,6 +81,7 @@ def read_pprof(path):
     text = run_tool(["go", "tool", "pprof", "-traces", "-sample_index=samples", path])
     stacks = Counter()
     for trace in re.split(r"^-+\+-+\n", text, flags=re.M)[1:-1]:
+        trace = re.sub(r"\A( *(pid|tid|thread):  .*\n)*", "", trace)
         stacks[tuple(line[13:] for line in trace.split("\n")[-2::-1])] += int(trace[:10])
     return stacks
 

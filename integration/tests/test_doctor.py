@@ -98,9 +98,10 @@ def test_a_bad_setting_is_reported(lab):
     assert 'PERFTRAMP_MODE is "depe"; use one of' in finding(done, "FAIL", "names")
 
 
-def test_missing_perf_fails(lab):
-    done = lab.run(perftramp(), "doctor", env={"PATH": lab.files}, status=1)
-    assert "install linux-perf" in finding(done, "FAIL", "perf")
+def test_without_perf_only_our_own_command_is_advised(lab):
+    done = lab.run(perftramp(), "doctor", env={"PATH": lab.files})
+    assert "install linux-perf" in finding(done, "note", "perf")
+    assert "perftramp record -- " in done.out and "perf record" not in done.out
 
 
 def test_forbidden_perf_events_fail(lab):

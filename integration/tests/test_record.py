@@ -30,14 +30,16 @@ CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner
 @pytest.mark.parametrize("version", by_default("3.6", "debian", among=INTERPRETERS))
 def test_the_chain_is_recorded(lab, version):
     command = Command(lab, version)
-    done, stacks = command.record([command.python, PROGRAMS / "chain.py"])
+    done, stacks = command.record([command.python, PROGRAMS / "chain.py"], "--python-only")
     assert weight_under(stacks, *CHAIN) > MOST_OF_A_LEAF
     assert warnings(done) == ""
 
 
-@pytest.mark.parametrize("build", by_default("system", among=PERF_BUILDS))
+@pytest.mark.parametrize("build", by_default("none", "system", among=["none", *PERF_BUILDS]))
 def test_threads_forks_and_programs_are_followed(lab, command, build):
-    _, stacks = command.record(command.profiled("family"), env=path_with_perf(lab, build))
+    flags = [] if build == "none" else ["--perf-arg=--sample-cpu"]
+    env = {"PATH": lab.files} if build == "none" else path_with_perf(lab, build)
+    _, stacks = command.record(command.profiled("family"), *flags, env=env)
     assert weight_under(stacks, "Thread.run", "in_thread", "leaf") > MOST_OF_A_LEAF
     assert weight_under(stacks, "family", "in_fork", "leaf") > MOST_OF_A_LEAF
     assert weight_under(stacks, "<module>", "in_program", "leaf") > 5.4 * 60
@@ -69,7 +71,6 @@ def test_ctrl_c_reaches_the_program_once_and_the_result_is_written(lab, command)
         shown = read_terminal(terminal)
     assert process.wait() == 5, shown
     assert weight_under(read_folded(command.folded), "tidy_up", "leaf") > MOST_OF_A_LEAF
-    assert re.search(r"Reading samples .*%", shown)
 
 
 def test_a_signal_to_us_is_passed_on(lab, command):
@@ -77,7 +78,7 @@ def test_a_signal_to_us_is_passed_on(lab, command):
     process = lab.start(*record, *command.profiled("until_stopped"))
     process.read_line()
     process.terminate()
-    assert "Reading samples" not in process.finish(status=5).err
+    process.finish(status=5)
     assert weight_under(read_folded(command.folded), "tidy_up", "leaf") > MOST_OF_A_LEAF
 
 
@@ -173,11 +174,8 @@ def test_rate_and_event(command):
     assert 24 <= int(re.search(r"(\d+) samples", done.err)[1]) <= 90
 
 
-@pytest.mark.parametrize(
-    "version, offer, chain",
-    [("3.12", "only the innermost", ["leaf"]), ("3.13", "a jitdump", CHAIN)],
-)
-def test_newer_interpreters_use_their_own_support_on_request(lab, command, version, offer, chain):
+@pytest.mark.parametrize("version", ["3.12", "3.13"])
+def test_newer_interpreters_use_their_own_support_on_request(lab, command, version):
     lab.variables["PERFTRAMP_BUILTIN"] = "1"
     script = lab.folder / "tool"
     script.write_text(
@@ -185,18 +183,17 @@ def test_newer_interpreters_use_their_own_support_on_request(lab, command, versi
     )
     script.chmod(0o755)
     done, stacks = command.record([script], "--python-only")
-    assert re.search(f"perf support of Python {version} itself: .*{offer}", done.err)
-    assert functions(max(stacks, key=stacks.get)) == chain
-    assert ("-fno-omit-frame-pointer" in warnings(done)) == (version == "3.12")
+    assert f"perf support of Python {version} itself" in done.err
+    assert functions(max(stacks, key=stacks.get)) == CHAIN
+    assert warnings(done) == ""
 
 
-def test_own_support_behind_a_wrapper_is_told_its_switch(lab, command):
+@pytest.mark.parametrize("env", [{}, {"PYTHON_PERF_JIT_SUPPORT": "1"}], ids=["map", "jitdump"])
+def test_own_support_behind_a_wrapper_gives_whole_stacks(lab, command, env):
     lab.variables["PERFTRAMP_BUILTIN"] = "1"
     wrapped = ["env", provisioned("python/3.13"), PROGRAMS / "chain.py"]
-    done, _ = command.record(wrapped)
-    assert re.search("cut short.*PYTHON_PERF_JIT_SUPPORT=1", warnings(done))
-    _, stacks = command.record(wrapped, "--python-only", env={"PYTHON_PERF_JIT_SUPPORT": "1"})
-    assert functions(max(stacks, key=stacks.get)) == CHAIN
+    done, stacks = command.record(wrapped, "--python-only", env=env)
+    assert functions(max(stacks, key=stacks.get)) == CHAIN and warnings(done) == ""
 
 
 def test_the_printed_command_makes_the_recording(lab, command):
@@ -206,7 +203,7 @@ def test_the_printed_command_makes_the_recording(lab, command):
     assert sorted(os.listdir(lab.folder)) == ["files", app.name]
     lab.run("bash", "-c", printed)
     command.remove_maps_after_test()
-    assert weight_under(command.report()[1], *CHAIN) > MOST_OF_A_LEAF
+    assert weight_under(command.report("--python-only")[1], *CHAIN) > MOST_OF_A_LEAF
 
 
 @pytest.mark.parametrize("flags, mode", [(["--mode=flat"], None), ([], " Flat")])
@@ -266,18 +263,18 @@ def test_a_bad_output_is_found_before_the_program_runs(lab, command, output, wor
 
 
 def test_missing_or_forbidden_perf_is_explained(lab, command):
-    record = [command.program, "record", "--", "/bin/true"]
-    assert "install linux-perf" in lab.run(*record, env={"PATH": lab.files}, status=1).err
+    record = [command.program, "record", "-e", "cycles", "--", "/bin/true"]
+    said = lab.run(*record, env={"PATH": lab.files}, status=1).err
+    assert re.search("only perf understands this --event.*install linux-perf", said)
     forbid = [sys.executable, PROGRAMS / "forbid_perf_events.py"]
     assert "perf_event_paranoid" in lab.run(*forbid, *record, status=1).err
 
 
-def test_the_recording_is_kept_if_the_result_cannot_be_written(lab, command):
+def test_the_profile_is_saved_elsewhere_if_the_result_cannot_be_written(lab, command):
     record = ["record", "-f", "svg", "-o", "/dev/full", "--", command.python, PROGRAMS / "chain.py"]
     done = command.run(*record, env={"TMPDIR": lab.folder}, status=1)
-    command.remove_maps_after_test()
     assert "No space left" in done.err
-    _, stacks = command.report(re.search(r"`perftramp report (.*)`", done.err)[1])
+    _, stacks = command.report(re.search(r"`perftramp report (.*)`", done.err)[1], "--python-only")
     assert weight_under(stacks, *CHAIN) > MOST_OF_A_LEAF
 
 

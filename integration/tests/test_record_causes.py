@@ -76,7 +76,7 @@ def test_a_detach_during_the_recording_is_warned_of_once(lab):
 
 
 @pytest.mark.parametrize("mode", ["deep", "mixed", "flat"])
-def test_a_worker_that_outlives_its_parent_is_named_or_listed(lab, mode):
+def test_a_worker_that_outlives_its_parent_is_named(lab, mode):
     process = lab.start(base_python("3.9"), PROGRAMS / "orphaning.py")
     process.read_line()
     recording = start_recording(lab, process, "--mode", mode)
@@ -87,17 +87,11 @@ def test_a_worker_that_outlives_its_parent_is_named_or_listed(lab, mode):
     def has_names():
         return any(lab.files.glob(f"perftramp-{worker}-*"))
 
-    if mode != "flat":
-        wait_until(has_names, "names")
+    wait_until(has_names, "names")
     let_it_work(worker)
-    said = stop(recording)
-    if mode == "flat":
-        # Which cause is true depends on when perf happens to write its buffer.
-        causes = ["their parents exited", "the recording ended before"]
-        assert has_names() or any(f"{worker}: {cause}" in said for cause in causes)
-    else:
-        assert weight_under(read_folded(lab.folder / "out.folded"), "in_orphan") > 0
-        assert "already disabled" in lab.run(perftramp(), "detach", worker).err
+    assert "no function names" not in stop(recording)
+    assert mode == "flat" or weight_under(read_folded(lab.folder / "out.folded"), "in_orphan") > 0
+    assert "already disabled" in lab.run(perftramp(), "detach", worker).err
 
 
 def test_a_target_that_exits_while_perf_starts_is_said_to_have_exited(lab):
@@ -105,7 +99,7 @@ def test_a_target_that_exits_while_perf_starts_is_said_to_have_exited(lab):
     pid = parent.read_line()
     end = f"kill {pid}; while test -e /proc/{pid}; do sleep 0.01; done"
     env = with_perf_wrapper(lab, f"-p {pid}", end)
-    said = lab.run(perftramp(), "record", "-p", pid, env=env, status=1).err
+    said = lab.run(perftramp(), "record", "-p", pid, "-e", "cs", env=env, status=1).err
     assert "exited before the recording started" in said and "--event" not in said
 
 
@@ -114,11 +108,3 @@ def test_sigpipe_ends_the_recording(lab):
     recording = start_recording(lab, process)
     let_it_work(process.pid)
     assert stop(recording, signal.SIGPIPE) == "" and read_folded(lab.folder / "out.folded")
-
-
-@pytest.mark.long
-def test_a_slow_perf_script_is_mentioned_without_a_terminal(lab):
-    process = target(lab, "3.9", "busy")
-    env = with_perf_wrapper(lab, "--show-lost-events", "sleep 11")
-    said = lab.run(perftramp(), "record", "-p", process.pid, "-d", 0.3, env=env).err
-    assert "still reading the samples" in said

@@ -1,12 +1,10 @@
 """`record` and `doctor` remove only the files that they caused, and keep stack memory private."""
 
 import os
-import shutil
 import subprocess
 
 import pytest
 from support.command import with_own_tmp
-from support.formats import weight_under
 from support.install import PROGRAMS, need
 
 
@@ -60,21 +58,13 @@ def test_the_files_of_all_recorded_processes_are_removed(lab, command, flags):
     assert os.listdir(lab.files) == []
 
 
-@pytest.mark.parametrize("env", [{}, {"PYTHON_PERF_JIT_SUPPORT": "1"}], ids=["deep", "jitdump"])
-def test_temporary_copies_of_the_recording_are_private(lab, command, env):
-    scratch, tools, listing = (lab.folder / name for name in ["scratch", "tools", "listing"])
+@pytest.mark.parametrize("flags", [[], ["--perf-arg=--sample-cpu"]], ids=["own", "perf"])
+def test_copies_of_the_stack_are_private(lab, command, flags):
+    scratch = lab.folder / "scratch"
     scratch.mkdir()
-    tools.mkdir()
-    (tools / "perf").write_text(
-        f'#!/bin/sh\nfind "$TMPDIR" -mindepth 1 -maxdepth 2 -printf "%m %y %f\\n" >>"{listing}"\n'
-        f'exec "{shutil.which("perf")}" "$@"\n'
-    )
-    (tools / "perf").chmod(0o755)
-    env = {**env, "TMPDIR": scratch, "PATH": f"{tools}:{os.environ['PATH']}"}
-    program = ["env", command.python, PROGRAMS / "chain.py"]
-    _, stacks = command.record(program, env=env, umask=0)
-    assert weight_under(stacks, "leaf") > 0
-    entries = {tuple(line.split()) for line in listing.read_text().splitlines()}
-    copies = {name: mode for mode, _, name in entries if name.endswith(".data")}
-    assert {"perf.data", "separated.data"} <= set(copies) and set(copies.values()) == {"600"}
-    assert {mode for mode, kind, name in entries if kind == "d" and name != "cache"} == {"700"}
+    listing = ["sh", "-c", '"$@" && find "$TMPDIR" -mindepth 1 -printf "%m\\n"', "sh"]
+    program = [*listing, command.python, PROGRAMS / "chain.py"]
+    done, _ = command.record(program, *flags, env={"TMPDIR": scratch}, umask=0)
+    assert set(done.out.split()) == ({"700", "600"} if flags else set())
+    command.record_and_keep(program[4:], *flags, umask=0)
+    assert (lab.folder / "perf.data").stat().st_mode & 0o777 == 0o600

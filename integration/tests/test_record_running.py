@@ -100,7 +100,7 @@ def test_a_process_whose_main_thread_has_ended_is_named(lab):
     assert "already disabled" in switch(lab, "detach", process)
 
 
-def test_workers_that_are_forked_while_the_recording_starts_are_named_or_listed(lab):
+def test_workers_that_are_forked_while_the_recording_starts_are_named(lab):
     process = target(lab, "3.9", "forking-often")
     recording = start_recording(lab, process, "out.speedscope.json")
     process.write_line()
@@ -116,8 +116,7 @@ def test_workers_that_are_forked_while_the_recording_starts_are_named_or_listed(
         assert profile["name"].startswith("python")
         if any(names[frame].startswith("step ") for stack in profile["samples"] for frame in stack):
             named.add(int(re.search(r"process (\d+)", profile["name"])[1]))
-    listed = {pid for pid in workers if re.search(rf"\b{pid}\b", said)}
-    assert set(workers) - named == listed
+    assert set(workers) <= named and said == ""
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -128,7 +127,7 @@ def test_workers_that_exit_cause_no_false_warning(lab, method):
         recording = start_recording(lab, process)
         while select.select([process.stdout], [], [], 0)[0]:
             process.read_line()
-        # The second batch of workers is forked while perf is recording.
+        # The second batch of workers is forked during the recording.
         assert [process.read_line(), process.read_line()] == ["replaced"] * 2
         recording.send_signal(signal.SIGINT)
         said = recording.finish().err

@@ -1,6 +1,8 @@
 """`perftramp report` takes any recording, and says when a profile misleads."""
 
+import gzip
 import os
+import random
 import re
 import shutil
 import stat
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.command import Command, ordinary_user, path_with_perf, warnings
-from support.formats import functions, weight_under
+from support.formats import functions, read_folded, weight_under
 from support.install import PROGRAMS, need, provisioned
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
 from support.matrix import PERF_BUILDS, by_default
@@ -44,12 +46,18 @@ def test_a_stock_recording_is_read_and_left_as_it_was(lab, setup, build):
 
 
 @pytest.mark.parametrize(
-    "flags", [["-z", *CPU_CLOCK], ["-e", "cpu-clock", "-c", 1000000], ["--threads", *CPU_CLOCK]]
+    "flags",
+    [
+        ["-z", *CPU_CLOCK],
+        ["-e", "cpu-clock", "-c", 1000000],
+        ["--threads", *CPU_CLOCK],
+        ["--buildid-mmap", *CPU_CLOCK],
+    ],
 )
 def test_other_kinds_of_recording_are_read(lab, command, flags):
     stock(command, DEEP, *flags)
     command.remove_maps_after_test()
-    done, stacks = command.report()
+    done, stacks = command.report("--python-only")
     assert weight_under(stacks, *CHAIN) > 120
     seconds = float(re.search(r"([\d.]+) s of CPU time", done.err)[1])
     assert seconds == pytest.approx(sum(stacks.values()) / 1000, abs=0.01)
@@ -84,14 +92,12 @@ def test_events_are_not_mixed(command):
 
 
 def test_cut_stacks_are_reported_and_the_remedy_works(command):
-    done, _ = command.record(command.profiled("deep"), "--mode", "mixed")
-    assert re.search(r"[789]\d% of the stacks are cut short.*--mode deep", warnings(done))
+    done, stacks = command.record(command.profiled("deep"), "--mode", "mixed")
+    assert re.search(r"\d+% of the stacks are cut short.*--mode deep", warnings(done))
+    assert weight_under(stacks, "[missing callers]") >= weight_under(stacks, "leaf") > 40
 
-    small = "--perf-arg=--call-graph=dwarf,256"
-    done, _ = command.record(command.profiled("deep"), small, "--rate", 499)
-    remedy = re.search(r"cut short.*record with (\S+)", warnings(done))[1]
-    done, stacks = command.record(command.profiled("deep"), remedy, "--rate", 499)
-    assert weight_under(stacks, "<module>", "deep") > 120 and warnings(done) == ""
+    _, stacks = command.record(command.profiled("deep"), "--mode", "deep")
+    assert weight_under(stacks, "<module>", "deep") > 240
 
 
 def follow_advice(command, advice, program):
@@ -163,9 +169,11 @@ def test_time_is_whole_when_the_timer_cannot_keep_up(lab):
     assert sum(stacks.values()) == pytest.approx(sum(map(int, periods)) / 20000, rel=0.01)
 
 
-def test_lost_samples_are_reported(command):
-    done, _ = command.record(command.profiled("stall_perf"), "--perf-arg=--mmap-pages=32")
-    assert int(re.search(r"perf lost (\d+) samples.*lower the rate", warnings(done))[1]) > 400
+@pytest.mark.parametrize("flags", [[], ["--perf-arg=--sample-cpu"]], ids=["own", "perf"])
+def test_lost_samples_are_reported(command, flags):
+    program = command.profiled("stall_recorder")
+    done, _ = command.record(program, "--perf-arg=--mmap-pages=32", *flags)
+    assert int(re.search(r"lost (\d+) samples.*lower the rate", warnings(done))[1]) > 400
 
 
 @pytest.mark.parametrize(
@@ -173,7 +181,6 @@ def test_lost_samples_are_reported(command):
     [
         (MAP, {"PYTHONPERFSUPPORT": "0"}, "no Python frames; record with PYTHONPERFSUPPORT=1"),
         (MIXED_WITHOUT_STACKS, {}, "no stacks.*--call-graph dwarf.*PERFTRAMP_MODE=flat"),
-        (Setup("no clock", "perf_jit"), {}, "jitdump are left out.*-k 1"),
         (DEEP, {"PERFTRAMP_MAX_NODES": "4"}, "<more callers>.*PERFTRAMP_MAX_NODES"),
         (DEEP, {"PERFTRAMP_MAX_NAMES": "4"}, "<too many names>.*PERFTRAMP_MAX_NAMES"),
     ],
@@ -185,32 +192,66 @@ def test_missing_python_frames_are_explained(command, setup, env, words):
     assert sum(stacks.values()) > 120
 
 
-@pytest.mark.parametrize(
-    "setup, words", [(DEEP, "before `perftramp clean`"), (JITDUMP, "is missing")]
-)
-def test_files_that_are_gone_are_explained(lab, command, setup, words):
+def test_a_jitdump_needs_no_special_clock(command):
+    stock(command, Setup("no clock", "perf_jit"))
+    assert weight_under(command.report("--python-only")[1], *CHAIN) > 120
+
+
+@pytest.mark.parametrize("setup, pattern", [(DEEP, "*.tree"), (DEEP, "*.so"), (JITDUMP, "*.dump")])
+def test_a_file_that_is_gone_is_named(lab, command, setup, pattern):
     stock(command, setup)
-    for path in lab.files.iterdir():
-        path.unlink()
-    assert words in warnings(command.report()[0])
+    gone = min(lab.files.glob(pattern), key=lambda path: path.stat().st_size)
+    gone.unlink()
+    said = warnings(command.report()[0])
+    assert re.search(f"missing or unreadable: {gone};.*before `perftramp clean`", said)
+    assert gone.name in command.folded.read_text()
 
 
-def test_a_damaged_recording_is_an_error_and_the_old_result_stays(lab, command):
+@pytest.mark.parametrize("damage", ["cut off", "zeros", "cycles", "noise"])
+def test_a_damaged_tree_gives_the_callers_that_can_be_read(lab, command, damage):
+    stock(command, DEEP)
+    (tree,) = lab.files.glob("*.tree")
+    whole = tree.read_bytes()
+    nodes = [whole[start : start + 16] for start in range(0, len(whole), 16)]
+    newest = max(node[8:][::-1] for node in nodes[1:])[::-1]
+    content = {
+        "cut off": whole[:32],
+        "zeros": nodes[0] + bytes(len(whole) - 16),
+        "cycles": nodes[0] + b"".join(node[:8] + newest for node in nodes[1:]),
+        "noise": nodes[0] + random.Random(1).randbytes(len(whole) - 16),
+    }
+    tree.write_bytes(content[damage])
+    done, stacks = command.report()
+    assert f"damaged, or is not for this kind of machine: {tree}" in warnings(done)
+    assert weight_under(stacks, "leaf") > 120
+
+
+def test_a_damaged_recording_gives_the_samples_that_can_be_read(lab, command):
     stock(command, DEEP)
     whole = (lab.folder / "perf.data").read_bytes()
-    middle = len(whole) // 2
+    late = len(whole) * 3 // 4
+    for content, words in [
+        (whole[:late], "its end is cut off"),
+        (whole[:48] + bytes(8) + whole[56:late], "perf record .* was killed"),
+        (whole[:late] + bytes(20000) + whole[late + 20000 :], "there is no valid record"),
+    ]:
+        (lab.folder / "bad.data").write_bytes(content)
+        done, stacks = command.report("bad.data", "--python-only")
+        assert re.search(f"bad.data is damaged: {words}", warnings(done))
+        assert weight_under(stacks, *CHAIN) > 50
+
+
+def test_a_file_with_no_readable_sample_is_an_error_and_the_old_result_stays(lab, command):
+    stock(command, DEEP)
+    whole = (lab.folder / "perf.data").read_bytes()
     command.folded.write_text("old")
     for content, words in [
         (b"", "it is not a perf recording"),
         (b"print('hello')\n" * 20, "it is not a perf recording"),
         (whole[:50], "damaged: its end is cut off"),
-        (whole[:middle], "damaged: its end is cut off"),
-        (whole[:48] + bytes(8) + whole[56:], "damaged: perf record .* was killed"),
-        (
-            whole[:middle] + bytes(20000) + whole[middle + 20000 :],
-            "damaged: there is no valid record",
-        ),
-        (whole[:16] + b"\xff" * 24 + whole[40:], "damaged: perf cannot read it"),
+        (whole[:600], "damaged: its end is cut off"),
+        (whole[:16] + b"\xff" * 24 + whole[40:], "damaged: its list of events"),
+        (gzip.compress(b"hello"), "damaged: "),
     ]:
         (lab.folder / "bad.data").write_bytes(content)
         assert re.search(
@@ -220,6 +261,26 @@ def test_a_damaged_recording_is_an_error_and_the_old_result_stays(lab, command):
     assert command.folded.read_text() == "old"
     assert "itself" in command.run("report", "-f", "svg", "-o", "./perf.data", status=1).err
     assert (lab.folder / "perf.data").read_bytes() == whole
+
+
+@pytest.mark.parametrize("build", by_default("system", among=PERF_BUILDS))
+@pytest.mark.parametrize(
+    "route", [">perf.data", "| perf inject -b -o perf.data", '| "$0" report - -o out.folded']
+)
+def test_what_perf_writes_to_a_pipe_is_read(lab, command, route, build):
+    record = f"perf record --no-bpf-event {' '.join([*CPU_CLOCK, *DEEP.record])} -o -"
+    program = ["env", command.python, PROGRAMS / "chain.py"]
+    env = {**DEEP.env, **path_with_perf(lab, build)}
+    done = lab.run("sh", "-c", f'{record} "$@" {route}', command.program, *program, env=env)
+    command.remove_maps_after_test()
+    done = done if command.folded.exists() else command.report()[0]
+    assert weight_under(read_folded(command.folded), *CHAIN[-2:]) > 120 and warnings(done) == ""
+
+
+def test_a_recording_with_an_injected_jitdump_is_read(lab, command, perf):
+    perf.record(JITDUMP, command.python, PROGRAMS / "chain.py")
+    done, stacks = command.report(perf.data, "--python-only")
+    assert weight_under(stacks, *CHAIN) > 120 and warnings(done) == ""
 
 
 def test_a_result_is_written_through_a_link_and_keeps_its_permissions(lab, command):

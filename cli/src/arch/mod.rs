@@ -1,4 +1,4 @@
-//! What reading a recording needs to know about the processor. The layout of trampolines is in
+//! What reading samples needs to know about the processor. The layout of trampolines is in
 //! `protocol::arch`, and the machine code for attaching is in `process::arch`.
 
 #[cfg(target_arch = "x86_64")]

@@ -1,8 +1,71 @@
-//! The address space on x86-64.
+//! Registers and stack frames on x86-64. Registers are known by their DWARF numbers.
+
+use protocol::arch::{DEEP_NODE_DEPTH, DEEP_PUSHED_WORDS, DEEP_SLOT_SIZE};
 
 pub const PAGE_KILOBYTES: u64 = 4;
+pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
+/// The size of a stub in the procedure linkage table, and of the table's header.
+pub const PLT_ENTRY_SIZE: u64 = 16;
+pub const PLT_HEADER_SIZE: u64 = 16;
+/// The offset of the thread's id in glibc's `struct pthread`, to which a `pthread_t` points.
+pub const PTHREAD_TID: usize = 720;
 
-/// Whether an address, in the hexadecimal digits that perf prints, is in the kernel's half.
-pub fn is_kernel_address(digits: &[u8]) -> bool {
-    digits.len() == 16 && digits.starts_with(b"ff")
+pub const FRAME_POINTER: u16 = 6;
+pub const STACK_POINTER: u16 = 7;
+/// It is also the column of the return address in unwind tables.
+pub const INSTRUCTION_POINTER: u16 = 16;
+/// The registers that a function restores before it returns: `rbx`, `rbp`, and `r12` to `r15`.
+pub const CALLEE_SAVED: [u16; 6] = [3, 6, 12, 13, 14, 15];
+/// A deep trampoline has the node for its callers in `r8` while that is not on the stack.
+const NODE_REGISTER: u16 = 8;
+
+/// perf's number for each register.
+pub const PERF_REGISTERS: [u64; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23, 8];
+
+pub fn is_kernel_address(address: u64) -> bool {
+    address >> 63 == 1
+}
+
+/// Where a function that has no unwind table keeps what its caller needs.
+pub struct FrameShape {
+    /// The caller's stack pointer.
+    pub end: u64,
+    /// The addresses at which these are saved. Without the second, the frame pointer is unchanged.
+    pub return_address: u64,
+    pub frame_pointer: Option<u64>,
+}
+
+/// Where a deep trampoline has the node for its callers.
+pub enum NodePlace {
+    Register(u16),
+    Stack(u64),
+}
+
+impl FrameShape {
+    /// For a function that has pushed so many `words`, starting with the frame pointer.
+    fn after_pushes(stack_pointer: u64, words: u64) -> Self {
+        let return_address = stack_pointer.wrapping_add(8 * words);
+        let frame_pointer = (words > 0).then(|| return_address.wrapping_sub(8));
+        Self { end: return_address.wrapping_add(8), return_address, frame_pointer }
+    }
+
+    pub fn from_frame_pointer(frame_pointer: u64) -> Self {
+        Self::after_pushes(frame_pointer, 1)
+    }
+
+    /// A plain trampoline, ours or CPython's, pushes one word. That aligns the stack, which shows whether it
+    /// has happened yet. Some of CPython's push padding, and not the frame pointer.
+    pub fn of_plain_trampoline(stack_pointer: u64, frame_pointer: Option<u64>) -> Self {
+        let shape = Self::after_pushes(stack_pointer, stack_pointer.is_multiple_of(16).into());
+        Self { frame_pointer: shape.frame_pointer.filter(|&it| Some(it) == frame_pointer), ..shape }
+    }
+
+    pub fn of_deep_trampoline(instruction: u64, stack_pointer: u64) -> Option<(Self, NodePlace)> {
+        let words = *DEEP_PUSHED_WORDS.get(instruction as usize % DEEP_SLOT_SIZE)?;
+        let node = match words {
+            DEEP_NODE_DEPTH => NodePlace::Stack(stack_pointer),
+            _ => NodePlace::Register(NODE_REGISTER),
+        };
+        Some((Self::after_pushes(stack_pointer, words.into()), node))
+    }
 }

@@ -5,8 +5,7 @@ use std::collections::HashMap;
 
 use protocol::names;
 
-const JIT_CODE_LOAD: u32 = 0;
-const JIT_CODE_DEBUG_INFO: u32 = 2;
+use crate::jit_files::{JitFunction, read_jitdump};
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct PythonFunction {
@@ -26,29 +25,12 @@ impl PythonFunction {
 /// The function that the trampoline at each address stands for.
 pub type Trampolines = HashMap<u64, PythonFunction>;
 
-/// The offsets are those of perf's `jitdump-specification.txt`. A truncated last record is ignored.
 pub fn from_dump(dump: &[u8]) -> Trampolines {
     let mut found = Trampolines::new();
-    let mut rest =
-        u32_at(dump, 8).and_then(|header| dump.get(header as usize..)).unwrap_or_default();
-    let mut source = None;
-    while let Some((record, later)) = u32_at(rest, 4)
-        .filter(|&size| size >= 16)
-        .and_then(|size| rest.split_at_checked(size as usize))
-    {
-        match u32_at(record, 0) {
-            Some(JIT_CODE_DEBUG_INFO) => source = string_at(record, 48).zip(u32_at(record, 40)),
-            Some(JIT_CODE_LOAD) => {
-                let address = bytes_at(record, 32).map(u64::from_ne_bytes);
-                let (file, line) = source.take().unwrap_or((b"???".into(), 0));
-                let function =
-                    string_at(record, 56).map(|name| PythonFunction { name, file, line });
-                found.extend(address.zip(function));
-            }
-            _ => {}
-        }
-        rest = later;
-    }
+    read_jitdump(dump, |JitFunction { address, name, source, .. }| {
+        let (file, line) = source.unwrap_or((b"???".into(), 0));
+        found.insert(address, PythonFunction { name, file, line });
+    });
     found
 }
 
@@ -63,16 +45,4 @@ pub fn without_conflicts<'a>(
     })
     .map(|(&address, function)| (address, function.clone()))
     .collect()
-}
-
-fn bytes_at<const N: usize>(record: &[u8], offset: usize) -> Option<[u8; N]> {
-    record.get(offset..)?.first_chunk().copied()
-}
-
-fn u32_at(record: &[u8], offset: usize) -> Option<u32> {
-    bytes_at(record, offset).map(u32::from_ne_bytes)
-}
-
-fn string_at(record: &[u8], offset: usize) -> Option<Vec<u8>> {
-    Some(record.get(offset..)?.split(|&byte| byte == 0 || byte == b'\n').next()?.into())
 }

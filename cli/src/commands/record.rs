@@ -32,7 +32,7 @@ pub fn run(Arguments { output, mut options }: Arguments) -> Result<ExitCode> {
     }
     let report = Report::new(&output, Format::Svg, Format::default_file)?;
     ensure!(
-        !options.keep_data.as_ref().is_some_and(|path| report.output.is_file(path)),
+        !options.keep_data.as_ref().is_some_and(|path| report.writes_to(path)),
         "--keep-data and -o name the same file; give the recording and the profile different names"
     );
     record::record(&options, report)

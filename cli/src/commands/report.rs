@@ -1,4 +1,4 @@
-//! `perftramp report`: shows an existing perf recording as a table, a flame graph or another format.
+//! `perftramp report`: shows a recording or a saved profile as a table, a flame graph or another format.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -7,14 +7,14 @@ use anyhow::{Result, ensure};
 use clap::ValueHint;
 
 use crate::formats::Format;
-use crate::perf::{Perf, data};
-use crate::report::{Advice, OutputOptions, Recording, Report};
+use crate::report::{self, OutputOptions, Report};
 use crate::signals;
 use crate::text::quoted;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The file that `perf record` or `perftramp record --keep-data` wrote
+    /// A recording from `perf record` or `perftramp record --keep-data`, a pprof file, or folded stacks; - for
+    /// standard input
     #[arg(default_value = "perf.data", value_hint = ValueHint::FilePath)]
     recording: PathBuf,
     #[command(flatten)]
@@ -24,18 +24,16 @@ pub struct Arguments {
     event: Option<String>,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(Arguments { recording, output, event }: Arguments) -> Result<ExitCode> {
     signals::catch();
-    let report = Report::new(&arguments.output, Format::Table, |_| None)?;
-    let path = &arguments.recording;
+    let report = Report::new(&output, Format::Table, |_| None)?;
     ensure!(
-        !report.output.is_file(path),
+        !report.writes_to(&recording),
         "{} is the recording itself and would be overwritten; name another file with -o",
-        quoted(path)
+        quoted(&recording)
     );
-    let perf = Perf::find()?;
-    let survey = &data::survey(path)?;
-    let (title, event) = (&quoted(path), arguments.event.as_deref());
-    report.write(&perf, &Recording { path, survey, title, event, advice: &Advice::for_perf() })?;
+    let profile = report::read(&recording, event.as_deref(), report.detail, report.has_timeline())?;
+    signals::check()?;
+    report.write(&profile)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -42,6 +42,10 @@ pub fn check_all(python: &Path) -> Result<ExitCode> {
     let folder = if is_builtin { MAP_FOLDER.into() } else { leftovers::folder() };
     machine::check_folders(findings, &folder);
 
+    if perf.is_none() && !findings.failed {
+        print_record_command(python)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let method = match (probe, facts, perf, access) {
         (Some(probe), Some(facts), Some(perf), Some(access)) if !findings.failed => {
             let method =
@@ -116,14 +120,22 @@ fn choose_method(
     Ok(with_names)
 }
 
+fn print_record_command(python: &Path) -> io::Result<()> {
+    let python = quoted(python);
+    writeln!(
+        io::stdout(),
+        "\nFor a flame graph of app.py:\n\n    perftramp record -- {python} app.py"
+    )
+}
+
 fn print_commands(python: &Path, facts: &Facts, method: Method, flags: &[&str]) -> io::Result<()> {
+    print_record_command(python)?;
     let (flags, python) = (flags.join(" "), quoted(python));
     let prefix = match facts.needs_preload() {
         true => "perftramp run --".to_owned(),
         false => format!("{}=1", method.variable()),
     };
     let mut out = io::stdout();
-    writeln!(out, "\nFor a flame graph of app.py:\n\n    perftramp record -- {python} app.py")?;
     writeln!(out, "\nWith perf alone:\n")?;
     writeln!(out, "    {prefix} perf record {flags} -- {python} app.py")?;
     if method == Method::JitDump {

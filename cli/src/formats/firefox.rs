@@ -6,24 +6,25 @@ use std::time::SystemTime;
 use fxprof_processed_profile as fx;
 use hashbrown::HashMap;
 
-use crate::profile::{Kind, Profile};
+use crate::profile::{Kind, Labels, Profile};
 
 /// The nanoseconds between samples that the timeline assumes for an event that is not a clock.
 const DEFAULT_INTERVAL: u64 = 1_000_000;
 
-pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let interval = fx::SamplingInterval::from_nanos(profile.interval.unwrap_or(DEFAULT_INTERVAL));
-    let mut file = fx::Profile::new(&profile.title, SystemTime::now().into(), interval);
+pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    let about = &profile.about;
+    let interval = fx::SamplingInterval::from_nanos(about.interval.unwrap_or(DEFAULT_INTERVAL));
+    let started = about.start.unwrap_or_else(SystemTime::now);
+    let mut file = fx::Profile::new(&about.title_with_warnings(), started.into(), interval);
     file.set_symbolicated(true);
-    let frames = frames(profile, &mut file);
+    let frames = frames(profile, labels, &mut file);
 
-    let first_times =
-        profile.threads.iter().filter_map(|thread| Some(thread.samples.first()?.time));
-    let start = first_times.min().unwrap_or(0);
+    let threads = profile.samples_by_thread();
+    let start = threads.iter().map(|(_, samples)| samples[0].time).min().unwrap_or(0);
     let at = |time: u64| fx::Timestamp::from_nanos_since_reference(time.saturating_sub(start));
     let mut processes = HashMap::new();
-    for thread in &profile.threads {
-        let began = at(thread.samples.first().map_or(0, |sample| sample.time));
+    for (thread, samples) in threads {
+        let began = at(samples[0].time);
         let process = *(processes.entry(thread.pid))
             .or_insert_with(|| file.add_process(&thread.name, thread.pid, began));
         let is_main = thread.pid == thread.tid;
@@ -33,10 +34,10 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         let handle = file.add_thread(process, thread.tid, began, is_main);
         file.set_thread_name(handle, &thread.name);
         let mut stacks = HashMap::new();
-        for sample in &thread.samples {
+        for sample in samples {
             let stack = *stacks.entry(sample.stack).or_insert_with(|| {
-                let ids = profile.stacks[sample.stack].frames.iter();
-                file.intern_stack_frames(handle, ids.map(|&id| frames[id].clone()))
+                let ids = profile.stacks.outermost_first(sample.stack).into_iter();
+                file.intern_stack_frames(handle, ids.map(|id| frames[id as usize].clone()))
             });
             let cpu = fx::CpuDelta::from_nanos(if profile.is_time() { sample.weight } else { 0 });
             let weight = profile.count(sample.weight).try_into().unwrap_or(i32::MAX);
@@ -46,19 +47,19 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     Ok(serde_json::to_writer(out, &file)?)
 }
 
-fn frames(profile: &Profile, file: &mut fx::Profile) -> Vec<fx::FrameInfo> {
+fn frames(profile: &Profile, labels: &Labels, file: &mut fx::Profile) -> Vec<fx::FrameInfo> {
     let python = file.add_category("Python", fx::CategoryColor::Blue);
     let native = file.add_category("Native", fx::CategoryColor::Yellow);
     let kernel = file.add_category("Kernel", fx::CategoryColor::Red);
-    let frames = profile.frames.iter().map(|shown| {
+    let frames = profile.frames.iter().zip(0..).map(|(frame, id)| {
         // With this flag, the profiler's filter for JavaScript frames shows only the Python ones.
-        let (category, flags) = match shown.frame.kind {
+        let (category, flags) = match frame.kind {
             Kind::Python => (python, fx::FrameFlags::IS_JS),
             Kind::Native => (native, fx::FrameFlags::empty()),
             Kind::Kernel => (kernel, fx::FrameFlags::empty()),
             Kind::Thread | Kind::Category => (fx::CategoryHandle::OTHER, fx::FrameFlags::empty()),
         };
-        let frame = fx::Frame::Label(file.intern_string(&shown.label()));
+        let frame = fx::Frame::Label(file.intern_string(labels.frame(id)));
         fx::FrameInfo { frame, category_pair: category.into(), flags }
     });
     frames.collect()

@@ -1,30 +1,146 @@
-//! Folded stacks: `OUTER;INNER COUNT`, one line for each stack, sorted.
+//! Folded stacks: `OUTER;INNER COUNT`, one line for each stack, sorted. A warning is a line that starts
+//! with `#` and has a count of zero, so a reader that knows no comments draws nothing for it.
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Read, Write};
 
-use crate::profile::{LabelledFrame, Profile};
+use hashbrown::HashMap;
 
-pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    lines(profile).iter().try_for_each(|line| writeln!(out, "{line}"))
+use crate::profile::{Counts, EMPTY_STACK, Frame, Kind, Labels, Profile, StackId, Thread};
+
+const LONGEST_LINE: u64 = 64 << 20;
+/// No sum of the counts in a file may pass this, so that no later sum can overflow.
+const MAX_TOTAL: u64 = 1 << 62;
+
+pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    for remark in profile.about.remarks().take(profile.about.warnings.len()) {
+        writeln!(out, "# {remark} 0")?;
+    }
+    let (labels, counts) = (escaped_labels(profile, labels), profile.by_stack());
+    // Each stack, ordered by its callers and then by its innermost label.
+    let mut calls: Vec<_> = (0..profile.stacks.size() as StackId)
+        .filter_map(|stack| {
+            profile.stacks.split(stack).map(|it| (it.0, &labels[it.1 as usize], stack))
+        })
+        .collect();
+    calls.sort_unstable();
+    let mut waiting = vec![EMPTY_STACK];
+    while let Some(stack) = waiting.pop() {
+        if let Some(counts) = counts.get(&stack) {
+            writeln!(out, "{}", line(profile, &labels, stack, profile.count(counts.weight)))?;
+        }
+        let first_from = |callers| calls.partition_point(|call| call.0 < callers);
+        waiting.extend(calls[first_from(stack)..first_from(stack + 1)].iter().rev().map(|it| it.2));
+    }
+    Ok(())
 }
 
-pub fn lines(profile: &Profile) -> Vec<String> {
-    let labels: Vec<_> = profile.frames.iter().map(label).collect();
-    let line = |stack: &crate::profile::Stack| {
-        let frames: Vec<_> = stack.frames.iter().map(|&id| labels[id].as_str()).collect();
-        format!("{} {}", frames.join(";"), profile.count(stack.counts.weight))
-    };
-    let mut lines: Vec<_> = profile.stacks.iter().map(line).collect();
-    lines.sort_unstable();
-    lines
+pub(super) fn line(profile: &Profile, labels: &[String], stack: StackId, count: u64) -> String {
+    let frames = profile.stacks.outermost_first(stack).into_iter();
+    format!("{} {count}", frames.map(|id| &*labels[id as usize]).collect::<Vec<_>>().join(";"))
 }
 
 /// The format cannot quote `;`, so it becomes `\x3b`, as in the runtime's names. A first character that
 /// readers would trim, or take for the start of a comment, is escaped likewise.
-pub fn label(frame: &LabelledFrame) -> String {
-    let label = frame.label().replace(';', r"\x3b");
-    match label.chars().next().filter(|&first| first == '#' || first.is_whitespace()) {
-        Some(first) => label.replacen(first, &crate::text::escaped(first), 1),
-        None => label,
+pub(super) fn escaped_labels(profile: &Profile, labels: &Labels) -> Vec<String> {
+    let escape = |id| {
+        let label = labels.frame(id).replace(';', r"\x3b");
+        match label.chars().next().filter(|&first| first == '#' || first.is_whitespace()) {
+            Some(first) => label.replacen(first, &crate::text::escaped(first), 1),
+            None => label,
+        }
+    };
+    (0..profile.frames.iter().len() as u32).map(escape).collect()
+}
+
+/// Returns the stacks that can be read, and what is wrong with the others if there are any.
+pub fn read(mut input: impl BufRead) -> io::Result<(Profile, Option<String>)> {
+    let mut profile = Profile { threads: vec![Thread::default()], ..Profile::default() };
+    let (mut frames, mut bytes, mut bad_lines) =
+        (HashMap::<String, _>::new(), Vec::new(), Vec::new());
+    let (mut total, mut bad_count) = (0_u64, 0);
+    for number in 1_u64.. {
+        bytes.clear();
+        match input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes)? as u64 {
+            0 => break,
+            LONGEST_LINE => {
+                return Ok((profile, Some(format!("line {number} is longer than 64 MB"))));
+            }
+            _ => {}
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        let text = text.trim_start_matches('\u{feff}').trim();
+        if let Some(comment) = text.strip_prefix('#') {
+            let comment = comment.strip_suffix(" 0").unwrap_or(comment);
+            profile.about.add_remark(comment.trim());
+        } else if let Some((stack, count)) = split_line(text).filter(|it| it.1 <= MAX_TOTAL - total)
+        {
+            total += count;
+            let stack = profile.stacks.intern(stack.split(';').map(|label| {
+                *frames
+                    .entry_ref(label)
+                    .or_insert_with(|| profile.frames.intern(Frame::from_label(label)))
+            }));
+            if count > 0 {
+                *profile.counts.entry((0, stack)).or_default() +=
+                    Counts { samples: count, weight: count };
+            }
+        } else if !text.is_empty() {
+            bad_count += 1;
+            bad_lines.extend((bad_lines.len() < 3).then(|| number.to_string()));
+        }
+    }
+    profile.frames.recognise_scripts();
+    profile.about.has_callers = has_callers(&profile);
+    let problem = (bad_count > 0).then(|| {
+        let more = if bad_count > bad_lines.len() { " and others" } else { "" };
+        format!("there is no stack and count on line {}{more}", bad_lines.join(", "))
+    });
+    Ok((profile, problem))
+}
+
+fn split_line(line: &str) -> Option<(&str, u64)> {
+    let (stack, count) = line.rsplit_once([' ', '\t'])?;
+    Some((stack.trim_end(), count.parse().ok()?))
+}
+
+/// For a file that does not say whether a call graph was recorded.
+pub(super) fn has_callers(profile: &Profile) -> bool {
+    profile.counts.keys().any(|&(_, stack)| {
+        let mut callers = profile.stacks.innermost_first(stack).skip(1);
+        callers.any(|id| profile.frames[id].kind != Kind::Thread)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const FILE: &str = "# warning: a; b 0\n<module> (app);f (app) 3\n<module> (app);g (x.py:4);qsort (libc.so.6) 5\n";
+
+    fn written(profile: &Profile) -> String {
+        let mut bytes = Vec::new();
+        write(profile, &Labels::new(profile, true), &mut bytes).unwrap();
+        String::from_utf8(bytes).unwrap()
+    }
+
+    #[test]
+    fn a_file_as_an_editor_saves_it_reads_like_a_clean_one() {
+        let saved = format!("\u{feff}{}", FILE.replace('\n', " \r\n\r\n"));
+        let (profile, problem) = read(saved.trim_end().as_bytes()).unwrap();
+        assert_eq!((written(&profile).as_str(), problem), (FILE, None));
+        assert_eq!(profile.about.warnings, ["a; b"]);
+        assert_eq!(profile.frames.iter().filter(|it| it.is_python()).count(), 3);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn what_is_read_of_a_damaged_file_can_be_written(bytes in crate::testing::damaged(FILE.into())) {
+            let (profile, _) = read(&bytes[..]).unwrap();
+            prop_assert_eq!(read(written(&profile).as_bytes()).unwrap().0.total(), profile.total());
+        }
     }
 }

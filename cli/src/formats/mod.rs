@@ -1,8 +1,9 @@
-//! The formats that a [`Profile`] can be written in. Each has its own source file.
+//! The formats that a [`Profile`] can be written in. Each has its own source file. pprof and folded
+//! stacks can also be read back.
 
 mod firefox;
-mod folded;
-mod pprof;
+pub mod folded;
+pub mod pprof;
 mod speedscope;
 mod svg;
 mod table;
@@ -13,7 +14,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use crate::profile::Profile;
+use crate::profile::{Labels, Profile};
 use crate::text::quoted;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -45,6 +46,7 @@ impl Format {
         }
     }
 
+    /// The format that the extension of `path` stands for.
     pub fn of_file(path: &Path) -> Result<Self> {
         let name = format!(".{}", path.file_name().unwrap_or_default().display()).to_lowercase();
         let formats = || Self::value_variants().iter().copied();
@@ -68,14 +70,14 @@ impl Format {
         matches!(self, Self::Speedscope | Self::Firefox)
     }
 
-    pub fn write(self, profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write(self, profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
         match self {
-            Self::Table => table::write(profile, out),
-            Self::Svg => svg::write(profile, out),
-            Self::Folded => folded::write(profile, out),
-            Self::Speedscope => speedscope::write(profile, out),
-            Self::Firefox => firefox::write(profile, out),
-            Self::Pprof => pprof::write(profile, out),
+            Self::Table => table::write(profile, labels, out),
+            Self::Svg => svg::write(profile, labels, out),
+            Self::Folded => folded::write(profile, labels, out),
+            Self::Speedscope => speedscope::write(profile, labels, out),
+            Self::Firefox => firefox::write(profile, labels, out),
+            Self::Pprof => pprof::write(profile, labels, out),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-use crate::profile::{FrameId, Kind, Profile, Thread};
+use crate::profile::{Kind, Labels, Line, Profile, StackId, Thread, TimedSample};
 
 /// speedscope recognises its own files by this URL.
 const SCHEMA: &str = "https://www.speedscope.app/file-format-schema.json";
@@ -14,7 +14,7 @@ const SCHEMA: &str = "https://www.speedscope.app/file-format-schema.json";
 struct File<'a> {
     #[serde(rename = "$schema")]
     schema: &'a str,
-    name: &'a str,
+    name: String,
     exporter: &'a str,
     active_profile_index: usize,
     shared: Shared<'a>,
@@ -28,7 +28,7 @@ struct Shared<'a> {
 
 #[derive(Serialize)]
 struct Frame<'a> {
-    name: String,
+    name: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     file: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,22 +42,32 @@ struct Sampled<'a> {
     unit: &'a str,
     start_value: u64,
     end_value: u64,
-    samples: Vec<&'a [FrameId]>,
+    samples: Stacks<'a>,
     weights: Vec<u64>,
 }
 
-pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let frames = profile.frames.iter().map(|labelled| Frame {
-        name: labelled.label(),
-        file: (!matches!(labelled.frame.kind, Kind::Thread | Kind::Category))
-            .then_some(&labelled.frame.file),
-        line: labelled.frame.line,
+/// Each stack is expanded only while it is being written.
+struct Stacks<'a>(&'a Profile, Vec<StackId>);
+
+impl Serialize for Stacks<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.1.iter().map(|&stack| self.0.stacks.outermost_first(stack)))
+    }
+}
+
+pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    let frames = profile.frames.iter().zip(0..).map(|(frame, id)| Frame {
+        name: labels.frame(id),
+        file: (!matches!(frame.kind, Kind::Thread | Kind::Category)).then_some(&frame.file),
+        line: if let Line::At(line) = frame.line { Some(line) } else { None },
     });
-    let profiles: Vec<_> = profile.threads.iter().map(|thread| sampled(profile, thread)).collect();
+    let threads = profile.samples_by_thread().into_iter();
+    let profiles: Vec<_> =
+        threads.map(|(thread, samples)| sampled(profile, thread, &samples)).collect();
     let busiest = (0..profiles.len()).max_by_key(|&index| profiles[index].end_value);
     let file = File {
         schema: SCHEMA,
-        name: &profile.title,
+        name: profile.about.title_with_warnings(),
         exporter: concat!("perftramp@", env!("CARGO_PKG_VERSION")),
         active_profile_index: busiest.unwrap_or(0),
         shared: Shared { frames: frames.collect() },
@@ -66,15 +76,15 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     Ok(serde_json::to_writer(out, &file)?)
 }
 
-fn sampled<'a>(profile: &'a Profile, thread: &Thread) -> Sampled<'a> {
-    let runs = || thread.samples.chunk_by(|one, next| one.stack == next.stack);
+fn sampled<'a>(profile: &'a Profile, thread: &Thread, samples: &[TimedSample]) -> Sampled<'a> {
+    let runs = || samples.chunk_by(|one, next| one.stack == next.stack);
     let weights: Vec<u64> = runs().map(|run| run.iter().map(|it| it.weight).sum()).collect();
     Sampled {
         name: format!("{} (process {}, thread {})", thread.name, thread.pid, thread.tid),
         unit: if profile.is_time() { "nanoseconds" } else { "none" },
         start_value: 0,
         end_value: weights.iter().sum(),
-        samples: runs().map(|run| &*profile.stacks[run[0].stack].frames).collect(),
+        samples: Stacks(profile, runs().map(|run| run[0].stack).collect()),
         weights,
     }
 }

@@ -6,34 +6,90 @@ use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{Direction, Options, TextTruncateDirection, from_lines};
 
 use super::folded;
-use crate::profile::{Frame, Kind, Profile};
+use crate::profile::{EMPTY_STACK, Frame, Kind, Labels, Profile};
 
 const LONGEST_TITLE: usize = 90;
+const REMARK_COLUMNS: usize = 130;
+const REMARK_LINE_HEIGHT: usize = 16;
 /// About one pixel. Narrower frames would make the graph taller and larger without being visible.
 const NARROWEST_PERCENT: f64 = 0.1;
 
-pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
     let mut palette = PaletteMap::default();
     // inferno looks up its root frame, "all", under the empty name.
     palette.insert("", Color { r: 205, g: 205, b: 205 });
-    for shown in &profile.frames {
-        palette.insert(folded::label(shown), colour(&shown.frame));
+    let labels = folded::escaped_labels(profile, labels);
+    for (frame, label) in profile.frames.iter().zip(&labels) {
+        palette.insert(label, colour(frame));
     }
     let mut options = Options::default();
     options.palette_map = Some(&mut palette);
     options.bgcolors = Some(BackgroundColor::Flat(Color { r: 252, g: 252, b: 250 }));
-    options.title = match profile.title.char_indices().nth(LONGEST_TITLE) {
-        Some((end, _)) => format!("{}...", &profile.title[..end]),
-        None => profile.title.clone(),
+    options.title = match profile.about.title.char_indices().nth(LONGEST_TITLE) {
+        Some((end, _)) => format!("{}...", &profile.about.title[..end]),
+        None => profile.about.title.clone(),
     };
     let legend = "Python is blue, native code yellow, the kernel red";
     options.subtitle = Some(format!("{}. {legend}.", profile.summary()));
-    options.count_name = if profile.is_time() { "samples" } else { "events" }.to_owned();
+    let is_samples = profile.is_time() || profile.about.event.is_empty();
+    options.count_name = if is_samples { "samples" } else { "events" }.to_owned();
     // With the root at the bottom, a program with deep imports would open on an empty screen.
     options.direction = Direction::Inverted;
     options.min_width = NARROWEST_PERCENT;
     options.text_truncate_direction = TextTruncateDirection::Right;
-    from_lines(&mut options, folded::lines(profile).iter().map(String::as_str), out)
+    let mut graph = Vec::new();
+    from_lines(
+        &mut options,
+        visible_lines(profile, &labels).iter().map(String::as_str),
+        &mut graph,
+    )?;
+    out.write_all(with_remarks(&String::from_utf8_lossy(&graph), profile).as_bytes())
+}
+
+/// Folded stacks without the frames that are too narrow to draw, which are most of a large profile's.
+fn visible_lines(profile: &Profile, labels: &[String]) -> Vec<String> {
+    let mut own = vec![0_u64; profile.stacks.size()];
+    for (stack, counts) in profile.by_stack() {
+        own[stack as usize] = profile.count(counts.weight);
+    }
+    let narrowest = own.iter().map(|&it| it as f64).sum::<f64>() * NARROWEST_PERCENT / 100.0;
+    let (mut total, mut lines) = (own.clone(), Vec::new());
+    for stack in (0..own.len()).rev() {
+        let Some((callers, _)) = profile.stacks.split(stack as u32) else { break };
+        total[callers as usize] += total[stack];
+        if (total[stack] as f64) < narrowest && callers != EMPTY_STACK {
+            own[callers as usize] += own[stack];
+        } else if own[stack] > 0 {
+            lines.push(folded::line(profile, labels, stack as u32, own[stack]));
+        }
+    }
+    lines
+}
+
+/// Puts the warnings and notes above the graph, since inferno has room for only one line there.
+fn with_remarks(graph: &str, profile: &Profile) -> String {
+    let remarks: Vec<_> = profile.about.remarks().collect();
+    let lines: Vec<_> = remarks.iter().flat_map(|it| textwrap::wrap(it, REMARK_COLUMNS)).collect();
+    // The first `height` and the first `viewBox` are the document's.
+    let parts = graph.split_once(" height=\"").and_then(|(before, rest)| {
+        let (height, rest) = rest.split_once('"')?;
+        Some((before, height.parse::<usize>().ok()?, rest.split_once('>')?))
+    });
+    let Some((before, height, (attributes, content))) = parts.filter(|_| !lines.is_empty()) else {
+        return graph.to_owned();
+    };
+    let (added, content) = (REMARK_LINE_HEIGHT * (lines.len() + 1), content.trim_end());
+    let attributes =
+        attributes.replacen(&format!(" {height}\""), &format!(" {}\"", height + added), 1);
+    let texts = lines.iter().zip(1..).map(|(line, number)| {
+        let (y, text) = (number * REMARK_LINE_HEIGHT + 4, quick_xml::escape::escape(&**line));
+        format!(r#"<text x="10" y="{y}" fill="rgb(150,30,0)">{text} </text>"#)
+    });
+    let background = format!(r#"<rect width="100%" height="{added}" fill="rgb(255,243,214)"/>"#);
+    let (remarks, whole_height) = (background + &texts.collect::<String>(), height + added);
+    format!(
+        r#"{before} height="{whole_height}"{attributes}>{remarks}<svg y="{added}">{content}</svg>"#
+    )
 }
 
 /// The shade depends on the name, so that neighbours differ and a function looks the same in every graph.

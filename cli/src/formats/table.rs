@@ -1,5 +1,6 @@
-//! A table for the terminal. It gives each Python function's self and total time, followed by the native
-//! functions in which its self time was spent. Without a call graph, it is one list of both kinds.
+//! A table for the terminal. It gives each Python function's self and total time, followed by its lines and
+//! by the native functions in which its self time was spent. Without a call graph, it is one list of Python
+//! and native functions.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -7,104 +8,158 @@ use std::io::{self, Write};
 use hashbrown::HashMap;
 use indexmap::IndexSet;
 
-use crate::profile::Profile;
+use crate::profile::{FrameId, Labels, Line, Profile, StackId};
 
 /// Rows below both of these percentages are added together in the last line.
 const MIN_SELF_PERCENT: f64 = 0.5;
 const MIN_TOTAL_PERCENT: f64 = 5.0;
+const MAX_LINE_ROWS: usize = 10;
 const MAX_NATIVE_ROWS: usize = 5;
 
-#[derive(Clone, Default)]
-struct Row {
-    /// The weight of the samples in which this is the innermost Python function.
+/// The time of a function, or of one of its lines.
+#[derive(Clone, Copy, Default)]
+struct Time {
+    /// The weight of the samples in which this is the innermost Python frame.
     own: u64,
     /// The weight of the samples in which this is anywhere in the stack.
     total: u64,
-    /// The part of `own` in each native or kernel function.
-    leaves: HashMap<usize, u64>,
     /// The last stack that counted towards `total`, so that recursion counts once.
-    last_counted_stack: Option<usize>,
+    last_counted_stack: Option<StackId>,
 }
 
-pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "{}: {}\n", profile.title, profile.summary())?;
-    if profile.has_callers { write_nested(profile, out) } else { write_flat(profile, out) }
+#[derive(Clone, Default)]
+struct Function<'a> {
+    label: &'a str,
+    time: Time,
+    lines: HashMap<FrameId, Time>,
+    /// The part of its own time in each native or kernel function.
+    leaves: HashMap<&'a str, u64>,
 }
 
-fn write_flat(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let (mut weights, mut in_python) = (HashMap::<String, u64>::new(), 0);
-    for stack in &profile.stacks {
-        let Some(leaf) = stack.frames.last().map(|&id| &profile.frames[id]) else { continue };
-        *weights.entry(leaf.function()).or_default() += stack.counts.weight;
-        in_python += if leaf.frame.is_python() { stack.counts.weight } else { 0 };
+/// The weight that is 100%.
+#[derive(Clone, Copy)]
+struct Whole(u64);
+
+impl Whole {
+    fn percent(self, weight: u64) -> f64 {
+        100.0 * weight as f64 / self.0.max(1) as f64
+    }
+
+    fn is_shown(self, time: Time) -> bool {
+        self.percent(time.own) >= MIN_SELF_PERCENT || self.percent(time.total) >= MIN_TOTAL_PERCENT
+    }
+
+    fn columns(self, time: Time) -> String {
+        format!("{:5.1}%  {:5.1}%", self.percent(time.own), self.percent(time.total))
+    }
+}
+
+impl Time {
+    fn add(&mut self, stack: StackId, weight: u64, is_innermost: bool) {
+        self.own += if is_innermost { weight } else { 0 };
+        if self.last_counted_stack.replace(stack) != Some(stack) {
+            self.total += weight;
+        }
+    }
+}
+
+pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "{}: {}\n", profile.about.title, profile.summary())?;
+    match profile.about.has_callers {
+        true => write_nested(profile, labels, out)?,
+        false => write_flat(profile, labels, out)?,
+    }
+    profile.about.remarks().try_for_each(|remark| writeln!(out, "\n{remark}"))
+}
+
+fn write_flat(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    let (mut weights, mut in_python) = (HashMap::<&str, u64>::new(), 0);
+    for (stack, counts) in profile.by_stack() {
+        let Some((_, leaf)) = profile.stacks.split(stack) else { continue };
+        *weights.entry(labels.function(leaf)).or_default() += counts.weight;
+        in_python += if profile.frames[leaf].is_python() { counts.weight } else { 0 };
     }
     let mut rows: Vec<_> = weights.into_iter().map(|(name, it)| (Reverse(it), name)).collect();
     rows.sort();
 
-    let whole = profile.total().weight.max(1) as f64;
-    let percent = |weight: u64| 100.0 * weight as f64 / whole;
+    let whole = Whole(profile.total().weight);
     let (shown, rest) =
-        rows.split_at(rows.partition_point(|(it, _)| percent(it.0) >= MIN_SELF_PERCENT));
+        rows.split_at(rows.partition_point(|(it, _)| whole.percent(it.0) >= MIN_SELF_PERCENT));
     writeln!(out, "  self  function")?;
     for (weight, name) in shown {
-        writeln!(out, "{:5.1}%  {name}", percent(weight.0))?;
+        writeln!(out, "{:5.1}%  {name}", whole.percent(weight.0))?;
     }
     if !rest.is_empty() {
-        let own = percent(rest.iter().map(|(weight, _)| weight.0).sum());
+        let own = whole.percent(rest.iter().map(|(weight, _)| weight.0).sum());
         writeln!(out, "{own:5.1}%  in {} more functions", rest.len())?;
     }
-    writeln!(out, "\n{:5.1}%  in Python functions' own bytecode", percent(in_python))
+    writeln!(out, "\n{:5.1}%  in Python functions' own bytecode", whole.percent(in_python))
 }
 
-fn write_nested(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    // Frames that differ only in their line are one function.
-    let mut names = IndexSet::new();
-    let functions: Vec<_> =
-        profile.frames.iter().map(|it| names.insert_full(it.function()).0).collect();
-    let mut rows: Vec<_> = rows(profile, &functions).into_iter().enumerate().collect();
-    rows.retain(|(_, row)| row.last_counted_stack.is_some());
-    rows.sort_by_key(|(id, row)| (Reverse((row.own, row.total)), &names[*id]));
-
-    let whole = profile.total().weight.max(1) as f64;
-    let percent = |weight: u64| 100.0 * weight as f64 / whole;
-    let (shown, rest): (Vec<_>, Vec<_>) = (rows.iter()).partition(|(_, row)| {
-        percent(row.own) >= MIN_SELF_PERCENT || percent(row.total) >= MIN_TOTAL_PERCENT
-    });
+fn write_nested(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    let mut functions = functions(profile, labels);
+    functions.sort_by_key(|it| (Reverse((it.time.own, it.time.total)), it.label));
+    let whole = Whole(profile.total().weight);
+    let (shown, rest): (Vec<_>, Vec<_>) = functions.iter().partition(|it| whole.is_shown(it.time));
     writeln!(out, "  self   total  function")?;
-    for (id, row) in shown {
-        writeln!(out, "{:5.1}%  {:5.1}%  {}", percent(row.own), percent(row.total), names[*id])?;
-        let mut leaves: Vec<_> =
-            row.leaves.iter().map(|(&id, &it)| (Reverse(it), &names[id])).collect();
-        leaves.retain(|(weight, _)| percent(weight.0) >= MIN_SELF_PERCENT);
-        leaves.sort();
-        for (weight, name) in leaves.into_iter().take(MAX_NATIVE_ROWS) {
-            writeln!(out, "{:18}{:5.1}%  {name}", "", percent(weight.0))?;
-        }
+    for function in shown {
+        write_function(function, labels, whole, out)?;
     }
     if !rest.is_empty() {
-        let own = percent(rest.iter().map(|(_, row)| row.own).sum());
+        let own = whole.percent(rest.iter().map(|it| it.time.own).sum());
         writeln!(out, "{own:5.1}%{:10}in {} more functions", "", rest.len())?;
     }
     Ok(())
 }
 
-/// One row for each function. A stack with no Python frame counts under its thread's name.
-fn rows(profile: &Profile, functions: &[usize]) -> Vec<Row> {
-    let mut rows = vec![Row::default(); functions.len()];
-    for (index, stack) in profile.stacks.iter().enumerate() {
-        let python = || stack.frames.iter().filter(|&&id| profile.frames[id].frame.is_python());
-        let owner = python().next_back().unwrap_or(&stack.frames[0]);
-        for &id in python().chain([owner]) {
-            let row = &mut rows[functions[id]];
-            if row.last_counted_stack.replace(index) != Some(index) {
-                row.total += stack.counts.weight;
+fn write_function(
+    function: &Function,
+    labels: &Labels,
+    whole: Whole,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut lines: Vec<_> =
+        function.lines.iter().map(|(&id, &it)| (labels.frame(id), it)).collect();
+    let label = if lines.len() == 1 { lines.remove(0).0 } else { function.label };
+    writeln!(out, "{}  {label}", whole.columns(function.time))?;
+    lines.retain(|&(_, time)| whole.is_shown(time));
+    lines.sort_by_key(|&(label, time)| (Reverse(time.total), label));
+    for (label, time) in lines.into_iter().take(MAX_LINE_ROWS) {
+        writeln!(out, "{}    {label}", whole.columns(time))?;
+    }
+    let mut leaves: Vec<_> =
+        function.leaves.iter().map(|(&name, &it)| (Reverse(it), name)).collect();
+    leaves.retain(|(weight, _)| whole.percent(weight.0) >= MIN_SELF_PERCENT);
+    leaves.sort();
+    for (weight, name) in leaves.into_iter().take(MAX_NATIVE_ROWS) {
+        writeln!(out, "{:18}{:5.1}%  {name}", "", whole.percent(weight.0))?;
+    }
+    Ok(())
+}
+
+/// A stack with no Python frame counts under its outermost frame, which is its thread's name.
+fn functions<'a>(profile: &Profile, labels: &'a Labels) -> Vec<Function<'a>> {
+    let mut names = IndexSet::new();
+    let frames = 0..profile.frames.iter().len() as FrameId;
+    let indexes: Vec<_> = frames.map(|id| names.insert_full(labels.function(id)).0).collect();
+    let mut functions: Vec<_> =
+        names.into_iter().map(|label| Function { label, ..Function::default() }).collect();
+    for (stack, counts) in profile.by_stack() {
+        let frames = profile.stacks.innermost_first(stack);
+        let mut python = frames.clone().filter(|&id| profile.frames[id].is_python());
+        let Some(owner) = python.next().or_else(|| frames.clone().last()) else { continue };
+        for (id, is_innermost) in [(owner, true)].into_iter().chain(python.map(|id| (id, false))) {
+            let function = &mut functions[indexes[id as usize]];
+            function.time.add(stack, counts.weight, is_innermost);
+            if profile.frames[id].line != Line::NotRecorded {
+                function.lines.entry(id).or_default().add(stack, counts.weight, is_innermost);
             }
         }
-        let row = &mut rows[functions[*owner]];
-        row.own += stack.counts.weight;
-        if let Some(&leaf) = stack.frames.last().filter(|&leaf| leaf != owner) {
-            *row.leaves.entry(functions[leaf]).or_default() += stack.counts.weight;
+        if let Some(leaf) = frames.clone().next().filter(|&leaf| leaf != owner) {
+            let leaves = &mut functions[indexes[owner as usize]].leaves;
+            *leaves.entry(labels.function(leaf)).or_default() += counts.weight;
         }
     }
-    rows
+    functions.retain(|function| function.time.last_counted_stack.is_some());
+    functions
 }

@@ -1,4 +1,4 @@
-//! The size of the ring buffers, one for each CPU, through which the kernel hands samples to perf.
+//! The size of the ring buffers, one for each CPU, through which the kernel hands over samples.
 //!
 //! They are locked memory. Each user may lock `kernel.perf_event_mlock_kb` for each CPU, which all of
 //! that user's recordings share. Beyond that, each process may lock its `RLIMIT_MEMLOCK`.
@@ -7,7 +7,6 @@ use std::fs;
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::events::is_clock;
 use crate::{arch, kernel, process};
 
 /// Room for one sample with the largest copy of the stack. All sizes here are for one buffer.
@@ -16,11 +15,19 @@ const MOST_KILOBYTES_ON_ALL_CPUS: u64 = 256 << 10;
 /// The page that comes before each buffer.
 const HEADER_KILOBYTES: u64 = arch::PAGE_KILOBYTES;
 
-/// The largest size that is useful for `event` and that this user may lock, if no other recording runs.
+/// The error when the kernel refuses even the smallest buffers, or those that the user asked for.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot lock enough memory for the buffers of samples; stop this user's other recordings, raise \
+     `ulimit -l`, or raise the sysctl kernel.perf_event_mlock_kb"
+)]
+pub struct Unlockable;
+
+/// The largest size that is useful for such an event and that this user may lock, if no other recording runs.
 /// perf's default of 512 KB holds only a few copies of a stack.
-pub fn largest_kilobytes(event: &str) -> u64 {
+pub fn largest_kilobytes(is_clock: bool) -> u64 {
     // Events other than a clock's ticks come in bursts.
-    let useful = if is_clock(event) { 8 << 10 } else { 32 << 10 };
+    let useful = if is_clock { 8 << 10 } else { 32 << 10 };
     let cpus = kernel::online_cpus();
     let useful = useful.min(MOST_KILOBYTES_ON_ALL_CPUS / cpus).max(512);
     let lockable = if may_lock_any_amount() {
@@ -41,6 +48,17 @@ pub fn next_smaller(kilobytes: u64) -> Option<u64> {
 
 pub fn flag(kilobytes: u64) -> String {
     format!("--mmap-pages={kilobytes}K")
+}
+
+/// Reads the value of that flag: a number of pages, or a size that ends in `K` or `M`.
+pub fn parse_kilobytes(value: &str) -> Option<u64> {
+    let with_unit = |unit, factor| Some((value.strip_suffix(unit)?, factor));
+    let (digits, factor) =
+        with_unit('K', 1).or(with_unit('M', 1 << 10)).unwrap_or((value, arch::PAGE_KILOBYTES));
+    let kilobytes = u64::from(digits.parse::<u32>().ok()?) * factor;
+    (SMALLEST_KILOBYTES..=MOST_KILOBYTES_ON_ALL_CPUS)
+        .contains(&kilobytes)
+        .then(|| kilobytes.next_power_of_two())
 }
 
 /// Whether perf failed with this `message` because it could not lock its buffers.

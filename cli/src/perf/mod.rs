@@ -1,28 +1,16 @@
-//! Stock perf, which does the recording and the unwinding. This file finds it, and learns what this
-//! build can do.
+//! Stock perf, for the events that only it understands, and for `doctor`'s trials. This file finds it, and
+//! learns what this build can do.
 
 pub mod buffers;
-pub mod data;
-pub mod events;
-pub mod execs;
-pub mod forks;
-mod format;
-mod insert;
-pub mod missing_mappings;
 pub mod recorder;
-pub mod script;
-pub mod stream;
-mod trim;
 
 use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
-use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::kernel::Access;
 use crate::scratch;
@@ -32,8 +20,6 @@ use crate::text::last_lines;
 pub const DEFAULT_COPY: u64 = 8 << 10;
 /// The most that perf copies of a stack.
 pub const LARGEST_COPY: u64 = 65528;
-/// The most that an ordinary user may have.
-pub const PIPE_SIZE: usize = 1 << 20;
 
 const INSTALL: &str = "install linux-perf (Debian), linux-tools-$(uname -r) (Ubuntu) or perf \
                        (Fedora, Arch), and put it on PATH";
@@ -52,6 +38,10 @@ pub struct Perf {
 }
 
 impl Perf {
+    /// Recent kernels refuse an ordinary user's request for the kernel's part of a stack, and when perf falls
+    /// back to user code it still asks for that.
+    pub const USER_ONLY_FLAG: &str = "--user-callchains";
+
     pub fn find() -> Result<Self> {
         let mut ask = Command::new("perf");
         let output = match ask.args(["version", "--build-options"]).stdin(Stdio::null()).output() {
@@ -78,7 +68,7 @@ impl Perf {
     }
 
     /// perf, out of reach of the terminal's signals, and not waiting on the network for symbols. It
-    /// ignores the user's perfconfig, which can change what it records and reverse the stacks it prints.
+    /// ignores the user's perfconfig, which can change what it records and prints.
     pub fn command(&self) -> Command {
         let mut command = Command::new("perf");
         command.env("DEBUGINFOD_URLS", "").stdin(Stdio::null()).process_group(0);
@@ -86,14 +76,6 @@ impl Perf {
         command.env("PERF_CONFIG", "/dev/null");
         command.env("PERF_CONFIG_NOSYSTEM", "1").env("PERF_CONFIG_NOGLOBAL", "1");
         command
-    }
-
-    /// The folder of cached binaries that the user's perfconfig names. A recording may depend on it.
-    pub fn configured_build_id_cache(&self) -> Option<String> {
-        let mut command = Command::new("perf");
-        let output = command.args(["config", "buildid.dir"]).stdin(Stdio::null()).output().ok()?;
-        let text = String::from_utf8(output.stdout).ok()?;
-        Some(text.lines().next()?.strip_prefix("buildid.dir=")?.to_owned())
     }
 
     /// `flag`, if this `perf record` has it.
@@ -106,10 +88,9 @@ impl Perf {
         help.contains(flag.split('=').next()?).then_some(flag)
     }
 
-    /// The flag that a user with this access needs. Recent kernels refuse a request for the kernel's
-    /// part of a stack, and when perf falls back to user code it still asks for that.
+    /// The flag that a user with this access needs.
     pub fn flag_for(&self, access: Access) -> Option<&'static str> {
-        self.if_known("--user-callchains").filter(|_| access == Access::UserOnly)
+        self.if_known(Self::USER_ONLY_FLAG).filter(|_| access == Access::UserOnly)
     }
 }
 
@@ -126,21 +107,9 @@ impl Log {
     }
 
     /// Call this when perf has ended.
-    pub fn text(mut self) -> Vec<u8> {
+    pub fn text(&mut self) -> Vec<u8> {
         let mut text = Vec::new();
         _ = self.0.rewind().and_then(|()| self.0.read_to_end(&mut text));
         text
     }
-}
-
-/// Returns whether the pipe now holds [`PIPE_SIZE`] bytes.
-pub fn enlarge_pipe(pipe: &impl AsFd) -> bool {
-    fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIPE_SIZE as i32)).is_ok()
-}
-
-/// For the property tests in this folder.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

@@ -43,8 +43,9 @@ impl Descendants {
     }
 }
 
-/// `root`, and then its living descendants.
-pub fn family(root: u32) -> Vec<u32> {
+/// `root`, and then those of its living descendants whose mappings this user may read.
+pub fn readable_family(root: u32) -> Vec<u32> {
+    let is_readable = |pid| info::is_alive(pid) && info::mapped_names(pid).is_ok();
     let others = Descendants::of(root).members.into_iter();
-    std::iter::once(root).chain(others.filter(|&pid| pid != root && info::is_alive(pid))).collect()
+    std::iter::once(root).chain(others.filter(|&pid| pid != root && is_readable(pid))).collect()
 }

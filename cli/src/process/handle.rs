@@ -1,7 +1,7 @@
 //! An open handle on another process: its memory, its mappings and what its threads are doing. This needs
 //! permission to trace the process, but nothing here stops it.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -41,8 +41,16 @@ pub enum Activity {
 
 impl Process {
     pub fn open(pid: u32) -> Result<Self> {
+        Self::open_with(pid, File::options().read(true).write(true))
+    }
+
+    pub fn open_for_reading(pid: u32) -> Result<Self> {
+        Self::open_with(pid, File::options().read(true))
+    }
+
+    fn open_with(pid: u32, options: &OpenOptions) -> Result<Self> {
         info::ensure_not_thread(pid)?;
-        let memory = File::options().read(true).write(true).open(info::path(pid, "mem"));
+        let memory = options.open(info::path(pid, "mem"));
         let memory =
             memory.map_err(|error| access_denied(pid, info::living_thread(pid), &error))?;
         Ok(Self { pid, memory })
@@ -124,13 +132,6 @@ impl Process {
 
     pub fn status(&self) -> Result<Status> {
         Ok(info::status(self.pid).ok_or(NoInterpreter::Ended(self.pid))?)
-    }
-
-    /// The id that the process knows itself by, which differs in a container.
-    pub fn pid_in_own_namespace(&self) -> u32 {
-        info::status(self.pid)
-            .and_then(|status| status.nspid?.pop())
-            .map_or(self.pid, |it| it as u32)
     }
 
     /// The size to which the main thread's stack may grow.

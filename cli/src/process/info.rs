@@ -1,7 +1,6 @@
 //! What `/proc` says about processes and threads. Nothing here needs permission to trace them.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -17,10 +16,6 @@ use crate::signals::mask_of;
 /// The user that this command runs as.
 pub fn user() -> u32 {
     geteuid().as_raw()
-}
-
-pub fn owner(pid: u32) -> Option<u32> {
-    fs::metadata(format!("/proc/{pid}")).ok().map(|folder| folder.uid())
 }
 
 pub fn all() -> impl Iterator<Item = u32> {
@@ -49,6 +44,16 @@ pub fn status(id: u32) -> Option<Status> {
 
 fn stat(thread: u32) -> Option<Stat> {
     parse(format!("/proc/{thread}/task/{thread}/stat")).ok()
+}
+
+/// The system's name for a thread.
+pub fn thread_name(pid: u32, tid: u32) -> Option<Vec<u8>> {
+    Some(fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?.strip_suffix(b"\n")?.into())
+}
+
+/// The id that a process or a thread knows itself by, which differs in a container.
+pub fn id_in_own_namespace(id: u32) -> u32 {
+    status(id).and_then(|status| status.nspid?.pop()).map_or(id, |it| it as u32)
 }
 
 pub fn parent(pid: u32) -> Option<u32> {

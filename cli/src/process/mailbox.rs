@@ -82,7 +82,8 @@ impl<'a> Mailbox<'a> {
             "process {pid} uses the address {ADDRESS:#x}, which attaching needs; start it with \
              `perftramp run` instead"
         );
-        let (mailbox, owner) = (Self(process), process.pid_in_own_namespace().into());
+        let (mailbox, owner) =
+            (Self(process), super::info::id_in_own_namespace(process.pid).into());
         mailbox.set(at!(version), ours)?;
         if process.read_word(at!(owner))? != owner {
             for field in [at!(posted), at!(started), at!(finished), at!(helper_thread)] {

@@ -19,6 +19,7 @@ mod descendants;
 mod error;
 mod handle;
 mod info;
+mod located;
 mod mailbox;
 mod mailbox_layout;
 mod objects;
@@ -39,10 +40,11 @@ use std::time::Duration;
 use protocol::settings;
 
 pub use self::connection::{Claim, Connection, Names};
-pub use self::descendants::{Descendants, family};
+pub use self::descendants::{Descendants, readable_family};
 pub use self::error::{Interrupted, NoInterpreter};
+pub use self::handle::Process;
 pub use self::info::*;
-use crate::text::tell;
+pub use self::located::{Located, locate_interpreter};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -68,5 +70,5 @@ pub fn has_been_attached(pid: u32) -> bool {
 
 /// Shows a problem that the library has reported. It prints nothing in a process that was attached to.
 pub fn warn(pid: u32, problem: &str) {
-    tell(format_args!("warning: process {pid}: {problem}"));
+    crate::text::warn(format_args!("process {pid}: {problem}"));
 }

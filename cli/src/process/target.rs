@@ -5,15 +5,14 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use cpython_layout::layout::PendingCallLock;
-use cpython_layout::{BUILTIN_SUPPORT_SYMBOL, INTERPRETER_SYMBOL, Layout, Usage};
 use protocol::attach::ENTRY_POINT;
-use protocol::settings::PERF_SUPPORT;
 
 use super::arch::{PAGE_SIZE, SystemCall};
 use super::error::NoInterpreter;
 use super::handle::Process;
+use super::located;
 use super::mailbox_layout::Function;
 use super::objects::{LoadedObject, loaded_objects};
 use super::thread::StoppedThread;
@@ -48,15 +47,8 @@ impl Target {
         let pid = process.pid;
         ensure!(!process.shares_memory_with_parent(), NoInterpreter::Loading(pid));
         let objects = loaded_objects(process)?.ok_or(NoInterpreter::Loading(pid))?;
-        let (python, layout) = find_interpreter(process, &objects)?;
-        // A program that refers to `_PyRuntime` has the copy of it that is in use.
-        let copy = objects.iter().filter(|it| it.address_of(INTERPRETER_SYMBOL).is_none());
-        let runtime = copy.chain([python]).find_map(|object| object.elf.export("_PyRuntime"));
-        let is_running = match runtime.as_ref().zip(layout.is_initialized) {
-            Some((runtime, offset)) => process.read_word(runtime.start + offset)? as u32 != 0,
-            None => Usage::of(&python.elf) == Some(Usage::Running),
-        };
-        ensure!(is_running, NoInterpreter::NotInitialized(pid));
+        let (python, layout) = located::find_running(process, &objects)?;
+        let runtime = located::variable(&objects, python, "_PyRuntime");
 
         let c_library = || objects.iter().filter(|object| object.is_c_library());
         let is_python_api = |name: &str| name.starts_with("Py") || name.starts_with("_Py");
@@ -170,29 +162,6 @@ impl Target {
                     std::iter::successors(follow(&(self.runtime + first_interpreter)), follow);
                 interpreters.take(MAX_INTERPRETERS).all(|interpreter| is_free(interpreter + lock))
             }
-        }
-    }
-}
-
-/// If the process has loaded several interpreters, this prefers one that is running, or has been started.
-fn find_interpreter<'a, 'b>(
-    process: &Process,
-    objects: &'a [LoadedObject<'b>],
-) -> Result<(&'a LoadedObject<'b>, &'static Layout)> {
-    let pid = process.pid;
-    let interpreters = objects.iter().filter_map(|object| Some((Usage::of(&object.elf)?, object)));
-    let Some((_, python)) = interpreters.max_by_key(|&(usage, _)| usage) else {
-        bail!(NoInterpreter::NotPython { pid, name: process.status()?.name });
-    };
-    let supported = cpython_layout::supported_versions();
-    match Layout::of(&python.elf) {
-        Ok(layout) => Ok((python, layout)),
-        Err(unsupported) if python.address_of(BUILTIN_SUPPORT_SYMBOL).is_some() => bail!(
-            "process {pid} runs {unsupported}, and attaching needs a release build of {supported}; start \
-             it with {PERF_SUPPORT}=1, or have it call sys.activate_stack_trampoline(\"perf\")"
-        ),
-        Err(unsupported) => {
-            bail!("process {pid} runs {unsupported}; use a release build of {supported}")
         }
     }
 }

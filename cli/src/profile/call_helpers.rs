@@ -57,6 +57,7 @@ const NAMES: &[&str] = &[
     "PyForIter_VirtualIteratorNext",
     "PyGen_Send",
     "PyGen_am_send",
+    "PyIter_Next",
     "PyIter_Send",
     "PyObject_MakeTpCall",
 ];
@@ -79,9 +80,21 @@ const PREFIXES: &[&str] = &[
 
 const SUBSTRINGS: &[&str] = &["vectorcall", "Vectorcall", "FastCall"];
 
+/// How the file names of the C library and the dynamic loader start.
+const C_LIBRARY_FILES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-"];
+
 /// Whether `frame` is in libpython, or in a program that is named like an interpreter.
 fn in_interpreter(frame: &Frame) -> bool {
     frame.kind == Kind::Native && is_interpreter_name(frame.file_name())
+}
+
+pub fn in_c_library(frame: &Frame) -> bool {
+    frame.kind == Kind::Native && C_LIBRARY_FILES.iter().any(|it| frame.file_name().starts_with(it))
+}
+
+/// Whether `frame`, if it is outside all Python frames, only starts the program or the thread.
+pub fn can_start_thread(frame: &Frame) -> bool {
+    in_interpreter(frame) || in_c_library(frame) || frame.name == "_start"
 }
 
 pub fn is_call_helper(frame: &Frame) -> bool {
@@ -126,7 +139,7 @@ mod tests {
             ("list_sort_impl", "/usr/bin/python3.11", false),
             ("main", "/opt/host", false),
         ] {
-            let frame = Frame::new(symbol.as_bytes(), binary.as_bytes(), false);
+            let frame = Frame::new(Kind::Native, symbol, binary);
             assert_eq!(is_call_helper(&frame), expected, "{symbol} in {binary}");
         }
     }

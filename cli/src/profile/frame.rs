@@ -1,5 +1,8 @@
-//! One frame of a stack, classified from the symbol and the binary that perf reports for it.
+//! One frame of a stack, and the table of a profile's distinct frames.
 
+use std::ops::Index;
+
+use hashbrown::HashMap;
 use protocol::files::FileKind;
 use protocol::names::{self, MARKER_FILE, Marker};
 
@@ -7,18 +10,34 @@ use crate::text::printable;
 
 /// The interpreter's function that runs bytecode.
 pub const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
-/// What perf prints for a symbol or a binary that it does not know.
+/// The name of a symbol or a file that is not known.
 pub const UNKNOWN: &str = "[unknown]";
+/// The outermost frame of a stack that is cut short.
+pub const MISSING_CALLERS: &str = "[missing callers]";
+/// The frames outside this one are not from the sample itself, and may be those of a slightly different time.
+pub const INFERRED_CALLERS: &str = "[inferred callers]";
 
+/// An index into [`Frames`].
+pub type FrameId = u32;
+
+/// pprof files store these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    Python,
-    Native,
-    Kernel,
+    Python = 1,
+    Native = 2,
+    Kernel = 3,
     /// The thread's name, which is put at the root of a stack that has no Python frame.
-    Thread,
-    /// A label such as `[native code]`, which stands for all the hidden frames of one kind.
-    Category,
+    Thread = 4,
+    /// A label in brackets, such as `[native code]` or [`MISSING_CALLERS`].
+    Category = 5,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Line {
+    NotRecorded,
+    At(u32),
+    /// Lines were recorded, but this one could not be found.
+    Unknown,
 }
 
 /// Its strings have been made safe to show by [`printable`].
@@ -28,36 +47,42 @@ pub struct Frame {
     pub name: String,
     /// The source file of a Python frame, or the binary of a native one.
     pub file: String,
-    pub line: Option<u32>,
+    pub line: Line,
+    /// A Python function's first line, which tells it from others of the same name in its file.
+    pub first_line: Option<u32>,
+}
+
+#[derive(Clone, Default)]
+pub struct Frames {
+    list: Vec<Frame>,
+    ids: HashMap<Frame, FrameId>,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] =
+        [Self::Python, Self::Native, Self::Kernel, Self::Thread, Self::Category];
 }
 
 impl Frame {
-    pub fn new(symbol: &[u8], binary: &[u8], in_kernel: bool) -> Self {
-        let (symbol, binary) = (printable(symbol), printable(binary));
-        // A C++ namespace can be called `py` too.
-        if let Some((name, file, line)) =
-            names::parse(&symbol).filter(|_| holds_trampolines(&binary))
-        {
-            return Self { kind: Kind::Python, name: name.into(), file: file.into(), line };
+    pub fn new(kind: Kind, name: impl AsRef<[u8]>, file: impl AsRef<[u8]>) -> Self {
+        let (name, file) = (printable(name), printable(file));
+        Self { kind, name, file, line: Line::NotRecorded, first_line: None }
+    }
+
+    /// The frame for generated code, which is a Python function if its symbol says so.
+    pub fn generated(symbol: &[u8], file: &str, first_line: Option<u32>) -> Self {
+        match names::parse(&printable(symbol)) {
+            Some((name, file, line)) => Self {
+                line: line.map_or(Line::NotRecorded, Line::At),
+                first_line,
+                ..Self::new(Kind::Python, name, file)
+            },
+            None => Self::new(Kind::Native, symbol, file),
         }
-        let kind = if in_kernel { Kind::Kernel } else { Kind::Native };
-        // Remove the version from a symbol such as memcpy@@GLIBC_2.14.
-        let name = symbol.split("@@").next().filter(|name| !name.is_empty()).unwrap_or(UNKNOWN);
-        Self { kind, name: name.into(), file: binary, line: None }
     }
 
-    pub fn thread(name: &[u8]) -> Self {
-        Self { kind: Kind::Thread, name: printable(name), file: String::new(), line: None }
-    }
-
-    /// The label for a sample that has only this frame, when only Python frames are shown.
-    pub fn category(&self) -> Self {
-        let name = match self.kind {
-            Kind::Kernel => "[kernel code]",
-            _ if self.is_evaluator() => "[bytecode with no Python name]",
-            _ => "[native code]",
-        };
-        Self { kind: Kind::Category, name: name.into(), file: String::new(), line: None }
+    pub fn category(name: &str) -> Self {
+        Self::new(Kind::Category, name, "")
     }
 
     /// Whether this is the interpreter's own evaluator, or a part that the compiler has split from it.
@@ -69,47 +94,76 @@ impl Frame {
         self.kind == Kind::Python
     }
 
+    pub fn is_category(&self, name: &str) -> bool {
+        self.kind == Kind::Category && self.name == name
+    }
+
     pub fn is_marker(&self, marker: Marker) -> bool {
         self.is_python() && self.file == MARKER_FILE && self.name == marker.qualname()
     }
 
-    /// Whether this is a trampoline whose name perf could not read.
-    pub fn is_nameless_trampoline(&self) -> bool {
-        self.kind == Kind::Native && self.name == UNKNOWN && holds_trampolines(&self.file)
+    pub fn is_unnamed_generated_code(&self) -> bool {
+        self.name == UNKNOWN && FileKind::parse(self.file_name()).is_some()
     }
 
     pub fn file_name(&self) -> &str {
-        file_name(&self.file)
+        self.file.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Whether this Python function is called `name`, which may lack the qualifiers of the full name.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name.strip_suffix(name).is_some_and(|scope| scope.is_empty() || scope.ends_with('.'))
     }
 }
 
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path).trim_end_matches(" (deleted)")
+impl Frames {
+    pub fn intern(&mut self, frame: Frame) -> FrameId {
+        if let Some(&id) = self.ids.get(&frame) {
+            return id;
+        }
+        let id = self.add_provisional(frame.clone());
+        self.ids.insert(frame, id);
+        id
+    }
+
+    /// Adds a frame that may be [replaced](Self::replace) later, so it shares its id with no other.
+    pub fn add_provisional(&mut self, frame: Frame) -> FrameId {
+        self.list.push(frame);
+        (self.list.len() - 1) as FrameId
+    }
+
+    pub fn replace(&mut self, provisional: FrameId, frame: Frame) {
+        self.list[provisional as usize] = frame;
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Frame> + Clone {
+        self.list.iter()
+    }
 }
 
-fn holds_trampolines(binary: &str) -> bool {
-    FileKind::parse(file_name(binary)).is_some()
+impl Index<FrameId> for Frames {
+    type Output = Frame;
+
+    fn index(&self, id: FrameId) -> &Frame {
+        &self.list[id as usize]
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn parts(symbol: &str, binary: &str) -> (Kind, String, String, Option<u32>) {
-        let frame = Frame::new(symbol.as_bytes(), binary.as_bytes(), false);
+    fn parts(symbol: &str) -> (Kind, String, String, Line) {
+        let frame = Frame::generated(symbol.as_bytes(), "/tmp/perf-1.map", None);
         (frame.kind, frame.name, frame.file, frame.line)
     }
 
     #[test]
     fn a_python_name_has_a_file_and_perhaps_a_line() {
         let python = |file: &str, line| (Kind::Python, "A.b".into(), file.into(), line);
-        assert_eq!(parts("py::A.b:/x:y/z.py", "/tmp/perf-1.map"), python("/x:y/z.py", None));
-        assert_eq!(parts("py::A.b:z.py:12", "/t/perftramp-1-aB.so"), python("z.py", Some(12)));
-        assert_eq!(parts("py::A.b:z:+1", "/tmp/jitted-1-2.so"), python("z:+1", None));
-    }
-
-    #[test]
-    fn a_namespace_called_py_is_native() {
-        assert_eq!(parts("py::cast::load", "/lib/binding.so").0, Kind::Native);
+        assert_eq!(parts("py::A.b:/x:y/z.py"), python("/x:y/z.py", Line::NotRecorded));
+        assert_eq!(parts("py::A.b:z.py:12"), python("z.py", Line::At(12)));
+        assert_eq!(parts("py::A.b:z:+1"), python("z:+1", Line::NotRecorded));
+        assert_eq!(parts("JS:*run app.js:3").0, Kind::Native);
     }
 }

@@ -1,22 +1,44 @@
 //! The model of a profile, from which every format is written. It holds the distinct frames, the distinct
-//! stacks with their counts and, if the format has a timeline, every sample in time order.
+//! stacks, their counts for each thread and, only if a format needs it, the time of every sample.
 
 mod builder;
 mod call_helpers;
 mod frame;
+mod labels;
 mod paths;
-mod stack_quality;
+mod stack_tree;
+mod view;
 
 use std::ops::AddAssign;
+use std::time::{Duration, SystemTime};
 
-pub use self::builder::{Builder, View};
-pub use self::frame::{Frame, Kind};
-pub use self::stack_quality::StackQuality;
+use hashbrown::DefaultHashBuilder;
+use indexmap::IndexMap;
 
-/// An index into [`Profile::frames`].
-pub type FrameId = usize;
+pub use self::builder::Builder;
+pub use self::call_helpers::in_c_library;
+pub use self::frame::*;
+pub use self::labels::Labels;
+pub use self::stack_tree::{EMPTY_STACK, StackId, StackTree};
+pub use self::view::Detail;
 
+/// An index into [`Profile::threads`].
+pub type ThreadId = u32;
+
+#[derive(Clone, Default)]
 pub struct Profile {
+    pub about: About,
+    pub frames: Frames,
+    pub stacks: StackTree,
+    pub threads: Vec<Thread>,
+    /// No stack here is empty.
+    pub counts: IndexMap<(ThreadId, StackId), Counts, DefaultHashBuilder>,
+    pub timeline: Option<Vec<TimedSample>>,
+}
+
+/// All that a profile says besides its samples.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct About {
     pub title: String,
     pub event: String,
     /// The nanoseconds between samples, if the event is a clock. Weights are then nanoseconds too.
@@ -24,50 +46,46 @@ pub struct Profile {
     pub interval: Option<u64>,
     /// Whether a call graph was recorded. Without one, each sample has only the running function.
     pub has_callers: bool,
-    pub frames: Vec<LabelledFrame>,
-    pub stacks: Vec<Stack>,
-    /// Empty unless a timeline was asked for.
-    pub threads: Vec<Thread>,
+    /// Whether the event counts things that a program does, such as system calls, which the runtime also
+    /// does when it names a function.
+    pub counts_actions: bool,
+    /// Source files in this folder are shown by their relative paths.
+    pub folder: String,
+    pub start: Option<SystemTime>,
+    pub duration: Duration,
+    /// The ways in which the profile could mislead.
+    pub warnings: Vec<String>,
+    /// What it leaves out as a matter of course, such as the kernel's time for an ordinary user.
+    pub notes: Vec<String>,
 }
 
-pub struct LabelledFrame {
-    pub frame: Frame,
-    /// The shortened file name, or a word such as `kernel`. It is empty for a [`Kind::Category`].
-    pub location: String,
-}
-
-pub struct Stack {
-    /// Outermost first, and never empty.
-    pub frames: Box<[FrameId]>,
-    pub counts: Counts,
-}
-
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub samples: u64,
     /// The sum of the samples' periods.
     pub weight: u64,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Thread {
     pub pid: u32,
     pub tid: u32,
     /// The thread's name at its last sample.
     pub name: String,
-    pub samples: Vec<TimedSample>,
 }
 
+#[derive(Clone, Copy)]
 pub struct TimedSample {
     /// Nanoseconds, since an arbitrary fixed time.
     pub time: u64,
-    /// An index into [`Profile::stacks`].
-    pub stack: usize,
+    pub thread: ThreadId,
+    pub stack: StackId,
     pub weight: u64,
 }
 
 impl AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
-        self.samples += other.samples;
+        self.samples = self.samples.saturating_add(other.samples);
         self.weight = self.weight.saturating_add(other.weight);
     }
 }
@@ -75,18 +93,44 @@ impl AddAssign for Counts {
 impl Profile {
     pub fn total(&self) -> Counts {
         let mut total = Counts::default();
-        self.stacks.iter().for_each(|stack| total += stack.counts);
+        self.counts.values().for_each(|&counts| total += counts);
         total
     }
 
+    /// The counts of each stack, in all threads together.
+    pub fn by_stack(&self) -> IndexMap<StackId, Counts, DefaultHashBuilder> {
+        let mut merged = IndexMap::default();
+        for (&(_, stack), &counts) in &self.counts {
+            *merged.entry(stack).or_default() += counts;
+        }
+        merged
+    }
+
+    /// The samples of each thread that has any, in time order. Without a timeline, each stack is one long
+    /// sample, and follows the one before it.
+    pub fn samples_by_thread(&self) -> Vec<(&Thread, Vec<TimedSample>)> {
+        let mut threads: Vec<_> =
+            self.threads.iter().map(|it| (it, Vec::<TimedSample>::new())).collect();
+        for &sample in self.timeline.iter().flatten() {
+            threads[sample.thread as usize].1.push(sample);
+        }
+        for (&(thread, stack), counts) in self.counts.iter().filter(|_| self.timeline.is_none()) {
+            let samples = &mut threads[thread as usize].1;
+            let time = samples.last().map_or(0, |last| last.time.saturating_add(last.weight));
+            samples.push(TimedSample { time, thread, stack, weight: counts.weight });
+        }
+        threads.retain(|(_, samples)| !samples.is_empty());
+        threads
+    }
+
     pub fn is_time(&self) -> bool {
-        self.interval.is_some()
+        self.about.interval.is_some()
     }
 
     /// Converts `weight` to a flame graph's unit: sampling intervals for a clock, and otherwise events. A
     /// sample is usually one interval, but if its timer fires late, a recent kernel adds the missed ones.
     pub fn count(&self, weight: u64) -> u64 {
-        self.interval
+        (self.about.interval)
             .map_or(weight, |interval| (weight.saturating_add(interval / 2) / interval).max(1))
     }
 
@@ -95,26 +139,36 @@ impl Profile {
         let Counts { samples, weight } = self.total();
         if self.is_time() {
             format!("{samples} samples, {:.2} s of CPU time", weight as f64 / 1e9)
+        } else if self.about.event.is_empty() {
+            format!("{samples} samples")
         } else {
-            format!("{samples} samples, {weight} {} events", self.event)
+            format!("{samples} samples, {weight} {} events", self.about.event)
         }
     }
 }
 
-impl LabelledFrame {
-    /// A label such as `Cart.total (shop.py:12)`.
-    pub fn label(&self) -> String {
-        match self.frame.line {
-            Some(line) => format!("{} ({}:{line})", self.frame.name, self.location),
-            None => self.function(),
-        }
+impl About {
+    /// The warnings and notes, as they are written into a file.
+    pub fn remarks(&self) -> impl Iterator<Item = String> {
+        let warnings = self.warnings.iter().map(|text| format!("{WARNING_PREFIX}{text}"));
+        warnings.chain(self.notes.iter().map(|text| format!("{NOTE_PREFIX}{text}")))
     }
 
-    /// The label without the line.
-    pub fn function(&self) -> String {
-        match self.frame.kind {
-            Kind::Category => self.frame.name.clone(),
-            _ => format!("{} ({})", self.frame.name, self.location),
-        }
+    /// For a viewer that shows no other text about the whole profile.
+    pub fn title_with_warnings(&self) -> String {
+        let warnings = self.warnings.iter().map(|text| format!(" ({WARNING_PREFIX}{text})"));
+        self.title.clone() + &warnings.collect::<String>()
+    }
+
+    /// Takes back one of the [`remarks`](Self::remarks). Returns false for any other text.
+    pub fn add_remark(&mut self, remark: &str) -> bool {
+        let (warning, note) =
+            (remark.strip_prefix(WARNING_PREFIX), remark.strip_prefix(NOTE_PREFIX));
+        self.warnings.extend(warning.map(crate::text::printable));
+        self.notes.extend(note.map(crate::text::printable));
+        warning.or(note).is_some()
     }
 }
+
+const WARNING_PREFIX: &str = "warning: ";
+const NOTE_PREFIX: &str = "note: ";

@@ -4,8 +4,9 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
+use super::Options;
 use super::plan::Plan;
-use super::{Options, running};
+use crate::process;
 use crate::text::command_line;
 
 pub fn perf_command(plan: Plan, flags: &[OsString], options: &Options) -> Result<String> {
@@ -17,13 +18,13 @@ pub fn perf_command(plan: Plan, flags: &[OsString], options: &Options) -> Result
     let mut perf = [&["perf".into(), "record".into()], flags].concat();
     perf.extend(["-o".into(), recording.into()]);
     let Some(pid) = options.pid else {
-        // If perf started `perftramp run`, the exec would leave it with two mappings of libc, which breaks
-        // unwinding: see `perf::execs`.
+        // If perf started `perftramp run`, the exec would leave it with two mappings of libc. A perf
+        // that is built with libunwind then takes the wrong one half the time.
         words.extend([perftramp, "run".into(), "--".into()]);
         perf.push("--".into());
         return Ok(command_line(words.iter().chain(&perf).chain(&options.command)));
     };
-    let family: Vec<_> = running::family(pid).iter().map(u32::to_string).collect();
+    let family: Vec<_> = process::readable_family(pid).iter().map(u32::to_string).collect();
     perf.extend(["-p".into(), family.join(",").into()]);
     if let Some(duration) = options.duration {
         perf.extend(["--".into(), "sleep".into(), duration.as_secs_f64().to_string().into()]);

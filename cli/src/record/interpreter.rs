@@ -17,7 +17,6 @@ use serde::Deserialize;
 pub struct Interpreter {
     version: [u8; 3],
     is_free_threaded: bool,
-    pub frame_pointers: bool,
 }
 
 impl Interpreter {

@@ -1,15 +1,17 @@
-//! Making a recording: this module chooses the settings, runs `perf record`, and writes the report.
+//! Making a recording: this module chooses the settings, and starts the session.
 
+mod checkpoints;
 mod dry_run;
 mod interpreter;
+mod kept_data;
+mod live;
 mod options;
 #[allow(unsafe_code)]
 mod paused_child;
-mod perf_options;
 mod plan;
-mod recording_file;
 mod running;
 mod session;
+mod settings;
 mod temporary_names;
 
 use std::ffi::OsString;
@@ -20,20 +22,19 @@ use anyhow::Result;
 use cpython_layout::{Support, Version, supported_versions};
 use protocol::settings::{BUILTIN, Mode, PYTHON_JIT, asks_for_jit, is_yes};
 
+use self::checkpoints::Checkpoints;
 use self::interpreter::Interpreter;
 pub use self::options::Options;
 use self::plan::Plan;
-use self::recording_file::RecordingFile;
 use self::session::Session;
 use self::temporary_names::TemporaryNames;
 use crate::perf::Perf;
 use crate::report::{Advice, Report, Tool};
-use crate::text::tell;
+use crate::text::{tell, warn};
 use crate::{kernel, process, signals};
 
 /// Makes the recording that `options` describe, and writes `report` from it.
 pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
-    let perf = Perf::find()?;
     let access = kernel::access()?;
     signals::catch();
     if options.pid.is_some() {
@@ -44,21 +45,15 @@ pub fn record(options: &Options, report: Report) -> Result<ExitCode> {
         None => plan_for_command(options),
     };
     signals::check()?;
-    let settings = perf_options::choose(plan, &perf, access, options);
     if options.dry_run {
-        writeln!(io::stdout(), "{}", dry_run::perf_command(plan, &settings.flags, options)?)?;
+        let flags = settings::perf_flags(plan, Perf::find().ok().as_ref(), access, options);
+        writeln!(io::stdout(), "{}", dry_run::perf_command(plan, &flags.words, options)?)?;
         return Ok(ExitCode::SUCCESS);
     }
-    let session = Session {
-        options,
-        data: RecordingFile::new(options.keep_data.as_deref())?,
-        advice,
-        access,
-        perf,
-        settings,
-        report,
-        temporary_names,
-    };
+    let (settings, checkpoints) =
+        (settings::choose(plan, access, options)?, Checkpoints::new(&report));
+    let session =
+        Session { options, settings, access, report, checkpoints, advice, temporary_names };
     match options.pid {
         Some(pid) => session.attach(pid),
         None => session.launch(plan.variables(options)),
@@ -81,8 +76,9 @@ fn plan_for_process(pid: u32, options: &Options) -> Result<(Plan, Advice, Tempor
     let mut advice = advice_for(plan, for_missing_names);
     advice.already_named = temporary_names.already_named;
     advice.wants_lines = options.lines;
-    advice.known_cause_of_unreadable_names = match process::variable(pid, BUILTIN) {
-        builtin if plan == Plan::JitDump && is_yes(builtin.clone()) => Some(format!(
+    advice.has_modes = !is_yes(process::variable(pid, BUILTIN));
+    advice.known_cause_of_unreadable_names = match plan {
+        Plan::JitDump if !advice.has_modes => Some(format!(
             "the interpreter's own perf support writes its jitdump only at exit; start the program \
              without {BUILTIN}"
         )),
@@ -108,18 +104,18 @@ fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
         advice_for(plan, format!("the command must run {supported}, and pass LD_PRELOAD on to it"));
     match interpreter.map(|it| (it.version(), it.support())) {
         Some((version, Support::Builtin { .. })) => {
-            let stacks = plan.describe_builtin_support();
             let ignored = options.mode.map_or("", |_| "; --mode and --lines have no effect");
             tell(format_args!(
-                "using the perf support of Python {version:#} itself: {stacks}{ignored}"
+                "using the perf support of Python {version:#} itself, which gives the frames in the \
+                 innermost 64 KB of each stack{ignored}"
             ));
             advice.has_modes = false;
             advice.for_missing_names =
                 "start Python without -E or -I; `perftramp doctor --python PATH` checks it".into();
         }
         Some((version, Support::None)) => {
-            tell(format_args!(
-                "warning: perftramp cannot show the functions of Python {version:#}; use {supported}"
+            warn(format_args!(
+                "perftramp cannot show the functions of Python {version:#}; use {supported}"
             ));
             advice.for_missing_names = format!("use {supported}");
         }
@@ -139,11 +135,11 @@ fn advice_for(plan: Plan, for_missing_names: String) -> Advice {
     Advice {
         tool: Tool::Perftramp,
         for_missing_names,
-        known_cause_of_cut_stacks: plan.remedy_for_cut_stacks(),
+        known_cause_of_cut_stacks: None,
         known_cause_of_unreadable_names: None,
         requested_mode: plan.mode(),
         already_named: None,
         wants_lines: false,
-        has_modes: !matches!(plan, Plan::FramePointers | Plan::InnermostOnly),
+        has_modes: true,
     }
 }

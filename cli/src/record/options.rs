@@ -22,16 +22,16 @@ pub struct Options {
     /// Samples per second [default: 999, or 199 in mixed mode and with a jitdump]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = value_parser!(u32).range(1..))]
     pub rate: Option<u32>,
-    /// Which frames each stack contains [default: PERFTRAMP_MODE, or else deep]
+    /// How Python functions get their names; the default suits almost all uses [default: PERFTRAMP_MODE, or else deep]
     #[arg(long, value_parser = mode_parser())]
     pub mode: Option<Mode>,
-    /// Add line numbers to Python frames; this needs deep mode
+    /// Give each Python frame its line, the running one included; this needs deep mode
     #[arg(long)]
     pub lines: bool,
     /// The event to sample, from `perf list`
     #[arg(short, long, default_value = "cpu-clock")]
     pub event: String,
-    /// Save perf's recording in this file, and keep the files that perf needs to read it
+    /// Also save the samples in this perf.data file, for `perftramp report` and for perf
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub keep_data: Option<PathBuf>,
     /// Pass one more argument to `perf record`; may be repeated
@@ -44,7 +44,7 @@ pub struct Options {
 
 fn mode_parser() -> impl TypedValueParser<Value = Mode> {
     let help = |mode| match mode {
-        Mode::Deep => "The innermost native frames, then all Python callers",
+        Mode::Deep => "All Python callers, and the native frames between the innermost 60 or so",
         Mode::Mixed => "Every native and Python frame, to a depth of about 100 Python calls",
         Mode::Flat => "No stacks, only the time in each Python or native function's own code",
     };

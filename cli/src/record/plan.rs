@@ -1,8 +1,8 @@
-//! Choosing where a recording's Python names come from, and therefore how perf must record stacks.
+//! Choosing where a recording's Python names come from, and therefore how much of each stack is copied.
 
 use std::env;
 
-use cpython_layout::{Support, supported_versions};
+use cpython_layout::Support;
 use protocol::settings::{self, Backend, Mode};
 
 use super::Options;
@@ -13,26 +13,22 @@ use crate::library::is_mode_automatic;
 pub enum Plan {
     /// Deep mode: the names are in an image, and the callers are in the call tree.
     Deep,
-    /// Mixed mode: the names are in an image, and perf unwinds the whole stack.
+    /// Mixed mode: the names are in an image, or only in a perf map, and the whole stack is unwound.
     Mixed,
     /// Flat mode: each hot function runs in a named evaluator copy, so no call graph is needed.
     Flat,
     /// The names are in a jitdump, written by the runtime or by the interpreter itself.
     JitDump,
-    /// The names are in a perf map, and perf follows frame pointers.
-    FramePointers,
-    /// The names are in a perf map, and without frame pointers perf stops at the first Python frame.
-    InnermostOnly,
 }
 
 impl Plan {
     /// The plan for a command that we start. An unknown interpreter is assumed to use the runtime.
     pub fn for_command(interpreter: Option<&Interpreter>, mode: Option<Mode>) -> Self {
         let wants_jitdump = Backend::from_variables(|it| env::var_os(it)) == Some(Backend::JitDump);
-        match (interpreter.map(|it| (it.support(), it.frame_pointers)), mode) {
-            (Some((Support::Builtin { .. }, true)), _) => Self::FramePointers,
-            (Some((Support::Builtin { has_jitdump: true }, _)), _) => Self::JitDump,
-            (Some((Support::Builtin { .. }, _)), _) => Self::InnermostOnly,
+        let is_builtin =
+            interpreter.is_some_and(|it| matches!(it.support(), Support::Builtin { .. }));
+        match (is_builtin, mode) {
+            (true, _) => Self::Mixed,
             (_, None | Some(Mode::Mixed)) if wants_jitdump => Self::JitDump,
             (_, Some(mode)) => mode.into(),
             _ if is_mode_automatic() => Self::Deep,
@@ -58,30 +54,6 @@ impl Plan {
         variables.extend(mode.map(|mode| (settings::MODE, mode.word())));
         variables.extend((self == Self::Deep && options.lines).then_some((settings::LINES, "1")));
         variables
-    }
-
-    /// What the user gets under this plan from an interpreter's built-in perf support.
-    pub fn describe_builtin_support(self) -> &'static str {
-        match self {
-            Self::FramePointers => {
-                "frame pointers give whole stacks, up to the kernel's depth limit"
-            }
-            Self::InnermostOnly => {
-                "without frame pointers, perf sees only the innermost Python function"
-            }
-            _ => "a jitdump gives the frames in the innermost 64 KB of each stack",
-        }
-    }
-
-    pub fn remedy_for_cut_stacks(self) -> Option<String> {
-        (self == Self::InnermostOnly).then(|| {
-            format!(
-                "a perf map alone gives callers only with frame pointers, so start the program without \
-                 {} and on {}, or use an interpreter built with -fno-omit-frame-pointer",
-                settings::BUILTIN,
-                supported_versions()
-            )
-        })
     }
 }
 

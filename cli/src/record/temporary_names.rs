@@ -2,27 +2,25 @@
 //!
 //! Each recording holds a [`Claim`] on each process. Names that a recording has enabled are disabled by
 //! whichever recording ends last, so recordings can overlap. Interpreters that start during the recording
-//! are found by polling `/proc`. One whose parent has exited at once is found later, in the recording.
+//! are found by polling `/proc`. The recording's own records add any whose parent has exited at once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use protocol::files::map_path;
-use protocol::settings::{Backend, Mode, PERF_JIT_SUPPORT};
+use protocol::settings::{Backend, PERF_JIT_SUPPORT};
 
 use super::plan::Plan;
 use super::{Options, running};
-use crate::perf::data::Survey;
-use crate::perf::forks::ForkReader;
 use crate::process::{
     self, Claim, Connection, DEFAULT_TIMEOUT, Descendants, Interrupted, Names, NoInterpreter,
 };
-use crate::text::tell;
+use crate::stacks::Findings;
+use crate::text::{some_of, warn};
 use crate::{library, signals};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -37,9 +35,9 @@ const MAX_LISTED: usize = 10;
 /// Names are disabled again when this is dropped.
 #[derive(Default)]
 pub struct TemporaryNames {
-    /// The thread that looks for new processes. It is sent the recording's path, and stops when the sender
-    /// is dropped.
-    watcher: Option<(mpsc::Sender<PathBuf>, JoinHandle<Family>)>,
+    /// The thread that looks for new processes. It is sent their ids too, and stops when every sender
+    /// has been dropped.
+    watcher: Option<(mpsc::Sender<u32>, JoinHandle<Family>)>,
     /// Whether the library has reported a problem, such as a folder that cannot hold its images.
     pub has_problems: bool,
     /// The process that has decided the plan, if it had names already and so has kept its settings.
@@ -94,12 +92,14 @@ impl TemporaryNames {
 
         let (mut plan, mut already_named) = (None, None);
         let has_asked_for_mode = options.mode.is_some() || !library::is_mode_automatic();
-        for pid in running::family(root).into_iter().take_while(|_| signals::received().is_none()) {
+        for pid in
+            process::readable_family(root).into_iter().take_while(|_| signals::received().is_none())
+        {
             let Some((found, were_enabled)) = family.enable_at_start(pid) else { continue };
             // The other modes give the callers that the user expects by default.
             if were_enabled && found != wanted && (has_asked_for_mode || found == Plan::Flat) {
-                tell(format_args!(
-                    "warning: process {pid} keeps the mode that it already has; to change it, run \
+                warn(format_args!(
+                    "process {pid} keeps the mode that it already has; to change it, run \
                      `perftramp detach {pid}` first"
                 ));
             }
@@ -114,9 +114,9 @@ impl TemporaryNames {
         (Self { watcher, has_problems, already_named, failures, detached }, plan)
     }
 
-    /// From now on, new processes are also looked for in the recording that perf is writing to `path`.
-    pub fn follow_recording(&self, path: &Path) {
-        self.watcher.iter().for_each(|(sender, _)| _ = sender.send(path.to_owned()));
+    /// Takes the id of each process that the recording has seen start. Drop it before [`disable`](Self::disable).
+    pub fn new_process_sender(&self) -> Option<mpsc::Sender<u32>> {
+        self.watcher.as_ref().map(|(sender, _)| sender.clone())
     }
 
     /// Disables the names that no other recording needs.
@@ -134,15 +134,13 @@ impl TemporaryNames {
     }
 
     /// Lists the interpreters in the recording that never had names, or that have lost them.
-    pub fn warn_of_unnamed(&self, survey: &Survey) {
-        for pid in &self.detached {
-            tell(format_args!(
-                "warning: `perftramp detach {pid}` disabled Python function names during the recording, \
-                 so that process's later calls have no names; record it again"
-            ));
-        }
-        let mut by_cause = BTreeMap::<&str, Vec<String>>::new();
-        let unnamed = survey.interpreters.difference(&survey.with_names);
+    pub fn warnings(&self, findings: &Findings) -> Vec<String> {
+        let detached = self.detached.iter().map(|pid| format!(
+            "`perftramp detach {pid}` disabled Python function names during the recording, so that process's \
+             later calls may have no names; record it again"
+        ));
+        let mut by_cause = BTreeMap::<&str, Vec<u32>>::new();
+        let unnamed = findings.interpreters.difference(&findings.with_names);
         for pid in unnamed.filter(|&&pid| !map_path(pid).exists()) {
             let cause = match self.failures.get(pid) {
                 Some(Failure::Reported) => continue,
@@ -150,25 +148,20 @@ impl TemporaryNames {
                 Some(Failure::RecordingEnded) => {
                     "the recording ended before perftramp could attach to them; record for longer"
                 }
-                None if process::is_alive(*pid) => {
-                    "their parents exited before perftramp could find them; record each with -p, or \
-                     start the program with `perftramp record`"
-                }
                 None => {
-                    "they or their parents exited before perftramp could attach to them; start the \
-                     program with `perftramp record` instead"
+                    "they exited before perftramp could attach to them; start the program with \
+                     `perftramp record` instead"
                 }
             };
-            by_cause.entry(cause).or_default().push(pid.to_string());
+            by_cause.entry(cause).or_default().push(*pid);
         }
-        for (cause, pids) in by_cause {
-            let more = pids.len().saturating_sub(MAX_LISTED);
-            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
-            let listed = pids[..pids.len().min(MAX_LISTED)].join(", ");
-            tell(format_args!(
-                "warning: these Python processes have no function names: {listed}{more}: {cause}"
-            ));
-        }
+        let unnamed = by_cause.into_iter().map(|(cause, pids)| {
+            format!(
+                "these Python processes have no function names: {}: {cause}",
+                some_of(pids, MAX_LISTED)
+            )
+        });
+        detached.chain(unnamed).collect()
     }
 }
 
@@ -179,18 +172,22 @@ impl Drop for TemporaryNames {
 }
 
 impl Family {
-    /// Enables names in each new interpreter, until the sender of `recording` is dropped.
-    fn watch(mut self, recording: &mpsc::Receiver<PathBuf>) -> Self {
-        let mut forks = None;
+    /// Enables names in each new interpreter, until every sender of `forked` has been dropped.
+    fn watch(mut self, forked: &mpsc::Receiver<u32>) -> Self {
         loop {
-            let message = recording.recv_timeout(POLL_INTERVAL);
+            thread::sleep(POLL_INTERVAL);
             self.note_detached();
-            match message {
-                Ok(path) => forks = Some(ForkReader::new(path)),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return self,
+            let mut new = BTreeSet::new();
+            let end = loop {
+                match forked.try_recv() {
+                    Ok(pid) => new.extend(process::is_alive(pid).then_some(pid)),
+                    Err(end) => break end,
+                }
+            };
+            self.descendants.add(new);
+            if end == TryRecvError::Disconnected {
+                return self;
             }
-            self.descendants.add(forks.as_mut().map(ForkReader::new_processes).unwrap_or_default());
             self.enable_in_new_processes();
         }
     }
@@ -204,15 +201,15 @@ impl Family {
     fn enable_at_start(&mut self, pid: u32) -> Option<(Plan, bool)> {
         let connection = Connection::open_when_ready(pid, DEFAULT_TIMEOUT);
         match connection.and_then(|connection| self.enable(pid, &connection)) {
-            Ok(names) => Some((plan_for(pid, &names), names.were_enabled)),
+            Ok(names) => Some((plan_for(&names), names.were_enabled)),
             Err(error) if error.is::<NoInterpreter>() || signals::received().is_some() => None,
             Err(error) => {
                 self.members.insert(pid, Member::unnamed(MAX_ATTEMPTS));
                 self.failures.insert(pid, Failure::Reported);
                 // Its files show whether it has names, and reading those needs no ptrace.
                 running::plan_for_existing_names(pid).map(|plan| (plan, true)).or_else(|| {
-                    tell(format_args!(
-                        "warning: cannot enable Python function names in process {pid}: {error:#}"
+                    warn(format_args!(
+                        "cannot enable Python function names in process {pid}: {error:#}"
                     ));
                     None
                 })
@@ -284,8 +281,8 @@ impl Family {
                     Ok(were_enabled) => has_disabled |= were_enabled,
                     Err(error)
                         if error.is::<NoInterpreter>() || self.failures.contains_key(&pid) => {}
-                    Err(error) => tell(format_args!(
-                        "warning: Python function names stay enabled until you run `perftramp detach \
+                    Err(error) => warn(format_args!(
+                        "Python function names stay enabled until you run `perftramp detach \
                          {pid}`: {error:#}"
                     )),
                 }
@@ -314,14 +311,6 @@ impl Member {
     }
 }
 
-fn plan_for(pid: u32, names: &Names) -> Plan {
-    let has_no_image = |plan: &Plan| matches!(plan, Plan::FramePointers | Plan::InnermostOnly);
-    match (names.backend, names.mode) {
-        (Backend::JitDump, _) => Plan::JitDump,
-        (_, Mode::Deep) => Plan::Deep,
-        (_, Mode::Flat) => Plan::Flat,
-        (_, Mode::Mixed) => {
-            running::plan_for_existing_names(pid).filter(has_no_image).unwrap_or(Plan::Mixed)
-        }
-    }
+fn plan_for(names: &Names) -> Plan {
+    if names.backend == Backend::JitDump { Plan::JitDump } else { names.mode.into() }
 }

@@ -3,14 +3,19 @@
 //! A remedy must work when it is typed. Under plain perf, the runtime's automatic mode follows the options
 //! of `perf record`, so advice that changes those options also names the mode.
 
-use cpython_layout::{Version, supported_versions};
+use cpython_layout::supported_versions;
 use protocol::names::Marker;
 use protocol::settings::{BUILTIN, MODE, Mode, PERF_JIT_SUPPORT, PERF_SUPPORT};
 
 use crate::kernel;
-use crate::perf::data::Survey;
-use crate::perf::events::{Event, is_clock};
 use crate::perf::{DEFAULT_COPY, LARGEST_COPY, Perf};
+use crate::source::Event;
+use crate::stacks::{FileProblem, Findings};
+
+/// With this many samples in a thread's life, about 5% of its time is in none.
+const SAMPLES_PER_SHORT_THREAD: u64 = 10;
+/// Higher rates slow the program too much.
+const HIGHEST_ADVISED_RATE: u64 = 20_000;
 
 /// The command that the user ran to make the recording.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,7 +30,7 @@ pub struct Advice {
     pub for_missing_names: String,
     /// The remedy for stacks that are cut short, if their cause is known already.
     pub known_cause_of_cut_stacks: Option<String>,
-    /// Why perf may find no names for generated code, and the remedy, if a cause is known.
+    /// Why generated code may have no names, and the remedy, if a cause is known.
     pub known_cause_of_unreadable_names: Option<String>,
     pub requested_mode: Option<Mode>,
     /// The recorded process, if it had names already. It keeps its settings until it is detached from.
@@ -55,67 +60,80 @@ impl Advice {
 
     pub(super) fn for_lost_samples(&self, event: &Event) -> String {
         // Each is twice the most that `perftramp record` chooses for such an event.
-        let size = if is_clock(&event.name) { "16M" } else { "64M" };
+        let size = if event.is_clock { "16M" } else { "64M" };
         let prefix = if self.tool == Tool::Perf { "" } else { "--perf-arg=" };
         format!(
-            "lower the rate with -F (or raise the count, if you gave -c), or enlarge perf's buffer with \
+            "lower the rate with -F (or raise the count, if you gave -c), or enlarge the buffer with \
              {prefix}--mmap-pages={size} if `ulimit -l` allows that much"
         )
     }
 
-    pub(super) fn for_no_stacks(&self, perf: &Perf, survey: &Survey) -> String {
-        let deep = self.deep_mode_with_copy(perf, survey, DEFAULT_COPY);
-        let flat = self.mode_option(Mode::Flat, survey);
+    pub(super) fn for_unusable_file(&self, problem: FileProblem) -> &'static str {
+        match (self.tool, problem) {
+            (Tool::Perftramp, _) => {
+                "record again as root, who can open a running program's removed files"
+            }
+            (_, FileProblem::Unreadable) => {
+                "run `perftramp report` on the machine that made the recording, as the same user, and before \
+                 `perftramp clean`, or record with `perftramp record --keep-data`"
+            }
+            _ => "put back the file that was recorded, or record again",
+        }
+    }
+
+    pub(super) fn for_no_stacks(&self, findings: &Findings) -> String {
+        let deep = self.deep_mode_with_copy(findings, DEFAULT_COPY);
+        let flat = self.mode_option(Mode::Flat, findings);
         format!("record with {deep}, or, if the mode was not flat already, with {flat}")
     }
 
-    pub(super) fn for_cut_stacks(
-        &self,
-        perf: &Perf,
-        survey: &Survey,
-        event: &Event,
-        is_deep: bool,
-    ) -> String {
-        let deep_mode_with_copy = |bytes| self.deep_mode_with_copy(perf, survey, bytes);
-        let largest_copy = || self.copy_option(perf, LARGEST_COPY);
+    pub(super) fn for_cut_stacks(&self, findings: &Findings, event: &Event) -> String {
+        let deep_mode_with_copy = |bytes| self.deep_mode_with_copy(findings, bytes);
+        let largest_copy = || self.copy_option(LARGEST_COPY);
+        let needs_runtime = || format!("{} without {BUILTIN}", supported_versions());
         match (&self.known_cause_of_cut_stacks, event.stack_copy) {
             (Some(remedy), _) => remedy.to_owned(),
-            (_, None) if !self.has_modes => {
-                "build native libraries with -fno-omit-frame-pointer, or for deep stacks raise the \
-                 sysctl kernel.perf_event_max_stack"
-                    .into()
-            }
             (_, Some(LARGEST_COPY..)) if !self.has_modes => {
-                "they are larger than perf can copy; use an interpreter built with \
-                 -fno-omit-frame-pointer"
-                    .into()
+                format!(
+                    "they are larger than a sample can hold; deep mode has no such limit, but needs {}",
+                    needs_runtime()
+                )
             }
-            (_, Some(_)) if !self.has_modes => format!("record with {}", largest_copy()),
-            (_, Some(_)) if self.requested_mode == Some(Mode::Deep) && !is_deep => format!(
-                "deep mode was not enabled: it needs an image, and {} without {BUILTIN}; for the \
-                 interpreter's own perf support, set {PERF_JIT_SUPPORT}=1 from Python {:#} on",
-                supported_versions(),
-                Version::first_with_builtin_jitdump()
-            ),
+            _ if !self.has_modes => format!("record with {}", largest_copy()),
+            (_, Some(bytes)) if self.requested_mode == Some(Mode::Deep) && !findings.saw_tree => {
+                let other =
+                    (bytes < LARGEST_COPY).then(|| format!("; or record with {}", largest_copy()));
+                format!(
+                    "deep mode was not enabled: it needs an image, and {}{}",
+                    needs_runtime(),
+                    other.unwrap_or_default()
+                )
+            }
             (_, None) => format!(
                 "-g needs frame pointers in all code, and stops at the depth in the sysctl \
                  kernel.perf_event_max_stack; record with {}",
                 deep_mode_with_copy(DEFAULT_COPY)
             ),
-            (_, Some(LARGEST_COPY..)) if is_deep => {
-                "native code has no unwind tables, or has larger frames than perf can copy; for \
-                 numpy's linear algebra, set OPENBLAS_NUM_THREADS=1"
-                    .into()
+            (_, Some(LARGEST_COPY..)) if findings.saw_tree => {
+                let remedy = "; use `perftramp record`, which reads the rest of the stack from the running program";
+                let remedy = if self.tool == Tool::Perf {
+                    remedy
+                } else {
+                    ", and its calls are too short to be read afterwards"
+                };
+                format!(
+                    "native code has no unwind tables, or has larger frames than a sample can hold{remedy}"
+                )
             }
-            (_, Some(bytes)) if is_deep => format!(
-                "native code uses more stack than perf copied; record with {}",
+            (_, Some(bytes)) if findings.saw_tree => format!(
+                "native code uses more stack than was copied; record with {}",
                 deep_mode_with_copy(LARGEST_COPY.min(bytes * 4))
             ),
             (_, Some(bytes)) => {
                 let deep = match self.tool {
                     Tool::Perf => deep_mode_with_copy(bytes.max(DEFAULT_COPY)),
                     // It chooses a suitable size itself.
-                    Tool::Perftramp => self.mode_option(Mode::Deep, survey),
+                    Tool::Perftramp => self.mode_option(Mode::Deep, findings),
                 };
                 let other = (bytes < LARGEST_COPY).then(|| format!(", or with {}", largest_copy()));
                 format!("record with {deep}{}", other.unwrap_or_default())
@@ -123,21 +141,21 @@ impl Advice {
         }
     }
 
-    /// What to type for deep mode, with perf copying `bytes` of the stack for each sample.
-    fn deep_mode_with_copy(&self, perf: &Perf, survey: &Survey, bytes: u64) -> String {
-        let copy = self.copy_option(perf, bytes);
+    /// What to type for deep mode, with `bytes` of the stack copied for each sample.
+    fn deep_mode_with_copy(&self, findings: &Findings, bytes: u64) -> String {
+        let copy = self.copy_option(bytes);
         match self.requested_mode {
             Some(Mode::Deep) => copy,
-            _ => format!("{} and {copy}", self.mode_option(Mode::Deep, survey)),
+            _ => format!("{} and {copy}", self.mode_option(Mode::Deep, findings)),
         }
     }
 
     /// What to type for deep or flat mode. Neither works with a jitdump.
-    fn mode_option(&self, mode: Mode, survey: &Survey) -> String {
+    fn mode_option(&self, mode: Mode, findings: &Findings) -> String {
         let variables = format!("{PERF_SUPPORT}=1 {MODE}={}", mode.word());
         match self.tool {
-            Tool::Perf if survey.dumps.is_empty() => variables,
-            Tool::Perf => format!("{PERF_JIT_SUPPORT}=0 {variables}"),
+            Tool::Perf if findings.saw_jitdump => format!("{PERF_JIT_SUPPORT}=0 {variables}"),
+            Tool::Perf => variables,
             Tool::Perftramp => self.perftramp_mode_option(mode),
         }
     }
@@ -148,15 +166,28 @@ impl Advice {
         format!("--mode {}{}", mode.word(), first.unwrap_or_default())
     }
 
-    /// What to type to make perf copy `bytes` of the stack, in a form that the kernel allows this user.
-    fn copy_option(&self, perf: &Perf, bytes: u64) -> String {
+    /// What to type to copy `bytes` of the stack, in a form that the kernel allows this user.
+    fn copy_option(&self, bytes: u64) -> String {
         match self.tool {
-            Tool::Perf => match kernel::access().ok().and_then(|access| perf.flag_for(access)) {
-                Some(flag) => format!("--call-graph dwarf,{bytes} {flag}"),
-                None => format!("--call-graph dwarf,{bytes}"),
-            },
+            Tool::Perf => {
+                match kernel::access().ok().and_then(|access| Perf::find().ok()?.flag_for(access)) {
+                    Some(flag) => format!("--call-graph dwarf,{bytes} {flag}"),
+                    None => format!("--call-graph dwarf,{bytes}"),
+                }
+            }
             Tool::Perftramp => format!("--perf-arg=--call-graph=dwarf,{bytes}"),
         }
+    }
+}
+
+/// The remedy for threads that live for about `lifetime` nanoseconds of CPU time, at that sampling `interval`.
+pub fn for_short_threads(lifetime: u64, interval: u64) -> String {
+    let needed =
+        (SAMPLES_PER_SHORT_THREAD * 1_000_000_000 / lifetime.max(1)).next_multiple_of(1000);
+    let highest = kernel::highest_rate().map_or(u64::MAX, u64::from).min(HIGHEST_ADVISED_RATE);
+    match needed.min(highest) {
+        rate if rate > 1_000_000_000 / interval => format!("record with --rate {rate}"),
+        _ => "have the program reuse its threads".to_owned(),
     }
 }
 

@@ -1,103 +1,256 @@
-//! Deciding whether a profile could mislead, and warning about it.
+//! Deciding whether a profile could mislead, and saying how. Each warning names a cause that was observed.
 
+use protocol::files::FileKind;
 use protocol::names::Marker;
 use protocol::settings::{Mode, PYTHON_JIT};
 
-use super::{Recording, advice};
-use crate::perf::Perf;
-use crate::perf::events::Event;
-use crate::profile::StackQuality;
+use super::advice::{self, Advice, Tool};
+use super::quality::{samples_in, samples_with, samples_with_caller};
+use crate::profile::{About, Frame, INFERRED_CALLERS, Kind, Line, Profile};
+use crate::source::{Event, Totals};
+use crate::stacks::{FileProblem, Findings};
+use crate::text::{quoted, some_of};
 
 /// A problem that affects a smaller share of the samples hardly changes the profile, and gets no warning.
 const MIN_AFFECTED_PERCENT: f64 = 5.0;
 const MIN_LOST_PERCENT: f64 = 1.0;
+/// Every thread ends with up to an interval of CPU time that no sample covers.
+const MIN_UNSAMPLED_PERCENT: f64 = 10.0;
+const MIN_UNSAMPLED_INTERVALS: u64 = 50;
 /// Every interpreter's start-up gives a few stacks that are cut short.
 const MIN_CUT_STACKS: u64 = 20;
+const MAX_LISTED_FILES: usize = 3;
 
-/// `survey` is what a first pass over perf.data has found, such as the files that were mapped. `quality`
-/// counts the samples whose stacks are incomplete or lack names.
-pub fn list(
-    perf: &Perf,
-    &Recording { advice, survey, .. }: &Recording,
-    event: &Event,
-    quality: &StackQuality,
-    samples: u64,
-    lost: u64,
-) -> Vec<String> {
-    let percent = |part: u64, whole: u64| 100.0 * part as f64 / whole as f64;
-    let no_python_frames = || format!("there are no Python frames; {}", advice.for_missing_names);
-    let mut warnings = Vec::new();
+/// What is known about how a profile came about.
+pub struct Evidence<'a> {
+    pub event: &'a Event,
+    pub findings: &'a Findings,
+    pub totals: &'a Totals,
+    pub advice: &'a Advice,
+    /// The samples that were left out as the runtime's own work.
+    pub left_out: u64,
+}
 
-    let lost_percent = percent(lost, samples.saturating_add(lost));
-    if lost_percent >= MIN_LOST_PERCENT {
-        warnings.push(format!(
-            "perf lost {lost} samples ({lost_percent:.0}%), so the percentages may be wrong; {}",
-            advice.for_lost_samples(event)
-        ));
-    }
-    let cut = quality.cut_short(survey.saw_tree);
-    let (cut_percent, unreadable_percent) =
-        (percent(cut, samples), percent(quality.with_unreadable_name, samples));
-    let has_many_cut = cut_percent >= MIN_AFFECTED_PERCENT && cut >= MIN_CUT_STACKS;
-    let has_many_unreadable = unreadable_percent >= MIN_AFFECTED_PERCENT;
-    if let Some(cause) =
-        advice.known_cause_of_unreadable_names.as_ref().filter(|_| has_many_unreadable)
-    {
-        warnings.push(format!(
-            "{unreadable_percent:.0}% of the samples are in generated code that has no names, because {cause}"
-        ));
-    } else if has_many_unreadable && quality.with_unreadable_name > quality.with_python {
-        warnings.push(format!(
-            "{unreadable_percent:.0}% of the samples are in generated code whose names perf cannot read; run \
-             `perftramp report` on the machine that made the recording, as the same user, and before \
-             `perftramp clean`; if Python's JIT was enabled, record again with {PYTHON_JIT}=0"
-        ));
-    } else if !event.has("CALLCHAIN") {
-        // Without stacks, a sample has a Python name only if it is in one of flat mode's evaluator copies.
-        let in_bytecode = quality.in_evaluator + quality.with_python;
-        let is_mostly_unnamed = quality.in_evaluator >= quality.with_python;
-        warnings.extend(is_mostly_unnamed.then(|| match advice.requested_mode {
-            Some(Mode::Flat) if in_bytecode == 0 => no_python_frames(),
-            Some(Mode::Flat) => format!(
-                "{:.0}% of the time in bytecode has no Python name, because flat mode names a function \
-                 only if it has a loop or is called often, and never names a call that was already \
-                 running; record with {}",
-                percent(quality.in_evaluator, in_bytecode),
-                advice.perftramp_mode_option(Mode::Deep)
-            ),
-            _ => format!(
-                "the recording has no stacks, and most of its Python code has no name; {}",
-                advice.for_no_stacks(perf, survey)
-            ),
-        }));
-    } else if quality.with_python == 0 && !(survey.saw_tree && has_many_cut) {
-        warnings.push(no_python_frames());
-    } else if has_many_cut {
-        let remedy = advice.for_cut_stacks(perf, survey, event, quality.is_deep(survey.saw_tree));
-        warnings.push(format!(
-            "{cut_percent:.0}% of the stacks are cut short, so the totals of outer functions are too \
-             low; {remedy}"
-        ));
-    }
-    let lacks_lines = advice.wants_lines && quality.with_python > 0 && quality.with_line == 0;
-    if let Some(pid) = advice.already_named.filter(|_| lacks_lines) {
-        warnings.push(format!(
-            "there are no line numbers, because process {pid} keeps the settings that it already has; \
-             to change them, run `perftramp detach {pid}` first"
-        ));
-    }
-    for (count, marker) in quality.with_marker.into_iter().zip(Marker::ALL).filter(|it| it.0 > 0) {
-        let (name, remedy) = (marker.qualname(), advice::for_marker(marker));
-        warnings.push(format!("{count} stacks have {name} in place of real frames; {remedy}"));
-    }
-    if survey.saw_hook_removed {
-        warnings.push(
-            "a thread ran short of stack during or before the recording, so perftramp named no new \
-             calls until that thread had returned from its deepest ones. Meanwhile, new calls in other \
-             threads and greenlets were counted as part of their callers; perftramp.status() gives the \
-             cause, and threading.stack_size() or ulimit -s gives threads more stack"
-                .to_owned(),
+fn percent(part: u64, whole: u64) -> f64 {
+    100.0 * part as f64 / whole.max(1) as f64
+}
+
+/// The error message for a profile that has no samples.
+pub fn no_samples(about: &About) -> String {
+    let cause = if about.interval.is_some() {
+        "used almost no CPU time"
+    } else {
+        "never caused that event"
+    };
+    format!(
+        "there are no samples of {}: the program {cause}; record it while it is busy",
+        about.event
+    )
+}
+
+impl Evidence<'_> {
+    /// Adds the warnings and notes that apply to `profile`.
+    pub fn add_remarks(&self, profile: &mut Profile) {
+        let samples = profile.total().samples;
+        let mut warnings = Vec::new();
+        warnings.extend(self.lost_samples(profile).into_iter().chain(self.unsampled_time(profile)));
+        warnings.extend(self.unusable_files(samples));
+        warnings.extend(
+            self.missing_names_or_callers(profile).into_iter().chain(self.missing_lines(profile)),
         );
+        warnings.extend(self.markers(profile));
+        let inferred =
+            percent(samples_with(profile, |it| it.is_category(INFERRED_CALLERS)), samples);
+        let notes = &mut profile.about.notes;
+        notes.extend((inferred >= MIN_AFFECTED_PERCENT).then(|| format!(
+            "in {inferred:.0}% of the stacks, the frames outside {INFERRED_CALLERS} are not certain: they were \
+             searched for, or read a moment after the sample"
+        )));
+        notes.extend((self.left_out > 0).then(|| {
+            format!(
+                "{} samples of perftramp's own work are left out; use --all-frames to keep them",
+                self.left_out
+            )
+        }));
+        profile.about.warnings.extend(warnings);
     }
-    warnings
+
+    fn lost_samples(&self, profile: &Profile) -> Option<String> {
+        let samples = profile.total().samples;
+        // The kernel also counts as lost the missed intervals that it has added to a later sample.
+        let recovered = profile
+            .about
+            .interval
+            .map_or(0, |_| profile.count(profile.total().weight).saturating_sub(samples));
+        let lost = self.findings.lost.max(self.totals.lost.saturating_sub(recovered));
+        let share = percent(lost, samples.saturating_add(lost));
+        (share >= MIN_LOST_PERCENT).then(|| {
+            let tool = if self.advice.tool == Tool::Perf { "perf" } else { "perftramp" };
+            let remedy = self.advice.for_lost_samples(self.event);
+            format!("{tool} lost {lost} samples ({share:.0}%), so the percentages may be wrong; {remedy}")
+        })
+    }
+
+    /// A thread's first sample comes only after a whole interval of its own CPU time.
+    fn unsampled_time(&self, profile: &Profile) -> Option<String> {
+        let (interval, threads) = (profile.about.interval?, self.findings.ended_threads);
+        let unsampled = match self.findings.was_throttled {
+            true => self.totals.unsampled?,
+            // The rest is time in the kernel, for a user who may not sample that.
+            false => self.totals.unsampled?.min(threads * interval),
+        };
+        let whole = profile.total().weight + unsampled;
+        let share = percent(unsampled, whole);
+        let cause = match self.findings.was_throttled {
+            true => {
+                "the kernel paused the sampling, which took too much of a CPU's time; lower --rate"
+                    .to_owned()
+            }
+            false => format!(
+                "{threads} threads or processes ended, and each used up to {:.2} ms after its last sample or \
+                 without any; {}",
+                interval as f64 / 1e6,
+                advice::for_short_threads(whole / threads.max(1), interval)
+            ),
+        };
+        (share >= MIN_UNSAMPLED_PERCENT && unsampled / interval >= MIN_UNSAMPLED_INTERVALS).then(
+            || {
+                format!(
+                    "no sample covers {:.2} s of CPU time ({share:.0}%), because {cause}",
+                    unsampled as f64 / 1e9
+                )
+            },
+        )
+    }
+
+    fn unusable_files(&self, samples: u64) -> Vec<String> {
+        let warning = |problem| {
+            let files = self.findings.unusable_files.iter().filter(|(path, (own, references))| {
+                let is_runtime_file =
+                    path.file_name().and_then(|it| FileKind::parse(it.to_str()?)).is_some();
+                *own == problem
+                    && (is_runtime_file || percent(*references, samples) >= MIN_LOST_PERCENT)
+            });
+            let files = Some(some_of(files.map(|it| quoted(it.0)), MAX_LISTED_FILES))
+                .filter(|it| !it.is_empty())?;
+            let cause = match problem {
+                FileProblem::Unreadable => "is missing or unreadable",
+                FileProblem::Changed => "has changed since it was loaded",
+                FileProblem::Damaged => "is damaged, or is not for this kind of machine",
+            };
+            let remedy = self.advice.for_unusable_file(problem);
+            Some(format!(
+                "some names or callers are left out, because a file {cause}: {files}; {remedy}"
+            ))
+        };
+        [FileProblem::Unreadable, FileProblem::Changed, FileProblem::Damaged]
+            .into_iter()
+            .filter_map(warning)
+            .collect()
+    }
+
+    fn missing_names_or_callers(&self, profile: &Profile) -> Option<String> {
+        let (advice, findings, samples) = (self.advice, self.findings, profile.total().samples);
+        let no_python_frames =
+            || format!("there are no Python frames; {}", advice.for_missing_names);
+        let (with_python, unnamed) = (
+            samples_with(profile, Frame::is_python),
+            samples_with(profile, Frame::is_unnamed_generated_code),
+        );
+        let (cut_share, unnamed_share) =
+            (percent(findings.cut, samples), percent(unnamed, samples));
+        let has_many_cut = cut_share >= MIN_AFFECTED_PERCENT && findings.cut >= MIN_CUT_STACKS;
+        // Such a file explains the frames that are missing, and has its own warning.
+        if !self.unusable_files(samples).is_empty() {
+            return None;
+        }
+        if let Some(cause) = advice
+            .known_cause_of_unreadable_names
+            .as_ref()
+            .filter(|_| unnamed_share >= MIN_AFFECTED_PERCENT)
+        {
+            Some(format!(
+                "{unnamed_share:.0}% of the samples are in generated code that has no names, because {cause}"
+            ))
+        } else if unnamed_share >= MIN_AFFECTED_PERCENT && unnamed > with_python {
+            Some(format!(
+                "{unnamed_share:.0}% of the samples are in generated code that no perf map names; run \
+                 `perftramp report` on the machine that made the recording, as the same user, and before \
+                 `perftramp clean`; if Python's JIT was enabled, record again with {PYTHON_JIT}=0"
+            ))
+        } else if !profile.about.has_callers {
+            // Without stacks, a sample has a Python name only if it is in one of flat mode's evaluator copies.
+            let in_evaluator = samples_in(profile, Frame::is_evaluator);
+            (in_evaluator >= with_python).then(|| match advice.requested_mode {
+                Some(Mode::Flat) if in_evaluator == 0 => no_python_frames(),
+                Some(Mode::Flat) => format!(
+                    "{:.0}% of the time in bytecode has no Python name, because flat mode names a function \
+                     only if it has a loop or is called often, and never names a call that was already \
+                     running; record with {}",
+                    percent(in_evaluator, in_evaluator + with_python),
+                    advice.perftramp_mode_option(Mode::Deep)
+                ),
+                _ => format!("the recording has no stacks, and most of its Python code has no name; {}", advice.for_no_stacks(findings)),
+            })
+        } else if with_python == 0 && !(findings.saw_tree && has_many_cut) {
+            Some(no_python_frames())
+        } else {
+            has_many_cut.then(|| format!(
+                "{cut_share:.0}% of the stacks are cut short, so the totals of outer functions are too low; {}",
+                advice.for_cut_stacks(findings, self.event)
+            ))
+        }
+    }
+
+    fn missing_lines(&self, profile: &Profile) -> Option<String> {
+        let pid = self.advice.already_named.filter(|_| self.advice.wants_lines)?;
+        (samples_with_caller(profile, |it| it.line == Line::NotRecorded) > 0).then(|| format!(
+            "callers have no line numbers, because process {pid} keeps the settings that it already has; to \
+             change them, run `perftramp detach {pid}` first"
+        ))
+    }
+
+    fn markers(&self, profile: &Profile) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for marker in Marker::ALL {
+            let (count, name) =
+                (samples_with(profile, |it| it.is_marker(marker)), marker.qualname());
+            warnings.extend((count > 0).then(|| {
+                format!(
+                    "{count} stacks have {name} in place of real frames; {}",
+                    advice::for_marker(marker)
+                )
+            }));
+        }
+        if self.findings.saw_hook_removed {
+            warnings.push(
+                "a thread ran short of stack during or before the recording, so perftramp named no new \
+                 calls until that thread had returned from its deepest ones. Meanwhile, new calls in other \
+                 threads and greenlets may have been counted as part of their callers; perftramp.status() \
+                 gives the cause, and threading.stack_size() or ulimit -s gives threads more stack"
+                    .to_owned(),
+            );
+        }
+        let in_kernel = samples_in(profile, |it| it.kind == Kind::Kernel);
+        if self.findings.is_other_kernel
+            && percent(in_kernel, profile.total().samples) >= MIN_AFFECTED_PERCENT
+        {
+            warnings.push(
+                "kernel functions have no names, because the recording is of another kernel; run `perftramp \
+                 report` on the machine that made it"
+                    .to_owned(),
+            );
+        }
+        warnings
+    }
+}
+
+pub fn note_on_other_events(events: &[Event], shown: &Event) -> Option<String> {
+    let others = events.iter().filter(|it| !it.is_dummy && !it.is_called(&shown.name));
+    let others =
+        Some(some_of(others.map(|it| quoted(&it.name)), 10)).filter(|it| !it.is_empty())?;
+    Some(format!(
+        "this shows the event {}; `perftramp report --event` can show the others: {others}",
+        shown.name
+    ))
 }

@@ -1,0 +1,214 @@
+//! Reading a pprof file, one field at a time. Its fields can be in any order, so samples are collected by
+//! the file's own ids, which get their meaning at the end.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::time::{Duration, UNIX_EPOCH};
+
+use flate2::bufread::GzDecoder;
+use hashbrown::{DefaultHashBuilder, HashMap};
+use indexmap::IndexSet;
+use prost::Message;
+
+use super::messages::*;
+use crate::formats::folded::has_callers;
+use crate::profile::{self, About, Counts, Frame, Kind, Profile, Thread, TimedSample, UNKNOWN};
+use crate::text::printable;
+
+/// The limits on the uncompressed content: all of it, one field, and the number of strings, functions and
+/// locations together.
+const MAX_BYTES: u64 = 2 << 30;
+const MAX_FIELD_BYTES: u64 = 16 << 20;
+const MAX_TABLE_ENTRIES: usize = 4_000_000;
+/// No sum of the values in a file may pass this, so that no later sum can overflow.
+const MAX_TOTAL: u64 = 1 << 62;
+
+#[derive(Default)]
+struct Reader {
+    /// Everything but the samples.
+    file: File,
+    profile: Profile,
+    total: Counts,
+    /// By the profile's frame id.
+    location_ids: IndexSet<u64, DefaultHashBuilder>,
+    /// By the profile's thread id.
+    labels: IndexSet<Vec<Label>, DefaultHashBuilder>,
+}
+
+/// Returns the samples that can be read, and why the rest cannot if there is more.
+pub fn read(zipped: impl BufRead) -> (Profile, Option<String>) {
+    let mut reader = Reader::default();
+    let problem = reader.read_fields(&mut BufReader::new(GzDecoder::new(zipped))).err();
+    let problem = problem.map(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => "its end is cut off".to_owned(),
+        _ => error.to_string(),
+    });
+    (reader.finish(), problem)
+}
+
+impl Reader {
+    fn read_fields(&mut self, input: &mut impl BufRead) -> io::Result<()> {
+        let (mut field, mut size) = (Vec::new(), 0);
+        while !input.fill_buf()?.is_empty() {
+            read_field(input, &mut field)?;
+            self.file.merge(&field[..]).map_err(|_| io::Error::other("a field is not valid"))?;
+            if let Some(sample) = self.file.sample.pop() {
+                self.add(sample)?;
+            }
+            size += field.len() as u64;
+            let File { string_table, function, location, comment, sample_type, mapping, .. } =
+                &self.file;
+            let entries = string_table.len()
+                + function.len()
+                + location.len()
+                + comment.len()
+                + sample_type.len()
+                + mapping.len();
+            if size > MAX_BYTES || entries.max(self.location_ids.len()) > MAX_TABLE_ENTRIES {
+                return Err(io::Error::other(
+                    "it has more than 2 GB of content or 4 million names",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, sample: Sample) -> io::Result<()> {
+        let (Some(&samples), Some(&weight)) = (sample.value.first(), sample.value.last()) else {
+            return Ok(());
+        };
+        self.total += Counts { samples, weight };
+        let timed_weight = sample.weight.iter().fold(0, |sum: u64, &it| sum.saturating_add(it));
+        if self.total.samples.max(self.total.weight) > MAX_TOTAL || timed_weight > weight {
+            return Err(io::Error::other("a sample's value is out of range"));
+        } else if sample.location_id.is_empty() {
+            return Ok(());
+        }
+        let frames =
+            sample.location_id.iter().rev().map(|&id| self.location_ids.insert_full(id).0 as u32);
+        let stack = self.profile.stacks.intern(frames);
+        let thread = self.labels.insert_full(sample.label).0 as u32;
+        *self.profile.counts.entry((thread, stack)).or_default() += Counts { samples, weight };
+        let mut time = 0_u64;
+        for (step, weight) in sample.time_step.into_iter().zip(sample.weight) {
+            time = time.wrapping_add(step);
+            self.profile.timeline.get_or_insert_default().push(TimedSample {
+                time,
+                thread,
+                stack,
+                weight,
+            });
+        }
+        Ok(())
+    }
+
+    fn string(&self, index: u64) -> &str {
+        self.file.string_table.get(index as usize).map_or("", String::as_str)
+    }
+
+    fn finish(mut self) -> Profile {
+        let mut profile = std::mem::take(&mut self.profile);
+        if self.file.function.is_empty() || self.file.string_table.is_empty() {
+            return Profile::default();
+        }
+        let functions: HashMap<_, _> = self.file.function.iter().map(|it| (it.id, it)).collect();
+        let lines: HashMap<_, _> =
+            self.file.location.iter().map(|it| (it.id, it.line.first())).collect();
+        for id in &self.location_ids {
+            let line = lines.get(id).copied().flatten();
+            let frame =
+                line.and_then(|line| Some(self.frame(functions.get(&line.function_id)?, line)));
+            profile.frames.add_provisional(
+                frame.unwrap_or_else(|| Frame::new(Kind::Native, UNKNOWN, UNKNOWN)),
+            );
+        }
+        profile.threads = self.labels.iter().map(|labels| self.thread(labels)).collect();
+        profile.timeline.iter_mut().for_each(|samples| samples.sort_by_key(|it| it.time));
+        profile.about = self.about();
+        // The first release wrote no details, and pprof drops them from a file that it rewrites.
+        if self.file.details.is_none() {
+            profile.frames.recognise_scripts();
+            profile.about.has_callers = has_callers(&profile);
+        }
+        profile
+    }
+
+    fn frame(&self, function: &Function, line: &Line) -> Frame {
+        let file = self.string(function.filename);
+        let frame = match Kind::ALL.into_iter().find(|&kind| kind as u32 == function.kind) {
+            Some(kind) => Frame::new(kind, self.string(function.bare_name), file),
+            None => {
+                Frame { file: printable(file), ..Frame::from_label(self.string(function.name)) }
+            }
+        };
+        Frame {
+            line: match line.line {
+                _ if line.is_unknown => profile::Line::Unknown,
+                0 => profile::Line::NotRecorded,
+                line => profile::Line::At(line),
+            },
+            first_line: Some(function.start_line).filter(|&it| it != 0),
+            ..frame
+        }
+    }
+
+    fn thread(&self, labels: &[Label]) -> Thread {
+        let label =
+            |key| labels.iter().find(|it| self.string(it.key) == key).copied().unwrap_or_default();
+        let name = printable(self.string(label(THREAD_NAME).text));
+        Thread { pid: label(PROCESS_ID).number as u32, tid: label(THREAD_ID).number as u32, name }
+    }
+
+    fn about(&self) -> About {
+        let (file, weight) =
+            (&self.file, self.file.sample_type.last().cloned().unwrap_or_default());
+        let period = if file.period > 0 {
+            file.period
+        } else {
+            self.total.weight / self.total.samples.max(1)
+        };
+        let details = file.details.as_ref();
+        let mut about = About {
+            event: printable(details.map_or(self.string(weight.kind), |it| &it.event)),
+            interval: (self.string(weight.unit) == NANOSECONDS).then_some(period.max(1)),
+            has_callers: details.is_some_and(|it| it.has_callers),
+            counts_actions: details.is_some_and(|it| it.counts_actions),
+            folder: details.map(|it| printable(&it.folder)).unwrap_or_default(),
+            start: (file.time_nanos > 0)
+                .then(|| UNIX_EPOCH + Duration::from_nanos(file.time_nanos)),
+            duration: Duration::from_nanos(file.duration_nanos),
+            ..About::default()
+        };
+        for comment in file.comment.iter().map(|&index| self.string(index)) {
+            if !about.add_remark(comment) && about.title.is_empty() {
+                about.title = printable(comment);
+            }
+        }
+        about
+    }
+}
+
+/// Copies one field of a protocol buffer, with its key, into `field`.
+fn read_field(input: &mut impl Read, field: &mut Vec<u8>) -> io::Result<()> {
+    field.clear();
+    let length = match copy_number(input, field)? & 7 {
+        0 => return copy_number(input, field).map(drop),
+        2 => copy_number(input, field)?,
+        _ => u64::MAX,
+    };
+    if length > MAX_FIELD_BYTES {
+        return Err(io::Error::other("a field is not valid, or is larger than 16 MB"));
+    }
+    let start = field.len();
+    field.resize(start + length as usize, 0);
+    input.read_exact(&mut field[start..])
+}
+
+/// Copies a variable-length number, and returns its value.
+fn copy_number(input: &mut impl Read, field: &mut Vec<u8>) -> io::Result<u64> {
+    let (start, mut byte) = (field.len(), [0x80]);
+    while byte[0] & 0x80 != 0 && field.len() - start < 10 {
+        input.read_exact(&mut byte)?;
+        field.push(byte[0]);
+    }
+    prost::encoding::decode_varint(&mut &field[start..]).map_err(io::Error::other)
+}

@@ -1,0 +1,78 @@
+//! Finding the interpreter among the objects that another process has loaded.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
+use cpython_layout::{BUILTIN_SUPPORT_SYMBOL, INTERPRETER_SYMBOL, Layout, Usage};
+use protocol::settings::PERF_SUPPORT;
+
+use super::arch;
+use super::error::NoInterpreter;
+use super::handle::Process;
+use super::objects::{LoadedObject, loaded_objects};
+
+/// Where reading an interpreter's memory starts.
+#[derive(Clone)]
+pub struct Located {
+    pub layout: &'static Layout,
+    /// `_PyRuntime`, or zero in a version that does not have it.
+    pub runtime: u64,
+    /// In such a version, the variable that points to the first interpreter.
+    pub first_interpreter: u64,
+    /// `PyCode_Type`.
+    pub code_type: u64,
+}
+
+pub fn locate_interpreter(process: &Process) -> Result<Located> {
+    let objects = loaded_objects(process)?.ok_or(NoInterpreter::Loading(process.pid))?;
+    let (python, layout) = find_running(process, &objects)?;
+    let address = |name| variable(&objects, python, name).map_or(0, |it| it.start);
+    let first_interpreter = python.address_of("PyInterpreterState_Head").and_then(|function| {
+        arch::variable_returned_by(function, &python.elf.read::<[u8; 32]>(function)?)
+    });
+    Ok(Located {
+        layout,
+        runtime: address("_PyRuntime"),
+        first_interpreter: first_interpreter.unwrap_or(0),
+        code_type: address("PyCode_Type"),
+    })
+}
+
+/// A program that refers to one of the interpreter's variables has the copy of it that is in use.
+pub(super) fn variable(
+    objects: &[LoadedObject],
+    python: &LoadedObject,
+    name: &str,
+) -> Option<Range<u64>> {
+    let others = objects.iter().filter(|it| it.address_of(INTERPRETER_SYMBOL).is_none());
+    others.map(|it| it.elf.export(name)).chain([python.elf.export(name)]).flatten().next()
+}
+
+/// If the process has loaded several interpreters, this prefers one that is running, or has been started.
+pub(super) fn find_running<'a, 'b>(
+    process: &Process,
+    objects: &'a [LoadedObject<'b>],
+) -> Result<(&'a LoadedObject<'b>, &'static Layout)> {
+    let pid = process.pid;
+    let interpreters = objects.iter().filter_map(|object| Some((Usage::of(&object.elf)?, object)));
+    let Some((usage, python)) = interpreters.max_by_key(|&(usage, _)| usage) else {
+        bail!(NoInterpreter::NotPython { pid, name: process.status()?.name });
+    };
+    let supported = cpython_layout::supported_versions();
+    let layout = match Layout::of(&python.elf) {
+        Ok(layout) => layout,
+        Err(unsupported) if python.address_of(BUILTIN_SUPPORT_SYMBOL).is_some() => bail!(
+            "process {pid} runs {unsupported}, and attaching needs a release build of {supported}; start \
+             it with {PERF_SUPPORT}=1, or have it call sys.activate_stack_trampoline(\"perf\")"
+        ),
+        Err(unsupported) => {
+            bail!("process {pid} runs {unsupported}; use a release build of {supported}")
+        }
+    };
+    let is_running = match variable(objects, python, "_PyRuntime").zip(layout.is_initialized) {
+        Some((runtime, offset)) => process.read_word(runtime.start + offset)? as u32 != 0,
+        None => usage == Usage::Running,
+    };
+    ensure!(is_running, NoInterpreter::NotInitialized(pid));
+    Ok((python, layout))
+}

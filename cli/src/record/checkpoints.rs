@@ -1,0 +1,104 @@
+//! Writing the profile so far from time to time, so that it survives if this process is killed.
+//!
+//! A checkpoint goes to the output file itself if that did not exist. An existing file is replaced only by a
+//! finished profile, so its checkpoint goes beside it. For standard output, it is a pprof file in `TMPDIR`.
+
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use crate::formats::Format;
+use crate::output::{Output, path_while_incomplete};
+use crate::profile::Profile;
+use crate::report::Report;
+use crate::text::{quoted, tell};
+
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(2);
+/// The interval is at least this many times as long as writing a checkpoint takes.
+const INTERVAL_PER_COST: u32 = 50;
+
+pub struct Checkpoints {
+    report: Report,
+    /// The files that are not outputs themselves.
+    temporary: Vec<PathBuf>,
+    /// The time into the recording at which the next is written.
+    next: Duration,
+    /// It returns the time that it has taken.
+    writer: Option<JoinHandle<Duration>>,
+}
+
+impl Checkpoints {
+    pub fn new(report: &Report) -> Self {
+        let (mut outputs, mut temporary) = (Vec::new(), Vec::new());
+        for (output, format) in &report.outputs {
+            if let Output::File { target, .. } = output {
+                let path = path_while_incomplete(target);
+                temporary.extend((path != *target).then(|| path.clone()));
+                outputs.push((Output::in_place_of(path, target), *format));
+            }
+        }
+        if outputs.is_empty() {
+            temporary.push(pprof_path(&env::temp_dir(), "partial"));
+            outputs.push((Output::private(temporary[0].clone()), Format::Pprof));
+        }
+        let report = Report { outputs, ..report.clone() };
+        Self { report, temporary, next: SHORTEST_INTERVAL, writer: None }
+    }
+
+    pub fn is_due(&mut self, elapsed: Duration) -> bool {
+        if let Some(cost) = self.writer.take_if(|it| it.is_finished()).and_then(|it| it.join().ok())
+        {
+            self.next = elapsed + SHORTEST_INTERVAL.max(cost * INTERVAL_PER_COST);
+        }
+        self.writer.is_none() && elapsed >= self.next
+    }
+
+    /// A checkpoint that cannot be written is left out. The finished profile will have the same problem, or none.
+    pub fn write(&mut self, mut profile: Profile) {
+        let seconds = profile.about.duration.as_secs_f64();
+        let warning = format!(
+            "this is a checkpoint of the first {seconds:.0} s: the recording had not ended, or was killed"
+        );
+        profile.about.warnings.insert(0, warning);
+        let (report, started) = (self.report.clone(), Instant::now());
+        self.writer = Some(thread::spawn(move || {
+            _ = report.write_quietly(&profile, |_, _| {});
+            started.elapsed()
+        }));
+    }
+
+    /// Call this before the finished profile is written, so that no checkpoint replaces it.
+    pub fn stop(&mut self) {
+        _ = self.writer.take().map(JoinHandle::join);
+    }
+
+    pub fn remove_temporary_files(&self) {
+        self.temporary.iter().for_each(|path| _ = fs::remove_file(path));
+    }
+
+    /// Saves a `profile` that could not be written where the user wanted it. Returns whether that has worked.
+    pub fn save_elsewhere(&self, profile: &Profile) -> bool {
+        let saved = [env::temp_dir(), ".".into()]
+            .map(|it| pprof_path(&it, "saved"))
+            .into_iter()
+            .find(|path| {
+                let report = Report {
+                    outputs: vec![(Output::private(path.clone()), Format::Pprof)],
+                    ..self.report.clone()
+                };
+                report.write_quietly(profile, |_, _| {}).is_ok()
+            });
+        let told = saved.inspect(|path| {
+            tell(format_args!(
+                "the profile has been saved; read it with `perftramp report {}`",
+                quoted(path)
+            ))
+        });
+        told.is_some()
+    }
+}
+
+fn pprof_path(folder: &Path, purpose: &str) -> PathBuf {
+    folder.join(format!("{purpose}-{}-profile.pb.gz", std::process::id()))
+}

@@ -1,0 +1,163 @@
+//! Reading the file that `perftramp report` is given: a perf recording, a pprof file or folded stacks.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tempfile::NamedTempFile;
+
+use super::advice::Advice;
+use super::warnings::{Evidence, no_samples, note_on_other_events};
+use crate::formats::{folded, pprof};
+use crate::profile::{About, Builder, Detail, Profile};
+use crate::source::perf_data::{self, Recording};
+use crate::source::{Event, Record, Totals};
+use crate::stacks::{Origin, Stacks};
+use crate::text::quoted;
+use crate::{progress, scratch, signals};
+
+/// How many records are read between two looks at the signals and the progress bar.
+const RECORDS_PER_CHECK: usize = 1024;
+
+/// The profile has at least that `detail`. `event` is the one to show, if the user has named it.
+pub fn read(
+    given: &Path,
+    event: Option<&str>,
+    detail: Detail,
+    has_timeline: bool,
+) -> Result<Profile> {
+    let unreadable = |error: io::Error| {
+        anyhow!(
+            "cannot read {}: {error}; name a file that `perf record` or `perftramp record` wrote",
+            quoted(given)
+        )
+    };
+    let copy = copy_if_stream(given).map_err(unreadable)?;
+    let path = copy.as_ref().map_or(given, NamedTempFile::path);
+    let (mut file, mut start) =
+        (File::open(Recording::main_file(path)).map_err(unreadable)?, Vec::new());
+    file.by_ref()
+        .take(perf_data::MAGIC.len() as u64)
+        .read_to_end(&mut start)
+        .map_err(unreadable)?;
+    file.rewind()?;
+
+    let is_wanted =
+        |profile: &Profile| event.is_none_or(|name| Event::is_name_of(name, &profile.about.event));
+    let (mut profile, damage) = if start == perf_data::MAGIC {
+        match perf_data::appended_profile(file).map(|it| pprof::read(BufReader::new(it))) {
+            Some((profile, None)) if is_wanted(&profile) => (profile, None),
+            _ => read_recording(path, given, event, detail, has_timeline)?,
+        }
+    } else if start.starts_with(pprof::MAGIC) {
+        pprof::read(BufReader::new(file))
+    } else {
+        let (profile, damage) = folded::read(BufReader::new(file)).map_err(unreadable)?;
+        let unknown = "it is not a perf recording, a pprof file or folded stacks";
+        ensure!(!profile.counts.is_empty(), unreadable(io::Error::other(unknown)));
+        (profile, damage)
+    };
+    let name = quoted(given);
+    match damage {
+        Some(how) if profile.counts.is_empty() => {
+            bail!("{name} is damaged: {how}; copy or record it again")
+        }
+        Some(how) => profile.about.warnings.insert(
+            0,
+            format!(
+                "{name} is damaged: {how}, so some samples are missing; copy or record it again"
+            ),
+        ),
+        None => ensure!(!profile.counts.is_empty(), no_samples(&profile.about)),
+    }
+    ensure!(is_wanted(&profile), "{name} has only one event; leave out --event");
+    if profile.about.title.is_empty() {
+        profile.about.title = name;
+    }
+    Ok(profile)
+}
+
+/// The header of a recording must be read before its records, and may follow them.
+fn copy_if_stream(path: &Path) -> io::Result<Option<NamedTempFile>> {
+    use std::os::unix::fs::FileTypeExt;
+    let mut stream: Box<dyn Read> = match fs::metadata(path).map(|it| it.file_type()) {
+        _ if path.as_os_str() == "-" => Box::new(io::stdin()),
+        Ok(kind) if kind.is_file() || kind.is_dir() => return Ok(None),
+        Ok(kind) if kind.is_fifo() => Box::new(File::open(path)?),
+        Ok(_) => return Err(io::Error::other("it is not a file or a pipe")),
+        Err(error) => return Err(error),
+    };
+    let mut copy =
+        NamedTempFile::new().map_err(|error| io::Error::other(scratch::cannot_create(error)))?;
+    // `io::copy` would go on after Ctrl-C.
+    let mut buffer = vec![0; 1 << 16];
+    while let count @ 1.. = stream.read(&mut buffer)? {
+        io::Write::write_all(&mut copy, &buffer[..count])?;
+    }
+    Ok(Some(copy))
+}
+
+/// Also returns how the file is damaged, if it is.
+fn read_recording(
+    path: &Path,
+    given: &Path,
+    name: Option<&str>,
+    detail: Detail,
+    has_timeline: bool,
+) -> Result<(Profile, Option<String>)> {
+    let damaged = |how| anyhow!("{} is damaged: {how}; copy or record it again", quoted(given));
+    let recording = Recording::open(path).map_err(damaged)?;
+    let (events, file) = (recording.events(), fs::metadata(Recording::main_file(path))?);
+    let event = choose_event(&events, name)?;
+    let mut builder = Builder::new(About::of(event), detail, has_timeline);
+    let mut stacks = Stacks::new(Origin::File(file.clone()));
+    let bar = progress::bar("Reading samples", Some(recording.size()));
+    let mut reader = recording.read(&event.name).map_err(damaged)?;
+    let (mut first, mut last) = (u64::MAX, 0);
+    for count in 0.. {
+        let Some(mut record) = reader.next() else { break };
+        if let Record::Sample(sample) = &record {
+            (first, last) = (first.min(sample.time), last.max(sample.time));
+        }
+        stacks.add(&mut record, &mut builder);
+        if count % RECORDS_PER_CHECK == 0 {
+            signals::check()?;
+            bar.set_position(reader.bytes_read());
+        }
+    }
+    let findings = &stacks.findings(&mut builder.profile.frames);
+    let (totals, advice) =
+        (&Totals { lost: reader.lost_in_total(), ..Totals::default() }, &Advice::for_perf());
+    let mut profile = builder.profile;
+    profile.about.duration = Duration::from_nanos(last.saturating_sub(first));
+    profile.about.start =
+        file.modified().ok().and_then(|end| end.checked_sub(profile.about.duration));
+    profile.about.notes.extend(note_on_other_events(&events, event).filter(|_| name.is_none()));
+    Evidence { event, findings, totals, advice, left_out: builder.left_out }
+        .add_remarks(&mut profile);
+    Ok((profile, reader.damage()))
+}
+
+fn choose_event<'a>(events: &'a [Event], name: Option<&str>) -> Result<&'a Event> {
+    let real = || events.iter().filter(|event| !event.is_dummy);
+    real().find(|event| name.is_none_or(|name| event.is_called(name))).with_context(|| {
+        let names = real().map(|event| quoted(&event.name)).collect::<Vec<_>>().join(", ");
+        format!("the recording has no event {}; it has: {names}", name.unwrap_or("with samples"))
+    })
+}
+
+impl About {
+    pub fn of(event: &Event) -> Self {
+        let folder = std::env::current_dir().unwrap_or_default();
+        Self {
+            event: event.name.clone(),
+            interval: event.is_clock.then_some(event.period),
+            has_callers: event.has_callers,
+            counts_actions: event.counts_actions,
+            folder: crate::text::printable(folder.as_os_str().as_encoded_bytes()),
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The records of one file, in the form that perf writes to a pipe. The stream has only whole records, and
+//! ends at the first sign of damage. If the file is still being written, it waits for more.
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::format::*;
+use super::header::{DataEnd, Header};
+
+const READ_SIZE: usize = 256 << 10;
+/// Records are put in order one round at a time. A longer round is split, to bound the memory for that.
+const MAX_ROUND_BYTES: usize = 32 << 20;
+/// How many times larger a compressed record is taken to be when it has been decompressed.
+const COMPRESSION_RATIO: usize = 16;
+/// The most ids that fit in a record, beside any attributes, in bytes.
+const MAX_ID_BYTES: usize = 56 << 10;
+
+/// Waits for a moment, and says whether the file is still being written.
+pub type Writing = Arc<dyn Fn() -> bool>;
+
+/// What the reader of a stream can see of it, once the stream has been handed over.
+#[derive(Default)]
+pub struct Progress {
+    pub bytes: Cell<u64>,
+    /// Setting this ends the stream.
+    pub damage: RefCell<Option<String>>,
+}
+
+pub struct CheckedStream {
+    file: File,
+    /// The offset in the file of the next record.
+    offset: u64,
+    end: DataEnd,
+    writing: Option<Writing>,
+    progress: Rc<Progress>,
+    /// Whole records, and how much of them has been read.
+    ready: Vec<u8>,
+    taken: usize,
+    buffer: Vec<u8>,
+    round_bytes: usize,
+    max_round_bytes: usize,
+}
+
+impl CheckedStream {
+    /// Also returns the index in `header` of each event in the stream. `file_count` files are read at once.
+    pub fn new(
+        file: File,
+        header: &Header,
+        file_count: usize,
+        writing: Option<Writing>,
+        progress: Rc<Progress>,
+    ) -> (Self, Vec<usize>) {
+        let (mut ready, mut events) =
+            ([MAGIC, &PIPE_HEADER_SIZE.to_le_bytes()].concat(), Vec::new());
+        for (index, event) in header.events.iter().enumerate() {
+            for ids in event.ids.chunks(MAX_ID_BYTES).chain(event.ids.is_empty().then_some(&[][..]))
+            {
+                push_record(&mut ready, ATTRIBUTES, 0, &[&event.attributes.0, ids].concat());
+                events.push(index);
+            }
+        }
+        // linux-perf-data would not decompress the first record after the attributes.
+        push_record(&mut ready, END_OF_ROUND, 0, &[]);
+        let stream = Self {
+            file,
+            offset: header.data_start,
+            end: header.data_end,
+            writing,
+            progress,
+            ready,
+            taken: 0,
+            buffer: vec![0; READ_SIZE],
+            round_bytes: 0,
+            max_round_bytes: MAX_ROUND_BYTES / file_count,
+        };
+        (stream, events)
+    }
+
+    /// Returns false at the end.
+    fn refill(&mut self) -> io::Result<bool> {
+        self.ready.clear();
+        self.taken = 0;
+        let left = if let DataEnd::At(end) = self.end {
+            end.saturating_sub(self.offset)
+        } else {
+            u64::MAX
+        };
+        if left == 0 || self.progress.damage.borrow().is_some() {
+            return Ok(false);
+        }
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let count =
+            self.file.read_at(&mut buffer[..left.min(READ_SIZE as u64) as usize], self.offset)?;
+        let (used, is_valid) =
+            (self.take_whole_records(&buffer[..count]), Head::parse(&buffer[..count]).is_some());
+        self.buffer = buffer;
+        self.offset = self.offset.saturating_add(used);
+        self.progress.bytes.set(self.progress.bytes.get().saturating_add(used));
+        if used > 0 {
+            return Ok(true);
+        }
+        // The sections that perf appends at its end start with no valid record, so they stop us here too.
+        if let Some(writing) = self.writing.take() {
+            match writing() {
+                true => self.writing = Some(writing),
+                false => self.end = Header::read(&self.file)?.data_end,
+            }
+            return Ok(true);
+        }
+        let damage = match self.end {
+            _ if count >= Head::SIZE && !is_valid => {
+                format!("there is no valid record at byte {}", self.offset)
+            }
+            DataEnd::EndOfFile if count == 0 => return Ok(false),
+            DataEnd::NotWritten => "perf record is still writing it, or was killed".to_owned(),
+            _ => "its end is cut off".to_owned(),
+        };
+        Err(io::Error::other(damage))
+    }
+
+    /// Returns the number of bytes that they take in the file.
+    fn take_whole_records(&mut self, bytes: &[u8]) -> u64 {
+        let mut used = 0;
+        while let Some((head, record)) = Head::parse(&bytes[used..])
+            .and_then(|it| Some((it, bytes[used..].get(..it.size.into())?)))
+        {
+            used += record.len();
+            let is_compressed = COMPRESSED.contains(&head.kind);
+            if head.kind < ATTRIBUTES || is_compressed || head.kind == BUILD_ID {
+                self.ready.extend(record);
+                self.round_bytes +=
+                    record.len() * if is_compressed { COMPRESSION_RATIO } else { 1 };
+            }
+            if head.kind == END_OF_ROUND || self.round_bytes > self.max_round_bytes {
+                push_record(&mut self.ready, END_OF_ROUND, 0, &[]);
+                self.round_bytes = 0;
+            }
+            let payload = head.payload_size(&record[Head::SIZE..]);
+            if payload > 0 {
+                return payload.saturating_add(used as u64);
+            }
+        }
+        used as u64
+    }
+}
+
+impl Read for CheckedStream {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while self.taken == self.ready.len() {
+            match self.refill() {
+                Ok(true) => {}
+                Ok(false) => return Ok(0),
+                Err(damage) => _ = self.progress.damage.replace(Some(damage.to_string())),
+            }
+        }
+        let count = (&self.ready[self.taken..]).read(out)?;
+        self.taken += count;
+        Ok(count)
+    }
+}

@@ -1,0 +1,102 @@
+//! perf's own file format, perf.data: reading any of its forms, and writing the plainest.
+//!
+//! linux-perf-data decompresses the records and puts them in time order. It trusts the sizes that a file
+//! states, and refuses one that has no end. So we read the `header` ourselves, and hand it only a
+//! `checked_stream` of whole records. perf's `Documentation/perf.data-file-format.txt` has the format.
+
+mod appendix;
+mod attributes;
+mod checked_stream;
+mod format;
+mod header;
+mod reader;
+mod writer;
+
+pub use self::appendix::{append_profile, appended_profile};
+pub use self::attributes::Attributes;
+pub use self::checked_stream::Writing;
+pub use self::format::MAGIC;
+pub use self::reader::Recording;
+pub use self::writer::Writer;
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Seek, Write};
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::kernel::Access;
+    use crate::source::event::SoftwareEvent;
+    use crate::source::own_events::{EventSettings, Frequency};
+    use crate::source::record::*;
+
+    fn records() -> Vec<Record> {
+        let mut registers = Registers::default();
+        (0..32).for_each(|register| registers.set(register, Some(100 + u64::from(register))));
+        let sample = Sample {
+            time: 9,
+            pid: 1,
+            tid: 2,
+            weight: 7,
+            addresses: vec![!0 << 20],
+            registers: Some(registers),
+            stack: vec![3; 16],
+        };
+        let identity = FileIdentity::Inode { major: 8, minor: 1, inode: 77 };
+        vec![
+            Record::KernelSymbol { name: b"_text".into(), address: !0 << 30 },
+            Record::Name { pid: 1, tid: 1, name: b"python".into(), is_exec: true },
+            Record::Mapping(Mapping::new(1, 4096..8192, 0, true, b"/lib/a.so", identity).unwrap()),
+            Record::Fork { pid: 1, tid: 2, parent_pid: 1, parent_tid: 1 },
+            Record::Sample(Box::new(sample)),
+            Record::Lost(5),
+            Record::Exit { pid: 1, tid: 2 },
+        ]
+    }
+
+    fn written() -> Vec<u8> {
+        let settings = EventSettings {
+            name: String::new(),
+            event: SoftwareEvent::named("cpu-clock").unwrap(),
+            frequency: Frequency::PerSecond(999),
+            stack_copy: Some(8192),
+            access: Access::UserAndKernel,
+            buffer_kilobytes: 0,
+            may_shrink_buffers: false,
+        };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut writer = Writer::new(file.reopen().unwrap(), settings.attributes()).unwrap();
+        records().iter().for_each(|record| writer.add(record).unwrap());
+        writer.flush().unwrap();
+        std::fs::read(file).unwrap()
+    }
+
+    fn read(bytes: &[u8]) -> Option<(Vec<Record>, Option<String>)> {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
+        let mut reader = Recording::open(file.path()).ok()?.read("cpu-clock").ok()?;
+        Some((reader.by_ref().collect(), reader.damage()))
+    }
+
+    #[test]
+    fn what_is_written_is_read_back() {
+        assert_eq!(read(&written()), Some((records(), None)));
+    }
+
+    #[test]
+    fn a_file_that_is_cut_off_gives_its_whole_records() {
+        let whole = written();
+        let (read, damage) = read(&whole[..whole.len() - 20]).unwrap();
+        assert_eq!((&read[..], damage.as_deref()), (&records()[..6], Some("its end is cut off")));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, ..crate::testing::seeded() })]
+
+        #[test]
+        fn a_damaged_file_gives_no_more_records_than_it_has_room_for(bytes in crate::testing::damaged(written())) {
+            prop_assert!(read(&bytes).is_none_or(|(records, _)| records.len() <= bytes.len() / 8));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+"""With --lines, the innermost function's time is charged to the line that was running."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+from support.command import Command, warnings
+from support.formats import READERS, functions
+from support.install import PROGRAMS, run_tool
+from support.lab import DEEP
+from support.matrix import FREE_THREADED, INTERPRETERS, by_default
+
+PROGRAM = PROGRAMS / "three_lines.py"
+
+
+def shares_by_line(stacks):
+    """Of the samples in the measured function. A line that was not found is "?"."""
+    lines = Counter()
+    for stack, weight in stacks.items():
+        if found := re.fullmatch(r"(?:bytecode|calls) \(.*:(\d+|\?)\)", stack[-1]):
+            lines[found[1]] += weight
+    return {line: 100 * weight / lines.total() for line, weight in lines.items()}
+
+
+def assert_right_shares(lab, version, *arguments):
+    command = Command(lab, version)
+    flags = ["--lines", "--python-only", "--rate", 4000]
+    done, stacks = command.record([command.python, PROGRAM, *arguments], *flags)
+    expected, found = json.loads(done.out), shares_by_line(stacks)
+    assert {line: found.get(line, 0) for line in expected} == pytest.approx(expected, abs=3), found
+    assert warnings(done) == ""
+
+
+@pytest.mark.parametrize("kind", ["bytecode", "calls"])
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_each_line_gets_its_share(lab, version, kind):
+    assert_right_shares(lab, version, kind)
+
+
+@pytest.mark.parametrize("version", by_default("3.6", "3.11", "debian", among=INTERPRETERS))
+def test_a_line_with_one_long_call_gets_its_share(lab, version):
+    assert_right_shares(lab, version, "long calls")
+
+
+@pytest.mark.parametrize("version", FREE_THREADED)
+def test_a_threads_own_copy_of_the_bytecode_has_lines(lab, version):
+    assert_right_shares(lab, version, "bytecode", "in a thread")
+
+
+def test_every_format_and_the_table_have_the_running_line(lab, command):
+    outputs = [word for name in [*READERS, "out.txt"] for word in ["-o", name]]
+    flags = ["--lines", "--python-only", *outputs]
+    done = command.run("record", *flags, "--", command.python, PROGRAM, "calls")
+    line, share = max(json.loads(done.out).items(), key=lambda pair: pair[1])
+    for name in set(READERS) - {"out.pb.gz"}:
+        found = shares_by_line(READERS[name](lab.folder / name))
+        assert found[line] == pytest.approx(share, abs=5), name
+    listing = run_tool(["go", "tool", "pprof", "-lines", "-top", lab.folder / "out.pb.gz"])
+    assert re.search(rf"cum%\n.* calls .*three_lines.py:{line}\n", listing)
+    table = (lab.folder / "out.txt").read_text()
+    assert re.search(rf"%  calls \(\S+py\)\n.*%    calls \(\S+py:{line}\)\n", table), table
+
+
+def test_a_line_that_cannot_be_found_says_so(lab, command, perf):
+    """The bytecode of a process that has ended cannot be read."""
+    perf.record(DEEP, command.python, PROGRAM, "calls", env={"PERFTRAMP_LINES": 1})
+    _, stacks = command.report(perf.data, "--python-only")
+    assert shares_by_line(stacks) == {"?": 100}
+    stack = max(stacks, key=stacks.get)
+    assert functions(stack) == ["<module>", "main", "calls"] and re.search(r":\d+\)$", stack[1])

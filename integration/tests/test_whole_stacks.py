@@ -1,0 +1,142 @@
+"""`perftramp record` gives every Python caller, the native frames between them, and true names."""
+
+import json
+import re
+
+import pytest
+from support.attach import switch
+from support.command import Command, perftramp, warnings
+from support.formats import functions, read_folded, weight_under
+from support.install import PROGRAMS, compiled, python_with_wheel, run_tool
+from support.matrix import INTERPRETERS, by_default
+from support.preload import base_python
+
+SHAPES = PROGRAMS / "shapes.py"
+INFERRED = "[inferred callers]"
+
+
+def python_frames(stack):
+    return functions(label for label in stack if re.search(r"\.py(:.+)?\)$", label))
+
+
+def weight_of_chain(stacks, *chain):
+    """The weight of the stacks whose Python frames are exactly `chain`."""
+    return sum(weight for stack, weight in stacks.items() if python_frames(stack) == list(chain))
+
+
+@pytest.mark.parametrize("version", by_default("3.6", "debian", "3.15", among=INTERPRETERS))
+def test_a_deep_callback_has_both_the_root_and_its_native_caller(lab, version):
+    command = Command(lab, version)
+    done, stacks = command.record([command.python, SHAPES, "deep_callback"])
+    callers = ["<module>", "deep_callback", *["descend"] * 301, "sort_in_c"]
+    assert weight_of_chain(stacks, *callers, "compare", "leaf") > 180
+    stack = max(stacks, key=stacks.get)
+    between = functions(stack)[len(callers) : -2]
+    assert any("sort" in name for name in between) and "ffi_call" in between
+    assert warnings(done) == "" and INFERRED not in stack
+
+
+def large_frames(python, size, earlier_calls):
+    library = compiled(PROGRAMS / "large_frame.c", "3.9")
+    return [python, PROGRAMS / "large_frames.py", library, size, earlier_calls]
+
+
+@pytest.mark.parametrize("size", [24_000, 500_000])
+@pytest.mark.parametrize("earlier_calls", ["returned", "yielded", "switched", "forked"])
+def test_a_large_native_frame_stands_under_its_python_callers(command, size, earlier_calls):
+    python = python_with_wheel("3.9", "greenlet")
+    done, stacks = command.record(large_frames(python, size, earlier_calls))
+    callers = ["<module>", *["descend"] * 51, "main"]
+    if earlier_calls == "forked":
+        callers = ["Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run"]
+    assert weight_of_chain(stacks, *callers, "native") > 280
+    assert (weight_under(stacks, INFERRED, "spin") > 280) == (size > 32768)
+    assert warnings(done) == "" and (INFERRED in done.err) == (size > 32768)
+
+
+def test_native_code_without_unwind_tables_stands_under_its_python_caller(lab, command):
+    flags = ["-O2", "-shared", "-fPIC", "-fno-asynchronous-unwind-tables", "-fomit-frame-pointer"]
+    run_tool(["gcc", *flags, PROGRAMS / "native_kinds.c", "-o", lab.folder / "bare.so"])
+    _, stacks = command.record([command.python, PROGRAMS / "call_native.py", "./bare.so", "hidden"])
+    assert weight_under(stacks, "<module>", "caller", INFERRED, "original_work") > 170
+
+
+@pytest.mark.parametrize("mode", ["mixed", "deep"])
+def test_a_greenlet_has_only_its_own_callers(command, mode):
+    program = [python_with_wheel("3.9", "greenlet"), SHAPES, "greenlets"]
+    done, stacks = command.record(program, "--mode", mode, "--rate", 999)
+    assert weight_of_chain(stacks, "greenlets.<locals>.in_child", "leaf") > 130
+    assert warnings(done) == ""
+
+
+@pytest.mark.parametrize("flags", [[], ["--lines"], ["--mode=mixed", "--rate=999"]], ids=str)
+@pytest.mark.parametrize("version", ["3.6", "3.13"])
+def test_functions_of_the_same_name_are_separate_frames(lab, version, flags):
+    command = Command(lab, version)
+    _, stacks = command.record([command.python, SHAPES, "namesakes"], "--python-only", *flags)
+    for name in "_", "Box.size", "<lambda>":
+        weights = {}
+        for stack, weight in stacks.items():
+            if functions(stack)[-2:] == [name, "work"]:
+                weights[stack[-2]] = weights.get(stack[-2], 0) + weight
+        assert sorted(weights.values()) == pytest.approx([50, 150], abs=12), name
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_threads_have_their_python_names(lab, version):
+    command = Command(lab, version)
+    done = command.run(
+        "record", "-f", "firefox", "-o", "-", "--", command.python, SHAPES, "named_threads"
+    )
+    names = {thread["name"] for thread in json.loads(done.out)["threads"]}
+    assert names == {"python", "größe 名 and a name of some length", "with a dict"}
+
+
+def test_cpu_time_that_no_sample_covers_is_warned_of_and_the_remedy_works(command):
+    program = [command.python, SHAPES, "short_threads"]
+    done, _ = command.record(program)
+    found = re.search(
+        r"no sample covers ([\d.]+) s .*150\d threads.*record with (.*)", warnings(done)
+    )
+    assert 0.6 < float(found[1]) < 1.6
+    done, stacks = command.record(program, *found[2].split())
+    in_threads = weight_under(stacks, "Thread.run", "work")
+    assert in_threads / weight_under(stacks, "work") == pytest.approx(0.75, abs=0.05)
+    assert "no sample covers" not in done.err
+
+
+def record_running(lab, process, *flags):
+    done = lab.run(perftramp(), "record", "-p", process.pid, "-d", 0.4, "-o", "out.folded", *flags)
+    assert warnings(done) == ""
+    return read_folded(lab.folder / "out.folded")
+
+
+LONG_CALL = ["one_long_call", "descend", "descend", "descend", "Service.serve"]
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_a_function_that_was_running_at_the_attach_is_named(lab, version):
+    process = lab.start(base_python(version), SHAPES, "one_long_call")
+    process.write_line()
+    process.read_line()
+    stacks = record_running(lab, process, "--lines")
+    assert weight_of_chain(stacks, "<module>", *LONG_CALL) > 0.9 * stacks.total()
+    line = SHAPES.read_text().splitlines().index("    descend(2, Service().serve)") + 1
+    assert max(stacks, key=stacks.get)[1].endswith(f"shapes.py:{line})")
+    assert weight_under(stacks, INFERRED) <= 2
+
+
+@pytest.mark.parametrize("mode", ["deep", "mixed"])
+@pytest.mark.parametrize("version", ["3.9", "3.13"])
+def test_a_function_that_started_between_two_attaches_is_named(lab, version, mode):
+    process = lab.start(base_python(version), SHAPES, "named_then_long_call")
+    process.read_line()
+    switch(lab, "attach", process, env={"PERFTRAMP_MODE": mode})
+    process.write_line()
+    process.read_line()
+    switch(lab, "detach", process)
+    process.write_line()
+    process.read_line()
+    stacks = record_running(lab, process, "--mode", mode)
+    chain = ["<module>", "named_then_long_call", *LONG_CALL]
+    assert weight_of_chain(stacks, *chain) > 0.9 * stacks.total()
