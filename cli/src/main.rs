@@ -4,16 +4,17 @@
 //! The modules form layers, listed here from the lowest. A module imports only from lower layers.
 //!
 //! 1. `arch`, `jit_files`, `library`, `scratch`, `sys`, `testing`, `text`: small helpers that stand alone.
-//! 2. `inherited`, `progress`: what the profiled program must inherit, and progress bars.
+//! 2. `elf`, `inherited`, `progress`: ELF files, what the profiled program must inherit, and progress bars.
 //! 3. `exit`, `kernel`, `output`, `signals`: exit status, perf permissions, output files and signals.
 //! 4. `process`, `profile`: inspecting another process and attaching to it, and the model of a profile.
 //! 5. `formats`, `interpreter`, `leftovers`, `perf`: writing a profile, reading an interpreter's memory, the
 //!    files that profiled processes leave behind, and running perf.
 //! 6. `source`: where records of samples and mappings come from.
-//! 7. `stacks`: turning records into stacks of named frames.
+//! 7. `polling`, `stacks`: reading the stacks of threads and tasks that wait, and turning records into stacks.
 //! 8. `report`: reading a profile from a file, its warnings, and its outputs.
-//! 9. `callgrind`, `doctor`, `record`: the work of the larger subcommands.
-//! 10. `commands`: the arguments of each subcommand.
+//! 9. `callgrind`, `doctor`, `dump`, `record`: the work of the larger subcommands.
+//! 10. `top`: the live table.
+//! 11. `commands`: the arguments of each subcommand.
 
 #![deny(unsafe_code)]
 
@@ -21,6 +22,8 @@ mod arch;
 mod callgrind;
 mod commands;
 mod doctor;
+mod dump;
+mod elf;
 mod exit;
 mod formats;
 #[allow(unsafe_code)]
@@ -32,6 +35,7 @@ mod leftovers;
 mod library;
 mod output;
 mod perf;
+mod polling;
 mod process;
 mod profile;
 mod progress;
@@ -46,6 +50,7 @@ mod sys;
 #[cfg(test)]
 mod testing;
 mod text;
+mod top;
 
 use std::io;
 use std::process::ExitCode;

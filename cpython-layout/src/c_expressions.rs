@@ -143,6 +143,14 @@ impl Lists {
                 .field("PyInterpreterState, MODULES", "interpreter_state.imports_modules"),
             self.thread_handle.field("PyThreadState, thread_id", "thread_state.thread_id"),
         ];
+        match self.gil {
+            Gil::Variables => {}
+            Gil::InRuntime(at) => {
+                fields.push(Offset::Fixed(at).field("_PyRuntimeState, ceval.gil", ""))
+            }
+            Gil::InInterpreter(at) => fields
+                .push(at.field("PyInterpreterState, ceval.gil", "interpreter_state.ceval_gil")),
+        }
         fields.extend(self.first_interpreter.map(|at| {
             at.field("_PyRuntimeState, interpreters.head", "runtime_state.interpreters_head")
         }));
@@ -169,7 +177,12 @@ impl Objects {
             ("offsetof(PyTypeObject, tp_name)", TYPE_NAME),
             ("offsetof(PyTypeObject, tp_basicsize)", TYPE_BASIC_SIZE),
             ("offsetof(PyTypeObject, tp_dictoffset)", TYPE_DICT_OFFSET),
+            ("offsetof(PyTypeObject, tp_mro)", TYPE_MRO),
             ("offsetof(PyMethodObject, im_func)", METHOD_FUNCTION),
+            ("offsetof(PyListObject, ob_item)", LIST_ITEMS),
+            ("offsetof(PySetObject, mask)", SET_MASK),
+            ("offsetof(PySetObject, table)", SET_TABLE),
+            ("offsetof(PyWeakReference, wr_object)", WEAK_REFERENT),
             ("offsetof(PyDictObject, ma_keys)", DICT_KEYS),
             ("offsetof(PyDictObject, ma_values)", DICT_VALUES),
         ];

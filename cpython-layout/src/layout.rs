@@ -15,6 +15,8 @@ pub const FRAME_OWNED_BY_GENERATOR: u8 = 1;
 pub const FIRST_ENTRY_FRAME_OWNER: u8 = 3;
 /// In versions whose [`Attributes`] are not always in a dictionary.
 pub const TYPE_HAS_MANAGED_DICT: u32 = 1 << 4;
+/// `CO_COROUTINE` and `CO_ASYNC_GENERATOR`.
+pub const CODE_IS_ASYNC: u32 = 0x280;
 pub const TYPE_IS_HEAP_TYPE: u32 = 1 << 9;
 pub const TYPE_IS_READY: u32 = 1 << 12;
 /// In versions that have perf support of their own.
@@ -64,6 +66,34 @@ pub struct Lists {
     pub interpreter_modules: Offset,
     /// The thread state's `pthread_t`.
     pub thread_handle: Offset,
+    pub gil: Gil,
+    pub tasks: Tasks,
+    pub tasks_have_names: bool,
+}
+
+/// Where the structure of the GIL is.
+#[derive(Clone, Copy)]
+pub enum Gil {
+    /// It is several private variables. Its holder is `_PyThreadState_Current`.
+    Variables,
+    InRuntime(usize),
+    /// Each interpreter state points to it.
+    InInterpreter(Offset),
+}
+
+/// Offsets in that structure, and its largest size. In a free-threaded build, both offsets are 8 greater.
+pub const GIL_LAST_HOLDER: usize = 8;
+pub const GIL_LOCKED: usize = 16;
+pub const GIL_SIZE: usize = 216;
+
+/// Where asyncio keeps all its tasks, besides any sets that the module `asyncio.tasks` has.
+#[derive(Clone, Copy)]
+pub enum Tasks {
+    /// In a weak set that is a private variable of `_asyncio`.
+    InPrivateSet,
+    InSets,
+    /// In a list for each thread and each interpreter. The section `.AsyncioDebug` has their offsets.
+    InLinkedLists,
 }
 
 /// Where an instance of an ordinary class keeps its attributes. An offset `_before` counts backwards from
@@ -118,10 +148,16 @@ pub const TYPE_DICT_OFFSET: usize = 288;
 pub const TYPE_INIT: usize = 296;
 pub const TYPE_ALLOC: usize = 304;
 pub const TYPE_NEW: usize = 312;
+pub const TYPE_MRO: usize = 344;
 pub const BYTES_DATA: usize = 32;
 pub const STR_LENGTH: usize = 16;
 pub const STR_STATE: usize = 32;
 pub const METHOD_FUNCTION: usize = 16;
+pub const INT_DIGITS: usize = 24;
+pub const LIST_ITEMS: usize = 24;
+pub const SET_MASK: usize = 32;
+pub const SET_TABLE: usize = 40;
+pub const WEAK_REFERENT: usize = 16;
 pub const MODULE_DICT: usize = 16;
 pub const DICT_KEYS: usize = 32;
 pub const DICT_VALUES: usize = 40;

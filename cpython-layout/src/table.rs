@@ -1,6 +1,7 @@
 //! The table of versions: one row for each, which says how it differs from the one before.
 
 use crate::Version;
+use crate::layout::Offset::{Fixed, Published};
 use crate::layout::*;
 
 /// `JUMP_ABSOLUTE`, `POP_JUMP_IF_FALSE`, `POP_JUMP_IF_TRUE` and, where it exists, `CONTINUE_LOOP`.
@@ -25,7 +26,16 @@ const PY36: Layout = Layout {
         attributes: Attributes::InDictionary,
         dict_keys: DictKeys::WithSize { size: 8, entry_count: 32, indexes: 40 },
     },
-    lists: fixed_lists(None, 8, 16, 152),
+    lists: Lists {
+        first_interpreter: None,
+        interpreter_next: Fixed(0),
+        interpreter_threads: Fixed(8),
+        interpreter_modules: Fixed(16),
+        thread_handle: Fixed(152),
+        gil: Gil::Variables,
+        tasks: Tasks::InPrivateSet,
+        tasks_have_names: false,
+    },
     subscript_bypass: None,
     init_bypass: None,
     has_builtin_support: false,
@@ -66,7 +76,14 @@ const PY37: Layout = Layout {
     version: Version::new(3, 7, 0),
     first_export: Some("_PyRuntime"),
     is_initialized: Some(0),
-    lists: fixed_lists(Some(Offset::Fixed(24)), 8, 40, 176),
+    lists: Lists {
+        first_interpreter: Some(Fixed(24)),
+        interpreter_modules: Fixed(40),
+        thread_handle: Fixed(176),
+        gil: Gil::InRuntime(1264),
+        tasks: Tasks::InSets,
+        ..PY36.lists
+    },
     collector: Some(Collector { entry_sizes: &[24, 32], has_frozen_list: true }),
     interpreter_hook: Some(464),
     frame_position: 104,
@@ -82,7 +99,13 @@ const PY38: Layout = Layout {
     version: Version::new(3, 8, 0),
     first_export: Some("PyConfig_Clear"),
     is_initialized: Some(12),
-    lists: fixed_lists(Some(Offset::Fixed(32)), 8, 56, 176),
+    lists: Lists {
+        first_interpreter: Some(Fixed(32)),
+        interpreter_modules: Fixed(56),
+        gil: Gil::InRuntime(1152),
+        tasks_have_names: true,
+        ..PY37.lists
+    },
     pending_call_lock: PendingCallLock::InRuntime { lock: 608, is_finishing: 600 },
     collector: Some(Collector { entry_sizes: &[16], has_frozen_list: true }),
     interpreter_hook: Some(568),
@@ -101,7 +124,7 @@ const PY39: Layout = Layout {
     version: Version::new(3, 9, 0),
     first_export: Some("PyInterpreterState_Get"),
     pending_call_lock: PendingCallLock::InEachInterpreter { first_interpreter: 32, lock: 80 },
-    lists: fixed_lists(Some(Offset::Fixed(32)), 8, 856, 176),
+    lists: Lists { interpreter_modules: Fixed(856), gil: Gil::InRuntime(352), ..PY38.lists },
     hook_takes_thread: true,
     interpreter_hook: None,
     ..PY38
@@ -149,7 +172,14 @@ const PY311: Layout = Layout {
         },
         ..PY310.objects
     },
-    lists: fixed_lists(Some(Offset::Fixed(40)), 16, 888, 152),
+    lists: Lists {
+        first_interpreter: Some(Fixed(40)),
+        interpreter_threads: Fixed(16),
+        interpreter_modules: Fixed(888),
+        thread_handle: Fixed(152),
+        gil: Gil::InRuntime(360),
+        ..PY310.lists
+    },
     bytecode: Bytecode::Inline { start: 184 },
     inlining: Some(Inlining { thread_cframe: Some(56), current_frame: 8, frame_owner: 69 }),
     code_flags: 48,
@@ -179,7 +209,13 @@ const PY312: Layout = Layout {
         attributes: Attributes::TaggedPointer { before: 24, type_keys: 880 },
         ..PY311.objects
     },
-    lists: fixed_lists(Some(Offset::Fixed(40)), 72, 944, 136),
+    lists: Lists {
+        interpreter_threads: Fixed(72),
+        interpreter_modules: Fixed(944),
+        thread_handle: Fixed(136),
+        gil: Gil::InInterpreter(Fixed(384)),
+        ..PY311.lists
+    },
     collector: None,
     subscript_bypass: None,
     has_builtin_support: true,
@@ -211,7 +247,15 @@ const PY312: Layout = Layout {
 const PY313: Layout = Layout {
     version: Version::new(3, 13, 0),
     is_initialized: Some(600),
-    lists: published_lists(88, 192),
+    lists: Lists {
+        first_interpreter: Some(Published(40)),
+        interpreter_next: Published(64),
+        interpreter_threads: Published(72),
+        interpreter_modules: Published(88),
+        thread_handle: Published(192),
+        gil: Gil::InInterpreter(Published(112)),
+        ..PY312.lists
+    },
     objects: Objects { attributes: inline_values(24, 880), ..PY312.objects },
     pending_call_lock: PendingCallLock::Unknown,
     init_bypass: Some(InitBypass { code_argument_count: 52 }),
@@ -266,7 +310,13 @@ const PY313_FREE_THREADED: Layout = Layout {
 const PY314: Layout = Layout {
     version: Version::new(3, 14, 0),
     is_initialized: Some(776),
-    lists: published_lists(96, 216),
+    lists: Lists {
+        interpreter_modules: Published(96),
+        thread_handle: Published(216),
+        gil: Gil::InInterpreter(Published(120)),
+        tasks: Tasks::InLinkedLists,
+        ..PY313.lists
+    },
     objects: Objects { tuple_items: 32, ..PY313.objects },
     init_bypass: None,
     parallelism: with_mutex_at(800, false),
@@ -328,7 +378,7 @@ const PY314_FREE_THREADED: Layout = Layout {
 const PY315: Layout = Layout {
     version: Version::new(3, 15, 0),
     is_initialized: Some(904),
-    lists: published_lists(96, 240),
+    lists: Lists { thread_handle: Published(240), ..PY314.lists },
     objects: Objects { attributes: inline_values(24, 888), ..PY314.objects },
     parallelism: with_mutex_at(928, false),
     debug_offsets: Some(DebugOffsets {
@@ -354,33 +404,6 @@ const PY315: Layout = Layout {
     jumps: Jumps::Backward(&[74, 181, 182, 252]),
     ..PY314
 };
-
-/// The lists of 3.12 and earlier.
-const fn fixed_lists(
-    first: Option<Offset>,
-    threads: usize,
-    modules: usize,
-    handle: usize,
-) -> Lists {
-    Lists {
-        first_interpreter: first,
-        interpreter_next: Offset::Fixed(0),
-        interpreter_threads: Offset::Fixed(threads),
-        interpreter_modules: Offset::Fixed(modules),
-        thread_handle: Offset::Fixed(handle),
-    }
-}
-
-/// The lists of 3.13 and later.
-const fn published_lists(modules: usize, handle: usize) -> Lists {
-    Lists {
-        first_interpreter: Some(Offset::Published(40)),
-        interpreter_next: Offset::Published(64),
-        interpreter_threads: Offset::Published(72),
-        interpreter_modules: Offset::Published(modules),
-        thread_handle: Offset::Published(handle),
-    }
-}
 
 /// The attributes of 3.13 and later.
 const fn inline_values(dict_before: usize, type_keys: usize) -> Attributes {

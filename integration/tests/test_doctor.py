@@ -99,8 +99,8 @@ def test_a_bad_setting_is_reported(lab):
 
 
 def test_without_perf_only_our_own_command_is_advised(lab):
-    done = lab.run(perftramp(), "doctor", env={"PATH": lab.files})
-    assert "install linux-perf" in finding(done, "note", "perf")
+    done = lab.run(perftramp(), "doctor", env={"PATH": lab.files}, status=1)
+    assert "install linux-perf" in finding(done, "FAIL", "perf")
     assert "perftramp record -- " in done.out and "perf record" not in done.out
 
 

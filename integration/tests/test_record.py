@@ -242,7 +242,7 @@ def test_flat_mode_says_when_it_names_little(command):
         (["--lines", "--mode=mixed", "--", "touch", "ran"], 1, "only deep mode has line numbers"),
         (["--lines", "--mode=flat", "--", "touch", "ran"], 1, "only deep mode has line numbers"),
         (["--duration=nan", "--", "touch", "ran"], 2, "number of seconds"),
-        (["--rate", 1, "--", "true"], 1, "no samples.*almost no CPU time"),
+        (["--rate", 1, "--", "true"], 1, "no samples.*almost no CPU time.*--wall"),
         (["--rate", 1, "--", "sh", "-c", "exit 3"], 3, "no samples"),
     ],
 )

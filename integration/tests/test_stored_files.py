@@ -22,6 +22,11 @@ RECORDINGS = {
     "jitdump": CHAIN,
     "map": CHAIN,
 }
+OUTPUTS = ROOT / "integration/stored/format-1-outputs"
+#: The Python frames of every sample, by the name of a pprof file and its folded twin.
+PROFILES = {"all-frames": CHAIN, "deep": CHAIN, "lines": CHAIN, "flat": ["leaf"]}
+#: The line of each function of CHAIN. The first release gave the innermost one its `def` line.
+LINES = ["22", "8", "11", "19", "16", "7"]
 
 
 def run_beside_stored_files(lab, script, *arguments, env=None):
@@ -53,6 +58,24 @@ def test_stock_perf_reads_every_sample_of_a_stored_recording(lab, recording, bui
     done = run_beside_stored_files(lab, script, path, env=env)
     innermost_first = RECORDINGS[recording][::-1]
     assert re.findall(r" py::([^:]+):/tmp/stored/", done.out) == innermost_first * SAMPLES
+
+
+@pytest.mark.parametrize("extension", ["pb.gz", "folded"])
+@pytest.mark.parametrize("profile", PROFILES)
+def test_report_finds_the_python_frames_of_a_stored_profile(command, profile, extension):
+    done, stacks = command.report(OUTPUTS / f"{profile}.{extension}", "--python-only")
+    ((stack, samples),) = stacks.items()
+    assert (functions(stack), samples) == (PROFILES[profile], SAMPLES)
+    assert re.findall(r"\.py:(\d+)\)", ";".join(stack)) == (LINES if profile == "lines" else [])
+    assert "warning" not in done.err
+    # Folded stacks have only counts.
+    assert ("0.01 s of CPU time" in done.err) == (extension == "pb.gz")
+
+
+@pytest.mark.parametrize("extension", ["pb.gz", "folded"])
+def test_report_keeps_the_native_frames_and_paths_of_a_stored_profile(command, extension):
+    _, stacks = command.report(OUTPUTS / f"all-frames.{extension}", "--all-frames")
+    assert stacks == read_folded(OUTPUTS / "all-frames.folded")
 
 
 def test_the_stored_maps_images_and_jitdump_are_whole(lab):

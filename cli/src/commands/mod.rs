@@ -5,9 +5,11 @@ mod callgrind;
 mod clean;
 mod completions;
 mod doctor;
+mod dump;
 mod record;
 mod report;
 mod run;
+mod top;
 
 use std::process::ExitCode;
 
@@ -20,8 +22,12 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Profile a command or a running process, and write a flame graph or another format
     Record(record::Arguments),
-    /// Show a perf recording as a table, a flame graph or another format
+    /// Show a perf recording or a saved profile as a table, a flame graph or another format
     Report(report::Arguments),
+    /// Show a live table of where a command or a running process spends its time
+    Top(top::Arguments),
+    /// Print what every thread of a running process is doing now
+    Dump(dump::Arguments),
     /// Run a command with Python function names enabled in every interpreter that it starts or embeds
     Run(run::Arguments),
     /// Enable Python function names in a running process
@@ -45,6 +51,8 @@ pub fn run() -> Result<ExitCode> {
     match command {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments),
+        Command::Top(arguments) => top::run(arguments),
+        Command::Dump(arguments) => dump::run(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Attach(arguments) => attach::attach(arguments),
         Command::Detach(arguments) => attach::detach(arguments),

@@ -3,15 +3,12 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::ArgGroup;
-use protocol::settings::Mode;
 
 use crate::formats::Format;
 use crate::record::{self, Options};
 use crate::report::{OutputOptions, Report};
 
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("target").required(true).args(["command", "pid"]))]
 #[command(
     override_usage = "perftramp record [OPTIONS] -- COMMAND...\n       perftramp record [OPTIONS] -p PID"
 )]
@@ -24,16 +21,11 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { output, mut options }: Arguments) -> Result<ExitCode> {
-    if options.lines {
-        ensure!(
-            *options.mode.get_or_insert(Mode::Deep) == Mode::Deep,
-            "only deep mode has line numbers; leave out either --lines or --mode"
-        );
-    }
+    options.complete()?;
     let report = Report::new(&output, Format::Svg, Format::default_file)?;
     ensure!(
         !options.keep_data.as_ref().is_some_and(|path| report.writes_to(path)),
         "--keep-data and -o name the same file; give the recording and the profile different names"
     );
-    record::record(&options, report)
+    record::record(&options, &report)
 }

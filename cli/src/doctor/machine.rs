@@ -12,9 +12,7 @@ use crate::text::quoted;
 use crate::{leftovers, sys};
 
 pub fn check_perf(findings: &mut Findings) -> Option<Perf> {
-    let without =
-        |error| findings.note("perf", format!("`perftramp record` needs no perf, but {error}"));
-    let perf = Perf::find().map_err(without).ok()?;
+    let perf = findings.require("perf", Perf::find())?;
     let version = &perf.version;
     match perf.unwinder {
         Some(Unwinder::Libunwind) => {

@@ -32,6 +32,7 @@ pub fn check_all(python: &Path) -> Result<ExitCode> {
     if let (Some(probe), Some(facts)) = (&mut probe, &facts) {
         interpreter::check(findings, python, probe, facts);
     }
+    let has_interpreter = !findings.failed;
     let perf = machine::check_perf(findings);
     let access = findings.require("permissions", kernel::access());
     if let Some(access) = access {
@@ -42,10 +43,7 @@ pub fn check_all(python: &Path) -> Result<ExitCode> {
     let folder = if is_builtin { MAP_FOLDER.into() } else { leftovers::folder() };
     machine::check_folders(findings, &folder);
 
-    if perf.is_none() && !findings.failed {
-        print_record_command(python)?;
-        return Ok(ExitCode::SUCCESS);
-    }
+    let needs_only_perf = has_interpreter && (perf.is_none() || access.is_none());
     let method = match (probe, facts, perf, access) {
         (Some(probe), Some(facts), Some(perf), Some(access)) if !findings.failed => {
             let method =
@@ -60,7 +58,18 @@ pub fn check_all(python: &Path) -> Result<ExitCode> {
     };
     signals::check()?;
     let Some((method, flags, facts)) = method else {
-        writeln!(io::stdout(), "\nProfiling cannot work until each line marked FAIL is fixed.")?;
+        if needs_only_perf {
+            writeln!(
+                io::stdout(),
+                "\nperf cannot work until each line marked FAIL is fixed, but perftramp's own command can."
+            )?;
+            print_record_command(python)?;
+        } else {
+            writeln!(
+                io::stdout(),
+                "\nProfiling cannot work until each line marked FAIL is fixed."
+            )?;
+        }
         return Ok(ExitCode::FAILURE);
     };
     print_commands(python, &facts, method, &flags)?;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use fxprof_processed_profile as fx;
 use hashbrown::HashMap;
 
-use crate::profile::{Kind, Labels, Profile};
+use crate::profile::{Kind, Labels, Profile, Waiting};
 
 /// The nanoseconds between samples that the timeline assumes for an event that is not a clock.
 const DEFAULT_INTERVAL: u64 = 1_000_000;
@@ -39,7 +39,8 @@ pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Res
                 let ids = profile.stacks.outermost_first(sample.stack).into_iter();
                 file.intern_stack_frames(handle, ids.map(|id| frames[id as usize].clone()))
             });
-            let cpu = fx::CpuDelta::from_nanos(if profile.is_time() { sample.weight } else { 0 });
+            let is_running = profile.is_time() && profile.waiting_in(sample.stack).is_none();
+            let cpu = fx::CpuDelta::from_nanos(if is_running { sample.weight } else { 0 });
             let weight = profile.count(sample.weight).try_into().unwrap_or(i32::MAX);
             file.add_sample(handle, at(sample.time), stack, cpu, weight);
         }
@@ -51,13 +52,29 @@ fn frames(profile: &Profile, labels: &Labels, file: &mut fx::Profile) -> Vec<fx:
     let python = file.add_category("Python", fx::CategoryColor::Blue);
     let native = file.add_category("Native", fx::CategoryColor::Yellow);
     let kernel = file.add_category("Kernel", fx::CategoryColor::Red);
+    let waiting = Waiting::ALL.map(|reason| {
+        let colour = match reason {
+            Waiting::Gil => fx::CategoryColor::Purple,
+            Waiting::Lock => fx::CategoryColor::Magenta,
+            Waiting::InputOutput => fx::CategoryColor::Green,
+            Waiting::Cpu => fx::CategoryColor::Orange,
+            Waiting::Sleep | Waiting::Other | Waiting::Task => fx::CategoryColor::Gray,
+        };
+        file.add_category(&reason.frame().name, colour)
+    });
     let frames = profile.frames.iter().zip(0..).map(|(frame, id)| {
         // With this flag, the profiler's filter for JavaScript frames shows only the Python ones.
         let (category, flags) = match frame.kind {
             Kind::Python => (python, fx::FrameFlags::IS_JS),
             Kind::Native => (native, fx::FrameFlags::empty()),
             Kind::Kernel => (kernel, fx::FrameFlags::empty()),
-            Kind::Thread | Kind::Category => (fx::CategoryHandle::OTHER, fx::FrameFlags::empty()),
+            Kind::Waiting => (
+                Waiting::of(frame).map_or(native, |it| waiting[it as usize]),
+                fx::FrameFlags::empty(),
+            ),
+            Kind::Thread | Kind::Category | Kind::Task => {
+                (fx::CategoryHandle::OTHER, fx::FrameFlags::empty())
+            }
         };
         let frame = fx::Frame::Label(file.intern_string(labels.frame(id)));
         fx::FrameInfo { frame, category_pair: category.into(), flags }

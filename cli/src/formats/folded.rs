@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Read, Write};
 
 use hashbrown::HashMap;
 
-use crate::profile::{Counts, EMPTY_STACK, Frame, Kind, Labels, Profile, StackId, Thread};
+use crate::profile::{Counts, EMPTY_STACK, Frame, Labels, Profile, StackId, Thread};
 
 const LONGEST_LINE: u64 = 64 << 20;
 /// No sum of the counts in a file may pass this, so that no later sum can overflow.
@@ -89,8 +89,7 @@ pub fn read(mut input: impl BufRead) -> io::Result<(Profile, Option<String>)> {
             bad_lines.extend((bad_lines.len() < 3).then(|| number.to_string()));
         }
     }
-    profile.frames.recognise_scripts();
-    profile.about.has_callers = has_callers(&profile);
+    profile.infer_what_was_recorded();
     let problem = (bad_count > 0).then(|| {
         let more = if bad_count > bad_lines.len() { " and others" } else { "" };
         format!("there is no stack and count on line {}{more}", bad_lines.join(", "))
@@ -101,14 +100,6 @@ pub fn read(mut input: impl BufRead) -> io::Result<(Profile, Option<String>)> {
 fn split_line(line: &str) -> Option<(&str, u64)> {
     let (stack, count) = line.rsplit_once([' ', '\t'])?;
     Some((stack.trim_end(), count.parse().ok()?))
-}
-
-/// For a file that does not say whether a call graph was recorded.
-pub(super) fn has_callers(profile: &Profile) -> bool {
-    profile.counts.keys().any(|&(_, stack)| {
-        let mut callers = profile.stacks.innermost_first(stack).skip(1);
-        callers.any(|id| profile.frames[id].kind != Kind::Thread)
-    })
 }
 
 #[cfg(test)]

@@ -58,7 +58,8 @@ impl Serialize for Stacks<'_> {
 pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
     let frames = profile.frames.iter().zip(0..).map(|(frame, id)| Frame {
         name: labels.frame(id),
-        file: (!matches!(frame.kind, Kind::Thread | Kind::Category)).then_some(&frame.file),
+        file: matches!(frame.kind, Kind::Python | Kind::Native | Kind::Kernel)
+            .then_some(&frame.file),
         line: if let Line::At(line) = frame.line { Some(line) } else { None },
     });
     let threads = profile.samples_by_thread().into_iter();

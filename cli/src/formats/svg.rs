@@ -30,7 +30,8 @@ pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Res
         None => profile.about.title.clone(),
     };
     let legend = "Python is blue, native code yellow, the kernel red";
-    options.subtitle = Some(format!("{}. {legend}.", profile.summary()));
+    let waiting = if profile.about.is_wall { ", waiting purple" } else { "" };
+    options.subtitle = Some(format!("{}. {legend}{waiting}.", profile.summary()));
     let is_samples = profile.is_time() || profile.about.event.is_empty();
     options.count_name = if is_samples { "samples" } else { "events" }.to_owned();
     // With the root at the bottom, a program with deep imports would open on an empty screen.
@@ -100,7 +101,8 @@ fn colour(frame: &Frame) -> Color {
         Kind::Python => (115 + shade, 170 + shade, 240),
         Kind::Native | Kind::Category => (240, 195 + shade, 85 + shade),
         Kind::Kernel => (240, 105 + shade, 95 + shade),
-        Kind::Thread => (205, 205, 205),
+        Kind::Thread | Kind::Task => (205, 205, 205),
+        Kind::Waiting => (200 + shade, 160 + shade, 225),
     };
     Color { r, g, b }
 }

@@ -1,14 +1,13 @@
 //! A table for the terminal. It gives each Python function's self and total time, followed by its lines and
-//! by the native functions in which its self time was spent. Without a call graph, it is one list of Python
-//! and native functions.
+//! by the native functions in which its self time was spent. In a profile of elapsed time, more columns
+//! divide the total by what it was waiting for. Without a call graph, it is one list of Python and native functions.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use hashbrown::HashMap;
-use indexmap::IndexSet;
 
-use crate::profile::{FrameId, Labels, Line, Profile, StackId};
+use crate::profile::{Function, Labels, Profile, Time, Waiting};
 
 /// Rows below both of these percentages are added together in the last line.
 const MIN_SELF_PERCENT: f64 = 0.5;
@@ -16,50 +15,42 @@ const MIN_TOTAL_PERCENT: f64 = 5.0;
 const MAX_LINE_ROWS: usize = 10;
 const MAX_NATIVE_ROWS: usize = 5;
 
-/// The time of a function, or of one of its lines.
-#[derive(Clone, Copy, Default)]
-struct Time {
-    /// The weight of the samples in which this is the innermost Python frame.
-    own: u64,
-    /// The weight of the samples in which this is anywhere in the stack.
-    total: u64,
-    /// The last stack that counted towards `total`, so that recursion counts once.
-    last_counted_stack: Option<StackId>,
-}
-
-#[derive(Clone, Default)]
-struct Function<'a> {
-    label: &'a str,
-    time: Time,
-    lines: HashMap<FrameId, Time>,
-    /// The part of its own time in each native or kernel function.
-    leaves: HashMap<&'a str, u64>,
-}
-
-/// The weight that is 100%.
-#[derive(Clone, Copy)]
-struct Whole(u64);
+/// The weight that is 100%, and the kinds of waiting that have columns of their own.
+struct Whole(u64, Vec<Waiting>);
 
 impl Whole {
-    fn percent(self, weight: u64) -> f64 {
+    fn percent(&self, weight: u64) -> f64 {
         100.0 * weight as f64 / self.0.max(1) as f64
     }
 
-    fn is_shown(self, time: Time) -> bool {
+    fn is_shown(&self, time: Time) -> bool {
         self.percent(time.own) >= MIN_SELF_PERCENT || self.percent(time.total) >= MIN_TOTAL_PERCENT
     }
 
-    fn columns(self, time: Time) -> String {
-        format!("{:5.1}%  {:5.1}%", self.percent(time.own), self.percent(time.total))
+    fn columns(&self, time: Time) -> String {
+        let parts = self
+            .1
+            .first()
+            .map(|_| time.running())
+            .into_iter()
+            .chain(self.1.iter().map(|&it| time.waiting[it as usize]));
+        let parts = parts.map(|it| {
+            Some(self.percent(it))
+                .filter(|&it| it >= 0.05)
+                .map_or(" ".repeat(9), |it| format!("{it:8.1}%"))
+        });
+        format!(
+            "{:5.1}%  {:5.1}%{}",
+            self.percent(time.own),
+            self.percent(time.total),
+            parts.collect::<String>()
+        )
     }
-}
 
-impl Time {
-    fn add(&mut self, stack: StackId, weight: u64, is_innermost: bool) {
-        self.own += if is_innermost { weight } else { 0 };
-        if self.last_counted_stack.replace(stack) != Some(stack) {
-            self.total += weight;
-        }
+    fn headings(&self) -> String {
+        let parts =
+            self.1.first().map(|_| "running").into_iter().chain(self.1.iter().map(|it| it.word()));
+        format!("  self   total{}", parts.map(|it| format!("{it:>9}")).collect::<String>())
     }
 }
 
@@ -69,6 +60,7 @@ pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Res
         true => write_nested(profile, labels, out)?,
         false => write_flat(profile, labels, out)?,
     }
+    write_gil_holders(profile, out)?;
     profile.about.remarks().try_for_each(|remark| writeln!(out, "\n{remark}"))
 }
 
@@ -82,7 +74,7 @@ fn write_flat(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Re
     let mut rows: Vec<_> = weights.into_iter().map(|(name, it)| (Reverse(it), name)).collect();
     rows.sort();
 
-    let whole = Whole(profile.total().weight);
+    let whole = Whole(profile.total().weight, Vec::new());
     let (shown, rest) =
         rows.split_at(rows.partition_point(|(it, _)| whole.percent(it.0) >= MIN_SELF_PERCENT));
     writeln!(out, "  self  function")?;
@@ -97,17 +89,25 @@ fn write_flat(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Re
 }
 
 fn write_nested(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
-    let mut functions = functions(profile, labels);
+    let mut functions = profile.functions(labels);
     functions.sort_by_key(|it| (Reverse((it.time.own, it.time.total)), it.label));
-    let whole = Whole(profile.total().weight);
+    let has_time =
+        |reason: &Waiting| functions.iter().any(|it| it.time.waiting[*reason as usize] > 0);
+    let whole = Whole(profile.total().weight, Waiting::ALL.into_iter().filter(has_time).collect());
     let (shown, rest): (Vec<_>, Vec<_>) = functions.iter().partition(|it| whole.is_shown(it.time));
-    writeln!(out, "  self   total  function")?;
+    writeln!(out, "{}  function", whole.headings())?;
     for function in shown {
-        write_function(function, labels, whole, out)?;
+        write_function(function, labels, &whole, out)?;
     }
     if !rest.is_empty() {
         let own = whole.percent(rest.iter().map(|it| it.time.own).sum());
-        writeln!(out, "{own:5.1}%{:10}in {} more functions", "", rest.len())?;
+        writeln!(
+            out,
+            "{own:5.1}%{:1$}in {2} more functions",
+            "",
+            whole.headings().len() - 4,
+            rest.len()
+        )?;
     }
     Ok(())
 }
@@ -115,7 +115,7 @@ fn write_nested(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::
 fn write_function(
     function: &Function,
     labels: &Labels,
-    whole: Whole,
+    whole: &Whole,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let mut lines: Vec<_> =
@@ -132,34 +132,22 @@ fn write_function(
     leaves.retain(|(weight, _)| whole.percent(weight.0) >= MIN_SELF_PERCENT);
     leaves.sort();
     for (weight, name) in leaves.into_iter().take(MAX_NATIVE_ROWS) {
-        writeln!(out, "{:18}{:5.1}%  {name}", "", whole.percent(weight.0))?;
+        let indent = " ".repeat(whole.headings().len() + 4);
+        writeln!(out, "{indent}{:5.1}%  {name}", whole.percent(weight.0))?;
     }
     Ok(())
 }
 
-/// A stack with no Python frame counts under its outermost frame, which is its thread's name.
-fn functions<'a>(profile: &Profile, labels: &'a Labels) -> Vec<Function<'a>> {
-    let mut names = IndexSet::new();
-    let frames = 0..profile.frames.iter().len() as FrameId;
-    let indexes: Vec<_> = frames.map(|id| names.insert_full(labels.function(id)).0).collect();
-    let mut functions: Vec<_> =
-        names.into_iter().map(|label| Function { label, ..Function::default() }).collect();
-    for (stack, counts) in profile.by_stack() {
-        let frames = profile.stacks.innermost_first(stack);
-        let mut python = frames.clone().filter(|&id| profile.frames[id].is_python());
-        let Some(owner) = python.next().or_else(|| frames.clone().last()) else { continue };
-        for (id, is_innermost) in [(owner, true)].into_iter().chain(python.map(|id| (id, false))) {
-            let function = &mut functions[indexes[id as usize]];
-            function.time.add(stack, counts.weight, is_innermost);
-            if profile.frames[id].line != Line::NotRecorded {
-                function.lines.entry(id).or_default().add(stack, counts.weight, is_innermost);
-            }
-        }
-        if let Some(leaf) = frames.clone().next().filter(|&leaf| leaf != owner) {
-            let leaves = &mut functions[indexes[owner as usize]].leaves;
-            *leaves.entry(labels.function(leaf)).or_default() += counts.weight;
+fn write_gil_holders(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    let mut holders: Vec<_> =
+        profile.about.gil_holders.iter().map(|(name, &time)| (Reverse(time), name)).collect();
+    holders.sort();
+    let whole = Whole(holders.iter().map(|it| it.0.0).sum(), Vec::new());
+    if 100.0 * whole.0 as f64 >= MIN_SELF_PERCENT * profile.total().weight as f64 && whole.0 > 0 {
+        writeln!(out, "\nWhile other threads waited for the GIL, it was held by:\n")?;
+        for (Reverse(time), name) in holders.into_iter().take(MAX_LINE_ROWS) {
+            writeln!(out, "{:5.1}%  {name}", whole.percent(time))?;
         }
     }
-    functions.retain(|function| function.time.last_counted_stack.is_some());
-    functions
+    Ok(())
 }

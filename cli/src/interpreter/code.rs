@@ -9,9 +9,8 @@ use cpython_layout::layout::*;
 use hashbrown::HashMap;
 use rangemap::RangeMap;
 
-use super::heap::{Heap, MAX_CACHED};
+use super::heap::{Fields, Heap, MAX_CACHED, PAGE_SIZE};
 
-const PAGE_SIZE: u64 = 4096;
 const MAX_BYTECODE_BYTES: u64 = 16 << 20;
 /// The most copies of one function's bytecode that threads can have made.
 const MAX_COPIES: u64 = 4096;
@@ -27,6 +26,8 @@ pub struct Code {
     qualified_name: OnceCell<Option<String>>,
     pub file: String,
     pub first_line: u32,
+    /// Whether it is that of a coroutine or an asynchronous generator.
+    pub is_coroutine: bool,
     /// Where the bytecode is. In a free-threaded build, threads can have copies of it too.
     pub bytecode: Vec<Range<u64>>,
     lines: LineTable,
@@ -97,6 +98,7 @@ impl CodeObjects {
             qualified_name: OnceCell::new(),
             file: heap.string(file)?,
             first_line,
+            is_coroutine: fields.int(layout.code_flags) as u32 & CODE_IS_ASYNC != 0,
             bytecode: self.bytecode_ranges(address, bytecode)?,
             lines: LineTable::decode(
                 layout.line_format,
@@ -183,8 +185,9 @@ impl CodeObjects {
     }
 
     /// Before 3.11, a code object has only a bare name. The qualified one is in its generator, or in the
-    /// function object that its `caller` has among its values. This looks for it once.
-    pub(super) fn find_qualified_name(&self, code: &Code, generator: Option<u64>, caller: u64) {
+    /// function object that its caller has among its values, or that the class of its first argument has. This
+    /// looks for it once.
+    pub(super) fn find_qualified_name(&self, code: &Code, generator: Option<u64>, frame: &Fields) {
         let heap = &self.heap;
         let Qualname::Derived { function_code, function_qualname } = heap.layout.qualname else {
             return;
@@ -202,10 +205,10 @@ impl CodeObjects {
             let candidates = match generator {
                 Some(generator) => heap.words(generator, GENERATOR_WORDS)?,
                 None => {
-                    let count = heap.word(caller, OBJECT_SIZE)?.min(MAX_SEARCHED_VALUES);
-                    let values =
-                        heap.words(caller.checked_add(heap.layout.frame_variables as u64)?, count)?;
-                    values.into_iter().filter_map(of_callable).collect()
+                    let values = self.values_of_frame(frame.word(heap.layout.frame_back));
+                    let methods =
+                        self.methods_of(frame.word(heap.layout.frame_variables), &code.name);
+                    values.into_iter().chain(methods).flatten().filter_map(of_callable).collect()
                 }
             };
             let names = candidates
@@ -216,5 +219,25 @@ impl CodeObjects {
                 .into_iter()
                 .find(|it| it.strip_suffix(&code.name).is_some_and(|scope| scope.ends_with('.')))
         });
+    }
+
+    fn values_of_frame(&self, frame: u64) -> Option<Vec<u64>> {
+        let count = self.heap.word(frame, OBJECT_SIZE)?.min(MAX_SEARCHED_VALUES);
+        self.heap.words(frame.checked_add(self.heap.layout.frame_variables as u64)?, count)
+    }
+
+    /// What the classes of `object` have under `name`.
+    fn methods_of(&self, object: u64, name: &str) -> Option<Vec<u64>> {
+        let heap = &self.heap;
+        let order = heap.field(heap.field(object, OBJECT_TYPE)?, TYPE_MRO)?;
+        let count = heap.word(order, OBJECT_SIZE)?.min(MAX_SEARCHED_VALUES);
+        let classes =
+            heap.words(order.checked_add(heap.layout.objects.tuple_items as u64)?, count)?;
+        Some(
+            classes
+                .into_iter()
+                .filter_map(|it| heap.dict_item(heap.field(it, TYPE_DICT)?, name))
+                .collect(),
+        )
     }
 }

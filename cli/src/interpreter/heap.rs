@@ -17,12 +17,16 @@ const MAX_BYTES: u64 = 16 << 20;
 const MAX_ITEMS: u64 = 1 << 20;
 /// A cache is emptied when it reaches this size.
 pub const MAX_CACHED: usize = 100_000;
+const MAX_PAGES: usize = 4096;
+pub const PAGE_SIZE: u64 = 4096;
 const LONGEST_TYPE_NAME: usize = 32;
 
 pub struct Heap {
     memory: Box<dyn Memory>,
     pub layout: &'static Layout,
     type_names: RefCell<HashMap<u64, Rc<str>>>,
+    /// During [`at_once`](Self::at_once), the pages that have been read, by their addresses.
+    pages: RefCell<Option<HashMap<u64, Option<Vec<u8>>>>>,
 }
 
 /// A copy of the start of a structure.
@@ -56,13 +60,37 @@ impl Fields {
 
 impl Heap {
     pub fn new(memory: Box<dyn Memory>, layout: &'static Layout) -> Self {
-        Self { memory, layout, type_names: RefCell::default() }
+        Self { memory, layout, type_names: RefCell::default(), pages: RefCell::default() }
+    }
+
+    /// Runs `read` so that it reads each page only once. That is faster, and what it sees has less time to change.
+    pub fn at_once<T>(&self, read: impl FnOnce() -> T) -> T {
+        let outer = self.pages.replace(Some(HashMap::new()));
+        let result = read();
+        self.pages.replace(outer);
+        result
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        let (offset, mut pages) = ((address % PAGE_SIZE) as usize, self.pages.borrow_mut());
+        let Some(pages) = pages.as_mut().filter(|_| offset + bytes.len() <= PAGE_SIZE as usize)
+        else {
+            return self.memory.read(address, bytes);
+        };
+        if pages.len() >= MAX_PAGES {
+            pages.clear();
+        }
+        let page = pages.entry(address - offset as u64).or_insert_with_key(|&start| {
+            let mut page = vec![0; PAGE_SIZE as usize];
+            self.memory.read(start, &mut page).map(|()| page)
+        });
+        page.as_ref().map(|page| bytes.copy_from_slice(&page[offset..][..bytes.len()]))
     }
 
     pub fn bytes(&self, address: u64, length: u64) -> Option<Vec<u8>> {
         let mut bytes =
             vec![0; Some(length).filter(|&it| it <= MAX_BYTES && address != 0)? as usize];
-        self.memory.read(address, &mut bytes).map(|()| bytes)
+        self.read(address, &mut bytes).map(|()| bytes)
     }
 
     /// Reads up to the end of the word at `last_offset`.
@@ -77,7 +105,7 @@ impl Heap {
 
     pub fn word(&self, address: u64, offset: usize) -> Option<u64> {
         let mut bytes = [0; 8];
-        self.memory.read(address.checked_add(offset as u64)?, &mut bytes)?;
+        self.read(address.checked_add(offset as u64)?, &mut bytes)?;
         Some(u64::from_ne_bytes(bytes))
     }
 
@@ -140,6 +168,30 @@ impl Heap {
             object.checked_add(self.offset(BYTES_DATA) as u64)?,
             self.word(object, self.offset(OBJECT_SIZE))?,
         ))
+    }
+
+    /// The members of a list or a set.
+    pub fn items(&self, object: u64) -> Option<Vec<u64>> {
+        let count = |field| self.word(object, self.offset(field)).filter(|&it| it < MAX_ITEMS);
+        match &*self.type_name(object)? {
+            "list" if count(OBJECT_SIZE)? == 0 => Some(Vec::new()),
+            "list" => self.words(self.field(object, LIST_ITEMS)?, count(OBJECT_SIZE)?),
+            "set" => {
+                // Each entry is a member and its hash. That is -1 where a member has been removed.
+                let table =
+                    self.words(self.field(object, SET_TABLE)?, 2 * (count(SET_MASK)? + 1))?;
+                Some(
+                    table
+                        .as_chunks()
+                        .0
+                        .iter()
+                        .filter(|&&[member, hash]| member != 0 && hash != u64::MAX)
+                        .map(|it| it[0])
+                        .collect(),
+                )
+            }
+            _ => None,
+        }
     }
 
     /// The entries of a dictionary, in the order in which they were added.

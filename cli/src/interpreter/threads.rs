@@ -2,17 +2,21 @@
 
 use std::iter::successors;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use cpython_layout::layout::*;
 use hashbrown::{HashMap, HashSet};
 
 use super::code::{Code, CodeObjects};
-use super::heap::{Fields, Heap, MAX_CACHED};
+use super::heap::{Fields, Heap};
 use crate::arch::PTHREAD_TID;
 use crate::process::{self, Located};
+use crate::profile::{Frame, Kind, Line};
 
 const MAX_INTERPRETERS: usize = 1 << 10;
 const MAX_THREADS: usize = 1 << 16;
+/// How long a thread state or a module that was not there is taken to be still missing.
+const RELISTING_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_FRAMES: usize = 1 << 20;
 /// The name and the file of the frame that 3.13 and later put before an inlined `__init__`.
 const INIT_CLEANUP: &str = "__init__";
@@ -25,8 +29,8 @@ pub struct LiveFrame {
 }
 
 pub struct Threads {
-    heap: Rc<Heap>,
-    located: Located,
+    pub(super) heap: Rc<Heap>,
+    pub(super) located: Located,
     /// Whether the process knows its threads by other ids than we do.
     is_in_container: bool,
     /// By the process's own id for a thread, the thread states that it had at the last look. It has one for
@@ -34,6 +38,8 @@ pub struct Threads {
     states: HashMap<u32, Vec<u64>>,
     /// `threading._active`, which maps each `pthread_t` to its `Thread`.
     active_threads: Option<u64>,
+    listed_at: Instant,
+    next_import_check: Instant,
 }
 
 impl Threads {
@@ -45,6 +51,8 @@ impl Threads {
             is_in_container,
             states: HashMap::new(),
             active_threads: None,
+            listed_at: Instant::now(),
+            next_import_check: Instant::now(),
         }
     }
 
@@ -55,12 +63,12 @@ impl Threads {
         }
     }
 
-    fn follow(&self, address: u64, offset: Offset) -> Option<u64> {
+    pub(super) fn follow(&self, address: u64, offset: Offset) -> Option<u64> {
         self.heap.pointer(address, self.offset(offset)?)
     }
 
     /// The main interpreter is the last.
-    fn interpreters(&self) -> Vec<u64> {
+    pub(super) fn interpreters(&self) -> Vec<u64> {
         let lists = self.heap.layout.lists;
         let first = match lists.first_interpreter {
             Some(offset) => self.follow(self.located.runtime, offset),
@@ -73,41 +81,70 @@ impl Threads {
         self.heap.word(handle, PTHREAD_TID).map(|word| word as u32)
     }
 
-    fn tid_of_state(&self, state: u64) -> Option<u32> {
+    pub(super) fn tid_of_state(&self, state: u64) -> Option<u32> {
         self.tid_of_handle(self.follow(state, self.heap.layout.lists.thread_handle)?)
     }
 
-    fn own_id(&self, tid: u32) -> u32 {
+    /// The id that the process knows thread `tid` by.
+    pub fn own_id(&self, tid: u32) -> u32 {
         if self.is_in_container { process::id_in_own_namespace(tid) } else { tid }
     }
 
-    fn list_states(&mut self) {
-        let mut states = HashMap::<u32, Vec<u64>>::new();
-        for interpreter in self.interpreters() {
+    pub(super) fn all_states(&self) -> Vec<u64> {
+        let of_interpreter = |interpreter| {
             let first = self.follow(interpreter, self.heap.layout.lists.interpreter_threads);
-            for state in chain(first, MAX_THREADS, |it| self.heap.pointer(it, THREAD_NEXT)) {
-                self.tid_of_state(state)
-                    .into_iter()
-                    .for_each(|tid| states.entry(tid).or_default().push(state));
-            }
-            if states.len() > MAX_CACHED {
-                break;
-            }
-        }
-        self.states = states;
+            chain(first, MAX_THREADS, |it| self.heap.pointer(it, THREAD_NEXT))
+        };
+        self.interpreters().into_iter().flat_map(of_interpreter).take(MAX_THREADS).collect()
     }
 
     /// The thread's Python frames, innermost first. `None` if they cannot be read, as when they change meanwhile.
     pub fn stack(&mut self, tid: u32, code: &mut CodeObjects) -> Option<Vec<LiveFrame>> {
         let tid = self.own_id(tid);
-        let is_current =
-            |states: &Vec<u64>| states.iter().all(|&it| self.tid_of_state(it) == Some(tid));
-        if !self.states.get(&tid).is_some_and(is_current) {
-            self.list_states();
+        let is_current = match self.states.get(&tid) {
+            Some(states) if states.is_empty() => self.listed_at.elapsed() < RELISTING_INTERVAL,
+            Some(states) => {
+                states.iter().all(|&it| self.tid_of_state(it) == Some(tid))
+                    && (self.interpreters().len() == 1
+                        || self.listed_at.elapsed() < RELISTING_INTERVAL)
+            }
+            None => false,
+        };
+        if !is_current {
+            let mut states = HashMap::<u32, Vec<u64>>::new();
+            for state in self.all_states() {
+                self.tid_of_state(state)
+                    .into_iter()
+                    .for_each(|tid| states.entry(tid).or_default().push(state));
+            }
+            // Threads that run no Python code are remembered too, so that they do not cause a listing each time.
+            let others = self
+                .states
+                .iter()
+                .filter(|it| it.1.is_empty())
+                .map(|it| *it.0)
+                .take(MAX_THREADS)
+                .chain([tid]);
+            others.for_each(|tid| _ = states.entry(tid).or_default());
+            (self.states, self.listed_at) = (states, Instant::now());
         }
-        let mut frames = Vec::new();
-        for &state in self.states.get(&tid).into_iter().flatten() {
-            self.read_frames(self.current_frame(state)?, code, &mut frames)?;
+        // The frames are copied first, so that they have the least time to change.
+        let copies = self.heap.at_once(|| {
+            let states = self.states.get(&tid).into_iter().flatten();
+            states
+                .map(|&state| self.copy_frames(self.current_frame(state)?))
+                .collect::<Option<Vec<_>>>()
+        });
+        let mut frames = Vec::<LiveFrame>::new();
+        for fields in copies?.iter().flatten() {
+            if self.is_entry_frame(fields) {
+                frames.last_mut().into_iter().for_each(|callee| callee.is_inlined = false);
+            } else {
+                let is_cleanup = |it: &LiveFrame| {
+                    (it.code.name(), &*it.code.file) == (INIT_CLEANUP, INIT_CLEANUP)
+                };
+                frames.extend(Some(self.frame(fields, code)?).filter(|it| !is_cleanup(it)));
+            }
         }
         Some(frames)
     }
@@ -122,29 +159,25 @@ impl Threads {
         }
     }
 
-    fn read_frames(
-        &self,
-        mut address: u64,
-        code: &mut CodeObjects,
-        frames: &mut Vec<LiveFrame>,
-    ) -> Option<()> {
-        let mut seen = HashSet::new();
+    /// The copy ends with the frame's first variable.
+    fn copy_frame(&self, address: u64) -> Option<Fields> {
+        self.heap.fields(address, self.heap.layout.frame_variables)
+    }
+
+    /// The frame at `address` and its callers.
+    fn copy_frames(&self, mut address: u64) -> Option<Vec<Fields>> {
+        let (mut seen, mut copies) = (HashSet::new(), Vec::new());
         while address != 0 {
             (seen.insert(address) && seen.len() < MAX_FRAMES).then_some(())?;
-            let fields = self.heap.fields(address, self.heap.layout.frame_variables - 8)?;
-            if self.is_entry_frame(&fields) {
-                frames.last_mut().into_iter().for_each(|callee| callee.is_inlined = false);
-            } else {
-                let frame = self.frame(&fields, code)?;
-                frames.extend(
-                    Some(frame).filter(|it| {
-                        (it.code.name(), &*it.code.file) != (INIT_CLEANUP, INIT_CLEANUP)
-                    }),
-                );
-            }
+            let fields = self.copy_frame(address)?;
             address = fields.word(self.heap.layout.frame_back);
+            copies.push(fields);
         }
-        Some(())
+        Some(copies)
+    }
+
+    pub(super) fn frame_at(&self, address: u64, code: &mut CodeObjects) -> Option<LiveFrame> {
+        self.frame(&self.copy_frame(address)?, code)
     }
 
     fn is_entry_frame(&self, frame: &Fields) -> bool {
@@ -161,7 +194,7 @@ impl Threads {
         | Generators::StateInFrame { frame_generator, .. } = layout.generators
         {
             let generator = Some(frame.word(frame_generator)).filter(|&it| it != 0);
-            objects.find_qualified_name(&code, generator, frame.word(layout.frame_back));
+            objects.find_qualified_name(&code, generator, frame);
         }
         let offset = match layout.bytecode {
             Bytecode::InObject { position_bytes, .. } => {
@@ -187,23 +220,54 @@ impl Threads {
         self.heap.layout.inlining.is_some()
     }
 
-    /// The name of the thread's `threading.Thread`.
-    pub fn name(&mut self, tid: u32) -> Option<String> {
-        if self.active_threads.is_none() {
-            self.active_threads = self.module_variable("threading", "_active");
+    /// Each `threading.Thread`, by the process's own id for its thread.
+    fn thread_objects(&mut self) -> Vec<(u32, u64)> {
+        if self.active_threads.is_none() && self.next_import_check <= Instant::now() {
+            self.active_threads =
+                self.heap.at_once(|| self.heap.dict_item(self.module("threading")?, "_active"));
+            self.next_import_check = Instant::now() + RELISTING_INTERVAL;
         }
-        // The hash of an `int` of this size is its value. New threads are the ones that are asked for most.
-        let (tid, entries) = (self.own_id(tid), self.heap.dict_entries(self.active_threads?)?);
-        let thread = entries.iter().rfind(|entry| self.tid_of_handle(entry.hash) == Some(tid))?;
-        self.heap.string(self.heap.attribute(thread.value, "_name")?)
+        // The hash of an `int` of this size is its value.
+        let entries =
+            self.active_threads.and_then(|it| self.heap.dict_entries(it)).unwrap_or_default();
+        entries
+            .iter()
+            .filter_map(|entry| Some((self.tid_of_handle(entry.hash)?, entry.value)))
+            .collect()
     }
 
-    /// A global variable of one of the main interpreter's modules.
-    fn module_variable(&self, module: &str, name: &str) -> Option<u64> {
+    fn name_of(&self, thread: u64) -> Option<String> {
+        self.heap.string(self.heap.attribute(thread, "_name")?)
+    }
+
+    /// The name of the thread's `threading.Thread`.
+    pub fn name(&mut self, tid: u32) -> Option<String> {
+        let tid = self.own_id(tid);
+        self.thread_objects().into_iter().rfind(|it| it.0 == tid).and_then(|it| self.name_of(it.1))
+    }
+
+    /// All such names, by the process's [own id](Self::own_id) for each thread.
+    pub fn names(&mut self) -> HashMap<u32, String> {
+        let threads = self.thread_objects();
+        self.heap.at_once(|| {
+            threads.into_iter().filter_map(|(tid, it)| Some((tid, self.name_of(it)?))).collect()
+        })
+    }
+
+    /// The dictionary of one of the main interpreter's modules.
+    pub(super) fn module(&self, name: &str) -> Option<u64> {
         let modules =
             self.follow(*self.interpreters().last()?, self.heap.layout.lists.interpreter_modules)?;
-        self.heap
-            .dict_item(self.heap.field(self.heap.dict_item(modules, module)?, MODULE_DICT)?, name)
+        self.heap.field(self.heap.dict_item(modules, name)?, MODULE_DICT)
+    }
+}
+
+impl LiveFrame {
+    pub fn to_frame(&self, has_line: bool) -> Frame {
+        let line =
+            if has_line { self.line.map_or(Line::Unknown, Line::At) } else { Line::NotRecorded };
+        let (name, file) = (self.code.name().into(), self.code.file.clone());
+        Frame { kind: Kind::Python, name, file, line, first_line: Some(self.code.first_line) }
     }
 }
 

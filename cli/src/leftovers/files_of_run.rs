@@ -46,6 +46,11 @@ impl FilesOfRun {
         self.mapped.extend(names);
     }
 
+    /// Cancels the removal.
+    pub fn keep(&mut self) {
+        self.processes.clear();
+    }
+
     fn includes(&self, path: &Path) -> bool {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let Some((kind, pid)) =

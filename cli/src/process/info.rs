@@ -85,6 +85,17 @@ pub fn path(pid: u32, name: &str) -> PathBuf {
     format!("/proc/{}/{name}", living_thread(pid)).into()
 }
 
+/// `path` as the process sees it.
+pub fn in_root_of(pid: u32, file: &Path) -> PathBuf {
+    path(pid, "root").join(file.strip_prefix("/").unwrap_or(file))
+}
+
+pub fn command_line(pid: u32) -> String {
+    let words = fs::read(path(pid, "cmdline")).unwrap_or_default();
+    let line: Vec<_> = words.into_iter().map(|byte| if byte == 0 { b' ' } else { byte }).collect();
+    crate::text::printable(line.trim_ascii_end())
+}
+
 /// Fails if an id that the user has given is that of a thread.
 pub fn ensure_not_thread(pid: u32) -> Result<()> {
     match status(pid).map(|status| status.tgid as u32).filter(|&process| process != pid) {

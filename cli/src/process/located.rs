@@ -9,7 +9,7 @@ use protocol::settings::PERF_SUPPORT;
 use super::arch;
 use super::error::NoInterpreter;
 use super::handle::Process;
-use super::objects::{LoadedObject, loaded_objects};
+use super::objects::{LoadedObject, loaded_objects, mapped_objects};
 
 /// Where reading an interpreter's memory starts.
 #[derive(Clone)]
@@ -19,13 +19,19 @@ pub struct Located {
     pub runtime: u64,
     /// In such a version, the variable that points to the first interpreter.
     pub first_interpreter: u64,
+    /// In such a version, the variable that points to the thread state that holds the GIL.
+    pub current_thread: u64,
     /// `PyCode_Type`.
     pub code_type: u64,
+    /// `_PyRuntime`, or else all of the interpreter's variables.
+    pub variables: Vec<Range<u64>>,
 }
 
+/// This also finds one that is shutting down, and one in a process that is stuck while it loads a library.
 pub fn locate_interpreter(process: &Process) -> Result<Located> {
-    let objects = loaded_objects(process)?.ok_or(NoInterpreter::Loading(process.pid))?;
-    let (python, layout) = find_running(process, &objects)?;
+    let objects = loaded_objects(process)?.map_or_else(|| mapped_objects(process), Ok)?;
+    let (usage, python, layout) = find(process, &objects)?;
+    ensure!(usage != Usage::Unused, NoInterpreter::NotInitialized(process.pid));
     let address = |name| variable(&objects, python, name).map_or(0, |it| it.start);
     let first_interpreter = python.address_of("PyInterpreterState_Head").and_then(|function| {
         arch::variable_returned_by(function, &python.elf.read::<[u8; 32]>(function)?)
@@ -34,6 +40,11 @@ pub fn locate_interpreter(process: &Process) -> Result<Located> {
         layout,
         runtime: address("_PyRuntime"),
         first_interpreter: first_interpreter.unwrap_or(0),
+        current_thread: address("_PyThreadState_Current"),
+        variables: match variable(&objects, python, "_PyRuntime") {
+            Some(runtime) => vec![runtime],
+            None => python.elf.segments().map(|segment| segment.addresses).collect(),
+        },
         code_type: address("PyCode_Type"),
     })
 }
@@ -49,10 +60,10 @@ pub(super) fn variable(
 }
 
 /// If the process has loaded several interpreters, this prefers one that is running, or has been started.
-pub(super) fn find_running<'a, 'b>(
+fn find<'a, 'b>(
     process: &Process,
     objects: &'a [LoadedObject<'b>],
-) -> Result<(&'a LoadedObject<'b>, &'static Layout)> {
+) -> Result<(Usage, &'a LoadedObject<'b>, &'static Layout)> {
     let pid = process.pid;
     let interpreters = objects.iter().filter_map(|object| Some((Usage::of(&object.elf)?, object)));
     let Some((usage, python)) = interpreters.max_by_key(|&(usage, _)| usage) else {
@@ -69,10 +80,18 @@ pub(super) fn find_running<'a, 'b>(
             bail!("process {pid} runs {unsupported}; use a release build of {supported}")
         }
     };
+    Ok((usage, python, layout))
+}
+
+pub(super) fn find_running<'a, 'b>(
+    process: &Process,
+    objects: &'a [LoadedObject<'b>],
+) -> Result<(&'a LoadedObject<'b>, &'static Layout)> {
+    let (usage, python, layout) = find(process, objects)?;
     let is_running = match variable(objects, python, "_PyRuntime").zip(layout.is_initialized) {
         Some((runtime, offset)) => process.read_word(runtime.start + offset)? as u32 != 0,
         None => usage == Usage::Running,
     };
-    ensure!(is_running, NoInterpreter::NotInitialized(pid));
+    ensure!(is_running, NoInterpreter::NotInitialized(process.pid));
     Ok((python, layout))
 }

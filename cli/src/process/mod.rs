@@ -30,7 +30,9 @@ mod sys;
 mod target;
 mod target_files;
 mod thread;
+mod thread_status;
 mod transfer;
+mod wait_kind;
 mod waits;
 
 use std::env;
@@ -45,6 +47,8 @@ pub use self::error::{Interrupted, NoInterpreter};
 pub use self::handle::Process;
 pub use self::info::*;
 pub use self::located::{Located, locate_interpreter};
+pub use self::thread_status::{Scheduling, State, ThreadStatus};
+pub use self::wait_kind::WaitKind;
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -23,14 +23,18 @@ pub struct LoadedObject<'a> {
     pub elf: Object<'a, Process>,
 }
 
+/// Every ELF file that is mapped. Some of them may not be loaded.
+pub fn mapped_objects(process: &Process) -> Result<Vec<LoadedObject<'_>>> {
+    let objects = process.mappings()?.into_iter().filter_map(|mapping| {
+        let name = mapping.starts_file?;
+        Some(LoadedObject { name, elf: Object::at(process, mapping.addresses.start)? })
+    });
+    Ok(objects.collect())
+}
+
 /// `None` while the loader is changing its list, as it does when the program starts.
 pub fn loaded_objects(process: &Process) -> Result<Option<Vec<LoadedObject<'_>>>> {
-    let mut objects: Vec<_> = (process.mappings()?.into_iter())
-        .filter_map(|mapping| {
-            let name = mapping.starts_file?;
-            Some(LoadedObject { name, elf: Object::at(process, mapping.addresses.start)? })
-        })
-        .collect();
+    let mut objects = mapped_objects(process)?;
     // A program that refers to this variable has a copy of it, which the loader does not keep current.
     let Some(debug) =
         objects.iter().filter(|it| it.is_loader()).find_map(|it| it.elf.export("_r_debug"))

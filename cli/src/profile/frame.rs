@@ -30,6 +30,10 @@ pub enum Kind {
     Thread = 4,
     /// A label in brackets, such as `[native code]` or [`MISSING_CALLERS`].
     Category = 5,
+    /// The name of an asyncio task, which comes before its coroutines.
+    Task = 6,
+    /// The innermost frame of a stack that is not running: see [`Waiting`](super::Waiting).
+    Waiting = 7,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -59,8 +63,15 @@ pub struct Frames {
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] =
-        [Self::Python, Self::Native, Self::Kernel, Self::Thread, Self::Category];
+    pub const ALL: [Self; 7] = [
+        Self::Python,
+        Self::Native,
+        Self::Kernel,
+        Self::Thread,
+        Self::Category,
+        Self::Task,
+        Self::Waiting,
+    ];
 }
 
 impl Frame {

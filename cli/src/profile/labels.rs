@@ -3,7 +3,7 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::frame::{Frame, FrameId, Frames, Kind, Line};
-use super::{Profile, paths};
+use super::{Profile, Waiting, paths};
 
 pub struct Labels {
     frames: Vec<String>,
@@ -21,18 +21,15 @@ impl Labels {
 
         let labels = profile.frames.iter().map(|frame| {
             let location = match frame.kind {
-                Kind::Category => return (frame.name.clone(), frame.name.clone()),
+                Kind::Category | Kind::Waiting => return (frame.name.clone(), frame.name.clone()),
                 Kind::Thread => "thread",
+                Kind::Task => "task",
                 Kind::Kernel => "kernel",
                 _ if has_full_paths => &frame.file,
                 Kind::Python => short[&*frame.file],
                 Kind::Native => frame.file_name(),
             };
-            let label = |line| match line {
-                Line::NotRecorded => format!("{} ({location})", frame.name),
-                Line::At(line) => format!("{} ({location}:{line})", frame.name),
-                Line::Unknown => format!("{} ({location}:?)", frame.name),
-            };
+            let label = |line| label(&frame.name, location, line);
             let has_namesake =
                 first_lines.get(&(&frame.name, &frame.file)).is_some_and(|it| it.len() > 1);
             let first_line =
@@ -56,6 +53,19 @@ impl Labels {
     }
 }
 
+fn label(name: &str, location: &str, line: Line) -> String {
+    match line {
+        Line::NotRecorded => format!("{name} ({location})"),
+        Line::At(line) => format!("{name} ({location}:{line})"),
+        Line::Unknown => format!("{name} ({location}:?)"),
+    }
+}
+
+/// The label of a Python frame that is mentioned outside any stack.
+pub fn short_label(frame: &Frame, folder: &str) -> String {
+    label(&frame.name, paths::short_path(&frame.file, folder), frame.line)
+}
+
 impl Frame {
     /// The frame that `label` most likely stands for. A label does not say whether a frame is Python's, so
     /// follow this with [`Frames::recognise_scripts`].
@@ -63,7 +73,9 @@ impl Frame {
         let Some((name, location)) = label.strip_suffix(')').and_then(|it| it.rsplit_once(" ("))
         else {
             let is_category = label.starts_with('[') && label.ends_with(']');
-            return Self::new(if is_category { Kind::Category } else { Kind::Native }, label, "");
+            let frame =
+                Self::new(if is_category { Kind::Category } else { Kind::Native }, label, "");
+            return Waiting::of(&frame).map_or(frame, Waiting::frame);
         };
         let (file, line) = match location.rsplit_once(':') {
             Some((file, "?")) => (file, Line::Unknown),
@@ -75,6 +87,7 @@ impl Frame {
         let is_source = [".py", ".pyw", ".pyc", ">"].iter().any(|end| file.ends_with(end));
         match location {
             "thread" => Self::new(Kind::Thread, name, ""),
+            "task" => Self::new(Kind::Task, name, ""),
             "kernel" => Self::new(Kind::Kernel, name, ""),
             _ if is_source || line != Line::NotRecorded => {
                 Self { line, ..Self::new(Kind::Python, name, file) }

@@ -4,11 +4,15 @@
 mod builder;
 mod call_helpers;
 mod frame;
+mod functions;
 mod labels;
+mod merge;
 mod paths;
 mod stack_tree;
 mod view;
+mod waiting;
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::time::{Duration, SystemTime};
 
@@ -18,9 +22,11 @@ use indexmap::IndexMap;
 pub use self::builder::Builder;
 pub use self::call_helpers::in_c_library;
 pub use self::frame::*;
-pub use self::labels::Labels;
+pub use self::functions::{Function, Time};
+pub use self::labels::{Labels, short_label};
 pub use self::stack_tree::{EMPTY_STACK, StackId, StackTree};
 pub use self::view::Detail;
+pub use self::waiting::Waiting;
 
 /// An index into [`Profile::threads`].
 pub type ThreadId = u32;
@@ -44,6 +50,11 @@ pub struct About {
     /// The nanoseconds between samples, if the event is a clock. Weights are then nanoseconds too.
     /// Otherwise they are numbers of events.
     pub interval: Option<u64>,
+    /// Whether that time includes the waits of threads, and perhaps of tasks.
+    pub is_wall: bool,
+    pub has_tasks: bool,
+    /// For each function and thread that held the GIL, the time for which other threads were waiting for it.
+    pub gil_holders: BTreeMap<String, u64>,
     /// Whether a call graph was recorded. Without one, each sample has only the running function.
     pub has_callers: bool,
     /// Whether the event counts things that a program does, such as system calls, which the runtime also
@@ -123,6 +134,21 @@ impl Profile {
         threads
     }
 
+    /// Fills in what a file that has only stacks does not say.
+    pub fn infer_what_was_recorded(&mut self) {
+        self.frames.recognise_scripts();
+        let has_caller = |stack| {
+            self.stacks
+                .innermost_first(stack)
+                .skip(1)
+                .any(|id| self.frames[id].kind != Kind::Thread)
+        };
+        self.about.has_callers = self.counts.keys().any(|&(_, stack)| has_caller(stack));
+        let reasons: Vec<_> = self.frames.iter().filter_map(Waiting::of).collect();
+        (self.about.is_wall, self.about.has_tasks) =
+            (!reasons.is_empty(), reasons.contains(&Waiting::Task));
+    }
+
     pub fn is_time(&self) -> bool {
         self.about.interval.is_some()
     }
@@ -138,7 +164,11 @@ impl Profile {
     pub fn summary(&self) -> String {
         let Counts { samples, weight } = self.total();
         if self.is_time() {
-            format!("{samples} samples, {:.2} s of CPU time", weight as f64 / 1e9)
+            format!(
+                "{samples} samples, {:.2} s of {}",
+                weight as f64 / 1e9,
+                self.about.kind_of_time()
+            )
         } else if self.about.event.is_empty() {
             format!("{samples} samples")
         } else {
@@ -148,6 +178,14 @@ impl Profile {
 }
 
 impl About {
+    pub fn kind_of_time(&self) -> &'static str {
+        match (self.is_wall, self.has_tasks) {
+            (_, true) => "elapsed time in all threads and tasks",
+            (true, _) => "elapsed time in all threads",
+            _ => "CPU time",
+        }
+    }
+
     /// The warnings and notes, as they are written into a file.
     pub fn remarks(&self) -> impl Iterator<Item = String> {
         let warnings = self.warnings.iter().map(|text| format!("{WARNING_PREFIX}{text}"));

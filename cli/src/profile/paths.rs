@@ -16,7 +16,7 @@ pub fn shorten<'a>(
 
 /// The path relative to `site-packages` or the standard library, or else to `folder`, or else its last two
 /// components.
-fn short_path<'a>(file: &'a str, folder: &str) -> &'a str {
+pub fn short_path<'a>(file: &'a str, folder: &str) -> &'a str {
     if !file.starts_with('/') {
         return file;
     }

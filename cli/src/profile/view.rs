@@ -60,17 +60,19 @@ impl Filter {
         let traits = |id: FrameId| self.traits[id as usize];
         let outermost_python = stack.iter().position(|&id| traits(id).kind == Kind::Python);
         let (has_python, leaf) = (outermost_python.is_some(), stack.len() - 1);
-        let leaf_frame = stack[leaf];
+        let (leaf_frame, is_waiting) = (stack[leaf], traits(stack[leaf]).kind == Kind::Waiting);
         let mut positions = 0..;
         stack.retain(|&id| {
             let (frame, position) = (traits(id), positions.next().unwrap_or_default());
             match (frame.kind, self.detail) {
-                (Kind::Thread, _) => !has_python && (self.keeps_thread_name || leaf == 0),
-                (Kind::Python, _) | (_, Detail::All) => true,
+                (Kind::Thread, _) => {
+                    !has_python && (self.keeps_thread_name || leaf == 0 || is_waiting)
+                }
+                (Kind::Python | Kind::Task | Kind::Waiting, _) | (_, Detail::All) => true,
                 (_, Detail::Python) => has_python && frames[id].is_category(INFERRED_CALLERS),
                 // The leaf stays unless a Python frame is there to take its time.
                 _ if position == leaf => !(frame.is_call_helper && has_python),
-                // Only shallow stacks reach these, and would have another root than deep ones.
+                // Only shallow stacks reach these frames, so keeping them would split a flame graph's root.
                 _ if frame.can_start_thread && Some(position) < outermost_python => false,
                 _ => !frame.is_call_helper && !frame.is_nameless_in_interpreter,
             }

@@ -54,18 +54,22 @@ impl Checkpoints {
         self.writer.is_none() && elapsed >= self.next
     }
 
-    /// A checkpoint that cannot be written is left out. The finished profile will have the same problem, or none.
-    pub fn write(&mut self, mut profile: Profile) {
+    /// Errors are ignored here. Writing the finished profile reports them.
+    pub fn write(&mut self, profile_so_far: impl FnOnce() -> Profile) {
+        let (started, mut profile) = (Instant::now(), profile_so_far());
+        self.next = profile.about.duration + SHORTEST_INTERVAL;
         let seconds = profile.about.duration.as_secs_f64();
         let warning = format!(
             "this is a checkpoint of the first {seconds:.0} s: the recording had not ended, or was killed"
         );
         profile.about.warnings.insert(0, warning);
-        let (report, started) = (self.report.clone(), Instant::now());
-        self.writer = Some(thread::spawn(move || {
+        let report = self.report.clone();
+        let write = move || {
             _ = report.write_quietly(&profile, |_, _| {});
             started.elapsed()
-        }));
+        };
+        // The program may have used up this user's threads.
+        self.writer = thread::Builder::new().spawn(write).ok();
     }
 
     /// Call this before the finished profile is written, so that no checkpoint replaces it.

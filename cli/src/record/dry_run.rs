@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
-use super::Options;
+use super::options::Options;
 use super::plan::Plan;
 use crate::process;
 use crate::text::command_line;
@@ -17,16 +17,16 @@ pub fn perf_command(plan: Plan, flags: &[OsString], options: &Options) -> Result
     let recording = options.keep_data.clone().unwrap_or("perf.data".into());
     let mut perf = [&["perf".into(), "record".into()], flags].concat();
     perf.extend(["-o".into(), recording.into()]);
-    let Some(pid) = options.pid else {
+    let Some(pid) = options.target.pid else {
         // If perf started `perftramp run`, the exec would leave it with two mappings of libc. A perf
         // that is built with libunwind then takes the wrong one half the time.
         words.extend([perftramp, "run".into(), "--".into()]);
         perf.push("--".into());
-        return Ok(command_line(words.iter().chain(&perf).chain(&options.command)));
+        return Ok(command_line(words.iter().chain(&perf).chain(&options.target.command)));
     };
     let family: Vec<_> = process::readable_family(pid).iter().map(u32::to_string).collect();
     perf.extend(["-p".into(), family.join(",").into()]);
-    if let Some(duration) = options.duration {
+    if let Some(duration) = options.target.duration {
         perf.extend(["--".into(), "sleep".into(), duration.as_secs_f64().to_string().into()]);
     }
     words.extend([perftramp, "attach".into()]);

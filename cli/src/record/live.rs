@@ -2,26 +2,40 @@
 //! user has asked for that.
 
 use std::sync::mpsc::{RecvTimeoutError, Sender};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow};
 use tempfile::TempDir;
 
-use super::Options;
 use super::kept_data::KeptData;
+use super::options::Options;
+use super::preparation::Preparation;
 use super::settings::Settings;
 use crate::kernel::Access;
 use crate::perf::buffers::Unlockable;
 use crate::perf::recorder::Recorder;
+use crate::polling::{self, Poller, RunningTime};
 use crate::profile::{About, Builder, Detail, Profile};
-use crate::report::{Advice, Evidence, Report, note_on_other_events};
+use crate::report::{Advice, Evidence, note_on_other_events};
 use crate::source::{self, Event, ProcessDescriber, Record, Sampling, Start, Totals};
 use crate::stacks::{Findings, Origin, Stacks};
 use crate::text::{printable, warnings_so_far};
 use crate::{process, scratch};
 
+/// The time between two polls of waiting threads, and of all threads where perf events are refused.
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// What the profile must have.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub detail: Detail,
+    pub has_timeline: bool,
+}
+
 pub struct LiveRecording {
-    sampling: Sampling,
+    /// `None` if perf events are refused.
+    sampling: Option<Sampling>,
     pub samples: Samples,
     /// It holds perf's file, if perf records and the file is not kept.
     _folder: Option<TempDir>,
@@ -33,6 +47,7 @@ pub struct Samples {
     describer: ProcessDescriber,
     stacks: Stacks,
     builder: Builder,
+    pollers: Vec<Poller>,
     pub kept: Option<KeptData>,
     /// It is told of each new process.
     pub forks: Option<Sender<u32>>,
@@ -41,58 +56,68 @@ pub struct Samples {
 
 impl LiveRecording {
     pub fn start(
-        settings: &Settings,
+        preparation: &Preparation,
         start: Start,
-        access: Access,
         title: &str,
         options: &Options,
-        report: &Report,
+        needs: Needs,
     ) -> Result<Self> {
         let mut kept = options.keep_data.as_deref().map(KeptData::new).transpose()?;
         let mut stacks = Stacks::new(Origin::Live {
             has_lines: options.lines,
-            is_attached: options.pid.is_some(),
+            is_attached: options.target.pid.is_some(),
         });
-        let kernel =
-            (access == Access::UserAndKernel).then(|| stacks.load_kernel_symbols()).flatten();
-        let (sampling, folder) = match settings {
-            Settings::Own(settings) => {
+        let has_kernel = matches!(preparation.sampling, Some((_, Access::UserAndKernel, _)));
+        let kernel = has_kernel.then(|| stacks.load_kernel_symbols()).flatten();
+        let (sampling, folder) = match preparation.sampling.as_ref().map(|it| &it.2) {
+            None => (None, None),
+            Some(Settings::Own(settings)) => {
                 if let Some(kept) = &mut kept {
                     kept.start_writing(settings.attributes())?;
                     kernel.iter().for_each(|record| kept.add(record));
                 }
-                (source::open_events(settings, start)?, None)
+                (Some(source::open_events(settings, start)?), None)
             }
-            Settings::Perf(perf, flags) => {
+            Some(Settings::Perf(perf, flags)) => {
                 let folder = scratch::folder("recording")?;
                 let path =
                     kept.as_ref().map_or(folder.path().join("perf.data"), |it| it.path.clone());
                 let recorder = start_perf(start, |pids| Recorder::start(perf, flags, pids, &path))?;
-                (source::start_perf(recorder, &path)?, Some(folder))
+                (Some(source::start_perf(recorder, &path)?), Some(folder))
             }
         };
-        let event = sampling.event.clone();
-        let about =
-            About { title: printable(title), start: Some(SystemTime::now()), ..About::of(&event) };
+        let polled = || {
+            Event::polled(options.rate.map_or(POLL_INTERVAL, |rate| Duration::from_secs(1) / rate))
+        };
+        let event = sampling.as_ref().map_or_else(polled, |it| it.event.clone());
+        let (title, start_time) = (printable(title), Some(SystemTime::now()));
+        let about = About {
+            title,
+            start: start_time,
+            is_wall: options.wall,
+            has_tasks: options.tasks,
+            ..event.about()
+        };
         // A kept recording can be shown in any way later.
-        let detail = if kept.is_some() { Detail::All } else { report.detail };
-        let builder = Builder::new(about, detail, kept.is_some() || report.has_timeline());
+        let detail = if kept.is_some() { Detail::All } else { needs.detail };
+        let builder = Builder::new(about, detail, kept.is_some() || needs.has_timeline);
         let describer = ProcessDescriber::default();
         let mut samples = Samples {
             event,
             describer,
             stacks,
             builder,
+            pollers: Vec::new(),
             kept,
             forks: None,
             started: Instant::now(),
         };
-        if let Start::Now(pid) = start {
+        if let (Start::Now(pid), Some(_)) = (start, &sampling) {
             let records: Vec<_> = process::readable_family(pid)
                 .into_iter()
                 .flat_map(|it| samples.describer.describe(it))
                 .collect();
-            records.into_iter().for_each(|record| samples.add_alone(record));
+            records.into_iter().for_each(|record| samples.process_record(record));
         }
         Ok(Self { sampling, samples, _folder: folder })
     }
@@ -100,7 +125,11 @@ impl LiveRecording {
     /// Reads the records that arrive until `deadline`. Returns false if the sampling has ended by itself.
     pub fn read_until(&mut self, deadline: Instant) -> bool {
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            match self.sampling.next(left) {
+            let Some(sampling) = &self.sampling else {
+                thread::sleep(left);
+                break;
+            };
+            match sampling.next(left) {
                 Ok(record) => self.samples.add(record),
                 Err(error) => return error == RecvTimeoutError::Timeout,
             }
@@ -111,7 +140,10 @@ impl LiveRecording {
     /// The samples are there even if perf has failed.
     pub fn finish(mut self) -> (Samples, Result<Totals>) {
         self.samples.builder.profile.about.duration = self.samples.started.elapsed();
-        let totals = self.sampling.finish(|record| self.samples.add(record));
+        self.samples.pollers.iter_mut().for_each(Poller::stop);
+        let totals = self
+            .sampling
+            .map_or(Ok(Totals::default()), |it| it.finish(|record| self.samples.add(record)));
         (self.samples, totals)
     }
 }
@@ -137,20 +169,41 @@ fn start_perf(start: Start, run: impl Fn(&[u32]) -> Result<Recorder>) -> Result<
 }
 
 impl Samples {
+    /// Call this once the program runs.
+    pub fn start_polling(&mut self, root: u32, preparation: &Preparation, options: &Options) {
+        let (running, interval) = match preparation.sampling {
+            Some((_, Access::UserAndKernel, _)) => (RunningTime::Sampled, POLL_INTERVAL),
+            Some((_, Access::UserOnly, _)) => (RunningTime::SampledOutsideKernel, POLL_INTERVAL),
+            None => (RunningTime::NotSampled, Duration::from_nanos(self.event.period)),
+        };
+        let settings = polling::Settings {
+            root,
+            waits: options.wall,
+            tasks: options.tasks,
+            running,
+            has_lines: options.lines,
+            interval,
+        };
+        let profile = &self.builder.profile;
+        self.pollers = Poller::start_all(settings, &profile.about, profile.timeline.is_some());
+        self.started = Instant::now();
+    }
+
     fn add(&mut self, record: Record) {
-        if let (&Record::Fork { pid, parent_pid, .. }, Some(forks)) = (&record, &self.forks)
+        if let Record::Fork { pid, parent_pid, .. } = record
             && pid != parent_pid
         {
-            _ = forks.send(pid);
+            self.forks.iter().for_each(|forks| _ = forks.send(pid));
+            self.pollers.iter().for_each(|poller| poller.add_process(pid));
         }
         self.describer
             .records_before(&record)
             .into_iter()
-            .for_each(|earlier| self.add_alone(earlier));
-        self.add_alone(record);
+            .for_each(|earlier| self.process_record(earlier));
+        self.process_record(record);
     }
 
-    fn add_alone(&mut self, mut record: Record) {
+    fn process_record(&mut self, mut record: Record) {
         self.stacks.add(&mut record, &mut self.builder);
         self.kept.iter_mut().for_each(|kept| kept.add(&record));
     }
@@ -164,27 +217,23 @@ impl Samples {
         self.kept.iter_mut().for_each(KeptData::flush);
         let (findings, mut profile) = (self.findings(), self.builder.profile.clone());
         profile.about.duration = self.started.elapsed();
-        self.add_remarks(&mut profile, &findings, &Totals::default(), advice);
+        self.complete(&mut profile, &findings, &Totals::default(), advice);
         profile
     }
 
-    pub fn take_profile(
-        &mut self,
-        findings: &Findings,
-        totals: &Totals,
-        advice: &Advice,
-    ) -> Profile {
-        let mut profile = std::mem::take(&mut self.builder.profile);
+    pub fn take_profile(&mut self, totals: &Totals, advice: &Advice) -> Profile {
+        let (findings, mut profile) = (self.findings(), std::mem::take(&mut self.builder.profile));
         // perf writes its own names for the events only at the end.
         if let Some(event) = totals.events.iter().find(|it| !it.is_dummy) {
             profile.about.event.clone_from(&event.name);
             profile.about.notes.extend(note_on_other_events(&totals.events, event));
         }
-        self.add_remarks(&mut profile, findings, totals, advice);
+        self.complete(&mut profile, &findings, totals, advice);
         profile
     }
 
-    fn add_remarks(
+    /// Adds what polling has found, and the warnings.
+    fn complete(
         &self,
         profile: &mut Profile,
         findings: &Findings,
@@ -192,8 +241,17 @@ impl Samples {
         advice: &Advice,
     ) {
         profile.about.warnings = warnings_so_far();
-        Evidence { event: &self.event, findings, totals, advice, left_out: self.builder.left_out }
-            .add_remarks(profile);
+        let sampled = profile.total();
+        self.pollers.iter().for_each(|poller| poller.add_to(profile));
+        let (event, left_out) = (&self.event, self.builder.left_out);
+        Evidence { event, findings, totals, advice, sampled, left_out }.add_remarks(profile);
+    }
+
+    /// Forgets the samples so far, and what was wrong with them.
+    pub fn clear(&mut self) {
+        self.builder.profile.clear();
+        self.stacks.clear_counts();
+        self.pollers.iter().for_each(Poller::clear);
     }
 
     pub fn elapsed(&self) -> Duration {

@@ -1,4 +1,4 @@
-//! Starting the user's command, and pausing it just before its exec until perf is ready to record it.
+//! Starting the user's command, and pausing it just before its exec until the sampling is ready.
 
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;

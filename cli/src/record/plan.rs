@@ -5,8 +5,8 @@ use std::env;
 use cpython_layout::Support;
 use protocol::settings::{self, Backend, Mode};
 
-use super::Options;
 use super::interpreter::Interpreter;
+use super::options::Options;
 use crate::library::is_mode_automatic;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

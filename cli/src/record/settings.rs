@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
-use super::Options;
+use super::options::Options;
 use super::plan::Plan;
 use crate::kernel::{self, Access};
 use crate::perf::recorder::Flags;
@@ -103,7 +103,7 @@ pub fn perf_flags(plan: Plan, perf: Option<&Perf>, access: Access, options: &Opt
     flags.push("--no-buildid".to_owned());
     flags.extend(if_known("--no-bpf-event"));
     // Until it calls exec, the child has only this program's mappings, which are not needed.
-    flags.extend(if_known("--synth=no").filter(|_| options.pid.is_none()));
+    flags.extend(if_known("--synth=no").filter(|_| options.target.pid.is_none()));
     Flags {
         words: flags
             .into_iter()

@@ -14,8 +14,9 @@ use anyhow::Result;
 use protocol::files::map_path;
 use protocol::settings::{Backend, PERF_JIT_SUPPORT};
 
+use super::options::Options;
 use super::plan::Plan;
-use super::{Options, running};
+use super::running;
 use crate::process::{
     self, Claim, Connection, DEFAULT_TIMEOUT, Descendants, Interrupted, Names, NoInterpreter,
 };

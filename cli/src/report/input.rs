@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 use super::advice::Advice;
 use super::warnings::{Evidence, no_samples, note_on_other_events};
 use crate::formats::{folded, pprof};
-use crate::profile::{About, Builder, Detail, Profile};
+use crate::profile::{Builder, Detail, Profile};
 use crate::source::perf_data::{self, Recording};
 use crate::source::{Event, Record, Totals};
 use crate::stacks::{Origin, Stacks};
@@ -111,7 +111,7 @@ fn read_recording(
     let recording = Recording::open(path).map_err(damaged)?;
     let (events, file) = (recording.events(), fs::metadata(Recording::main_file(path))?);
     let event = choose_event(&events, name)?;
-    let mut builder = Builder::new(About::of(event), detail, has_timeline);
+    let mut builder = Builder::new(event.about(), detail, has_timeline);
     let mut stacks = Stacks::new(Origin::File(file.clone()));
     let bar = progress::bar("Reading samples", Some(recording.size()));
     let mut reader = recording.read(&event.name).map_err(damaged)?;
@@ -135,7 +135,8 @@ fn read_recording(
     profile.about.start =
         file.modified().ok().and_then(|end| end.checked_sub(profile.about.duration));
     profile.about.notes.extend(note_on_other_events(&events, event).filter(|_| name.is_none()));
-    Evidence { event, findings, totals, advice, left_out: builder.left_out }
+    let sampled = profile.total();
+    Evidence { event, findings, totals, advice, sampled, left_out: builder.left_out }
         .add_remarks(&mut profile);
     Ok((profile, reader.damage()))
 }
@@ -146,18 +147,4 @@ fn choose_event<'a>(events: &'a [Event], name: Option<&str>) -> Result<&'a Event
         let names = real().map(|event| quoted(&event.name)).collect::<Vec<_>>().join(", ");
         format!("the recording has no event {}; it has: {names}", name.unwrap_or("with samples"))
     })
-}
-
-impl About {
-    pub fn of(event: &Event) -> Self {
-        let folder = std::env::current_dir().unwrap_or_default();
-        Self {
-            event: event.name.clone(),
-            interval: event.is_clock.then_some(event.period),
-            has_callers: event.has_callers,
-            counts_actions: event.counts_actions,
-            folder: crate::text::printable(folder.as_os_str().as_encoded_bytes()),
-            ..Self::default()
-        }
-    }
 }

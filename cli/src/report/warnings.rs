@@ -6,7 +6,7 @@ use protocol::settings::{Mode, PYTHON_JIT};
 
 use super::advice::{self, Advice, Tool};
 use super::quality::{samples_in, samples_with, samples_with_caller};
-use crate::profile::{About, Frame, INFERRED_CALLERS, Kind, Line, Profile};
+use crate::profile::{About, Counts, Frame, INFERRED_CALLERS, Kind, Line, Profile};
 use crate::source::{Event, Totals};
 use crate::stacks::{FileProblem, Findings};
 use crate::text::{quoted, some_of};
@@ -27,6 +27,8 @@ pub struct Evidence<'a> {
     pub findings: &'a Findings,
     pub totals: &'a Totals,
     pub advice: &'a Advice,
+    /// The part of the profile that is the kernel's samples.
+    pub sampled: Counts,
     /// The samples that were left out as the runtime's own work.
     pub left_out: u64,
 }
@@ -37,15 +39,14 @@ fn percent(part: u64, whole: u64) -> f64 {
 
 /// The error message for a profile that has no samples.
 pub fn no_samples(about: &About) -> String {
-    let cause = if about.interval.is_some() {
-        "used almost no CPU time"
-    } else {
-        "never caused that event"
+    let cause = match about.interval {
+        Some(_) if !about.is_wall => {
+            "used almost no CPU time; record it while it is busy, or with --wall to see its waits"
+        }
+        Some(_) => "ended too soon; record it for longer",
+        None => "never caused that event; record it while it is busy",
     };
-    format!(
-        "there are no samples of {}: the program {cause}; record it while it is busy",
-        about.event
-    )
+    format!("there are no samples of {}: the program {cause}", about.event)
 }
 
 impl Evidence<'_> {
@@ -76,12 +77,12 @@ impl Evidence<'_> {
     }
 
     fn lost_samples(&self, profile: &Profile) -> Option<String> {
-        let samples = profile.total().samples;
+        let samples = self.sampled.samples;
         // The kernel also counts as lost the missed intervals that it has added to a later sample.
         let recovered = profile
             .about
             .interval
-            .map_or(0, |_| profile.count(profile.total().weight).saturating_sub(samples));
+            .map_or(0, |_| profile.count(self.sampled.weight).saturating_sub(samples));
         let lost = self.findings.lost.max(self.totals.lost.saturating_sub(recovered));
         let share = percent(lost, samples.saturating_add(lost));
         (share >= MIN_LOST_PERCENT).then(|| {
@@ -99,7 +100,7 @@ impl Evidence<'_> {
             // The rest is time in the kernel, for a user who may not sample that.
             false => self.totals.unsampled?.min(threads * interval),
         };
-        let whole = profile.total().weight + unsampled;
+        let whole = self.sampled.weight + unsampled;
         let share = percent(unsampled, whole);
         let cause = match self.findings.was_throttled {
             true => {
@@ -158,7 +159,7 @@ impl Evidence<'_> {
             samples_with(profile, Frame::is_unnamed_generated_code),
         );
         let (cut_share, unnamed_share) =
-            (percent(findings.cut, samples), percent(unnamed, samples));
+            (percent(findings.cut, self.sampled.samples), percent(unnamed, samples));
         let has_many_cut = cut_share >= MIN_AFFECTED_PERCENT && findings.cut >= MIN_CUT_STACKS;
         // Such a file explains the frames that are missing, and has its own warning.
         if !self.unusable_files(samples).is_empty() {

@@ -1,10 +1,13 @@
 //! The event that causes samples, such as a tick of the CPU's clock.
 
+use std::time::Duration;
+
 use linux_perf_data::linux_perf_event_reader::{
     PerfEventAttr, PerfEventType, SampleFormat, SamplingPolicy, SoftwareCounterType as Counter,
 };
 use perf_event::events::Software;
 
+use crate::profile::About;
 use crate::text::printable;
 
 #[derive(Clone)]
@@ -63,6 +66,33 @@ impl Event {
             has_callers: has(SampleFormat::CALLCHAIN) || has(SampleFormat::STACK_USER),
             stack_copy: has(SampleFormat::STACK_USER)
                 .then_some(attributes.sample_stack_user.into()),
+        }
+    }
+
+    /// CPU time that is found by reading a process's memory at this `interval`.
+    pub fn polled(interval: Duration) -> Self {
+        let (name, period) = ("cpu-clock".into(), (interval.as_nanos() as u64).max(1));
+        Self {
+            name,
+            period,
+            is_clock: true,
+            counts_actions: false,
+            is_dummy: false,
+            has_callers: true,
+            stack_copy: None,
+        }
+    }
+
+    /// What a profile of this event says about itself.
+    pub fn about(&self) -> About {
+        let folder = std::env::current_dir().unwrap_or_default();
+        About {
+            event: self.name.clone(),
+            interval: self.is_clock.then_some(self.period),
+            has_callers: self.has_callers,
+            counts_actions: self.counts_actions,
+            folder: printable(folder.as_os_str().as_encoded_bytes()),
+            ..About::default()
         }
     }
 

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use protocol::files::map_path;
 
 use super::object_file::Role;
-use super::opening::{in_root_of, open_regular};
+use super::opening::open_regular;
 use crate::jit_files::{JitFunction, read_jitdump, read_map};
-use crate::process;
+use crate::process::{self, in_root_of};
 use crate::profile::{Frame, FrameId, Frames};
 
 /// When a JIT reuses memory, functions overlap. This many that start before an address are considered.

@@ -7,8 +7,8 @@ use object::elf::Sym64;
 use object::read::elf::Sym;
 use protocol::names::decode_first_line;
 
-use super::elf::{Elf, Part};
 use super::symbols::{name_at, table};
+use crate::elf::{Elf, Part};
 
 const SYMBOL_SIZE: u64 = size_of::<Sym64<Endian>>() as u64;
 const SYMBOLS_PER_READ: u64 = 256;

@@ -6,7 +6,6 @@
 
 mod address_space;
 mod assemble;
-mod elf;
 mod findings;
 mod generated_code;
 mod image;
@@ -175,6 +174,11 @@ impl Stacks {
         Findings { is_other_kernel: self.kernel.is_other_kernel, ..self.shared.findings.clone() }
     }
 
+    /// Forgets how many samples were lost or cut short.
+    pub fn clear_counts(&mut self) {
+        (self.shared.findings.lost, self.shared.findings.cut) = (0, 0);
+    }
+
     fn process(&mut self, pid: u32) -> (&mut Process, &mut Shared) {
         let new = || {
             Process::new(pid, AddressSpace::new(pid, &self.shared), self.has_lines, &self.shared)
@@ -264,7 +268,7 @@ impl ThreadState {
     fn update_python_name(&mut self, process: &mut LiveProcess, time: u64) {
         let Thread { pid, tid, ref mut name } = self.shown;
         if tid != pid && time >= self.next_name_check {
-            let found = process.interpreter().and_then(|it| it.threads.name(tid));
+            let found = process.interpreter.get().and_then(|it| it.threads.name(tid));
             let is_new_thread = self.next_name_check == 0;
             self.next_name_check = time
                 + if found.is_none() && is_new_thread {

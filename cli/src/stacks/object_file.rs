@@ -8,12 +8,13 @@ use hashbrown::HashMap;
 use protocol::arch::{DEEP_SLOT_SIZE, PLAIN_SLOT_SIZE};
 use protocol::files::FileKind;
 
-use super::elf::Elf;
 use super::findings::FileProblem;
 use super::image::ImageSymbols;
-use super::opening::{Opened, in_root_of, open_regular};
+use super::opening::{Opened, open_regular};
 use super::symbols::{Symbols, debug_file_paths};
 use super::unwind_table::{End, ReadWord, Rule, UnwindTable};
+use crate::elf::Elf;
+use crate::process::in_root_of;
 use crate::profile::{Frame, FrameId, Frames, Kind, UNKNOWN};
 use crate::source::{Mapping, Registers};
 

@@ -10,10 +10,10 @@ use hashbrown::HashMap;
 use protocol::files::FileKind;
 use rustix::fs::{MemfdFlags, major, memfd_create, minor};
 
-use super::elf::Elf;
 use super::findings::FileProblem;
 use super::symbols::build_id_path;
-use crate::process;
+use crate::elf::Elf;
+use crate::process::{self, in_root_of};
 use crate::source::{FileIdentity, Mapping};
 
 pub const VDSO: &str = "[vdso]";
@@ -155,11 +155,6 @@ fn configured_cache(perfconfig: PathBuf) -> Option<PathBuf> {
 pub fn open_regular(path: &Path) -> Option<File> {
     fs::metadata(path).ok().filter(Metadata::is_file)?;
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()
-}
-
-/// `path` as the process sees it.
-pub fn in_root_of(pid: u32, path: &Path) -> PathBuf {
-    process::path(pid, "root").join(path.strip_prefix("/").unwrap_or(path))
 }
 
 /// The process's links reach a file that has been removed, but only root may follow those of its libraries.

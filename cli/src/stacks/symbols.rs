@@ -10,8 +10,8 @@ use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::pod::{Pod, slice_from_bytes};
 use object::read::elf::{Dyn, Sym};
 
-use super::elf::{Elf, Part};
 use crate::arch::{PLT_ENTRY_SIZE, PLT_HEADER_SIZE};
+use crate::elf::{Elf, Part};
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
 

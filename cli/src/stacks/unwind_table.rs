@@ -5,8 +5,8 @@ use gimli::{
     Location, Piece, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
 };
 
-use super::elf::Elf;
 use crate::arch::{CALLEE_SAVED, INSTRUCTION_POINTER, STACK_POINTER};
+use crate::elf::Elf;
 use crate::source::Registers;
 
 /// An expression can contain a loop.

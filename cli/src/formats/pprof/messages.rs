@@ -44,6 +44,12 @@ pub struct Details {
     pub counts_actions: bool,
     #[prost(string, tag = "4")]
     pub folder: String,
+    #[prost(bool, tag = "5")]
+    pub is_wall: bool,
+    #[prost(bool, tag = "6")]
+    pub has_tasks: bool,
+    #[prost(btree_map = "string, uint64", tag = "7")]
+    pub gil_holders: std::collections::BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Message)]

@@ -10,7 +10,6 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::messages::*;
-use crate::formats::folded::has_callers;
 use crate::profile::{self, About, Counts, Frame, Kind, Profile, Thread, TimedSample, UNKNOWN};
 use crate::text::printable;
 
@@ -126,8 +125,7 @@ impl Reader {
         profile.about = self.about();
         // The first release wrote no details, and pprof drops them from a file that it rewrites.
         if self.file.details.is_none() {
-            profile.frames.recognise_scripts();
-            profile.about.has_callers = has_callers(&profile);
+            profile.infer_what_was_recorded();
         }
         profile
     }
@@ -170,6 +168,14 @@ impl Reader {
         let mut about = About {
             event: printable(details.map_or(self.string(weight.kind), |it| &it.event)),
             interval: (self.string(weight.unit) == NANOSECONDS).then_some(period.max(1)),
+            is_wall: details.is_some_and(|it| it.is_wall),
+            has_tasks: details.is_some_and(|it| it.has_tasks),
+            gil_holders: details
+                .iter()
+                .flat_map(|it| &it.gil_holders)
+                .map(|(name, &time)| (printable(name), time.min(1 << 50)))
+                .take(10_000)
+                .collect(),
             has_callers: details.is_some_and(|it| it.has_callers),
             counts_actions: details.is_some_and(|it| it.counts_actions),
             folder: details.map(|it| printable(&it.folder)).unwrap_or_default(),

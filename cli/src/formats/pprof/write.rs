@@ -64,7 +64,9 @@ fn head(profile: &Profile, labels: &Labels, string: &mut impl FnMut(&str) -> u64
     let about = &profile.about;
     let mut value_type = |kind, unit| ValueType { kind: string(kind), unit: string(unit) };
     let weight = match &*about.event {
-        _ if profile.is_time() => value_type("cpu", NANOSECONDS),
+        _ if profile.is_time() => {
+            value_type(if about.is_wall { "wall" } else { "cpu" }, NANOSECONDS)
+        }
         "" => value_type("weight", "count"),
         event => value_type(event, "count"),
     };
@@ -107,6 +109,9 @@ fn head(profile: &Profile, labels: &Labels, string: &mut impl FnMut(&str) -> u64
             has_callers: about.has_callers,
             counts_actions: about.counts_actions,
             folder: about.folder.clone(),
+            is_wall: about.is_wall,
+            has_tasks: about.has_tasks,
+            gil_holders: about.gil_holders.clone(),
         }),
         ..File::default()
     }

@@ -1,0 +1,23 @@
+//! `perftramp top`: shows a live table for a command or a running process.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::record::{Options, Target};
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "perftramp top [OPTIONS] -- COMMAND...\n       perftramp top [OPTIONS] -p PID"
+)]
+#[command(
+    after_help = "If standard output is not a terminal, a plain table is printed each second."
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(Arguments { target }: Arguments) -> Result<ExitCode> {
+    crate::top::top(&Options::for_top(target))
+}

@@ -1,0 +1,77 @@
+//! Dividing a thread's life into the time that it ran, waited for a CPU, and was blocked.
+//!
+//! The scheduler counts the first two exactly, and the third is the rest. So the totals are right however short
+//! the waits are. Polls only decide which stack gets the time: each kind goes to the next stack at which the thread
+//! is seen in that state, and so to each stack in proportion to the time spent there.
+
+use crate::process::Scheduling;
+
+/// Nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Times {
+    pub running: u64,
+    pub ready: u64,
+    pub blocked: u64,
+}
+
+pub struct ThreadClock {
+    /// When the counting began, and the scheduler's totals then.
+    start: u64,
+    at_start: Scheduling,
+    /// The totals since then, and the part of each that a stack has got.
+    total: Times,
+    given: Times,
+}
+
+impl ThreadClock {
+    pub fn new(start: u64, at_start: Scheduling) -> Self {
+        Self { start, at_start, total: Times::default(), given: Times::default() }
+    }
+
+    /// Without the scheduler's totals, all the time since the last update goes to the present state.
+    pub fn update(&mut self, time: u64, scheduling: Option<Scheduling>, is_blocked: bool) {
+        let (elapsed, total) = (time.saturating_sub(self.start), &mut self.total);
+        match scheduling {
+            Some(now) => {
+                total.running = now.running.saturating_sub(self.at_start.running);
+                total.ready = now.ready.saturating_sub(self.at_start.ready);
+            }
+            None if is_blocked => {}
+            None => total.running = elapsed.saturating_sub(total.ready + total.blocked),
+        }
+        total.blocked = elapsed.saturating_sub(total.running + total.ready);
+    }
+
+    /// The time that no stack has got yet.
+    pub fn owed(&self) -> Times {
+        let (total, given) = (self.total, self.given);
+        Times {
+            running: total.running.saturating_sub(given.running),
+            ready: total.ready.saturating_sub(given.ready),
+            blocked: total.blocked.saturating_sub(given.blocked),
+        }
+    }
+
+    /// Takes what is owed of one kind of time.
+    pub fn take(&mut self, kind: fn(&mut Times) -> &mut u64) -> u64 {
+        let owed = *kind(&mut self.owed());
+        *kind(&mut self.given) += owed;
+        owed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_that_no_poll_has_seen_go_to_the_next_one_that_is_seen() {
+        let totals = |running, ready| Some(Scheduling { running, ready, turns: 1 });
+        let mut clock = ThreadClock::new(1000, totals(50, 5).unwrap());
+        clock.update(1100, totals(70, 15), false);
+        clock.update(1200, totals(90, 15), true);
+        assert_eq!(clock.take(|it| &mut it.blocked), 150);
+        clock.update(1300, totals(90, 15), true);
+        assert_eq!(clock.owed(), Times { running: 40, ready: 10, blocked: 100 });
+    }
+}

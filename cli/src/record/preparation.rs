@@ -1,0 +1,161 @@
+//! All that is decided and done before the sampling starts: how to sample, and enabling names in a running process.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use cpython_layout::{Support, Version, supported_versions};
+use protocol::settings::{BUILTIN, Mode, PYTHON_JIT, asks_for_jit, is_yes};
+
+use super::interpreter::Interpreter;
+use super::options::Options;
+use super::plan::Plan;
+use super::settings::{self, Settings};
+use super::temporary_names::TemporaryNames;
+use super::{dry_run, running};
+use crate::kernel::{self, Access};
+use crate::perf::Perf;
+use crate::report::{Advice, Tool};
+use crate::text::{tell, warn};
+use crate::{process, signals};
+
+pub struct Preparation {
+    /// `None` if perf events are refused. Stacks are then read from the program's memory, which needs no names.
+    pub sampling: Option<(Plan, Access, Settings)>,
+    pub advice: Advice,
+    pub temporary_names: TemporaryNames,
+}
+
+impl Preparation {
+    pub fn new(options: &Options) -> Result<Self> {
+        let access = kernel::access();
+        signals::catch();
+        if let Some(pid) = options.target.pid {
+            signals::catch_interrupt_even_if_ignored();
+            running::check(pid)?;
+        }
+        let access = match access {
+            Err(refusal) if options.can_do_without_perf_events() => {
+                warn(format_args!(
+                    "there are no native or kernel frames, and stacks are read from the running program's memory, \
+                     because {refusal}"
+                ));
+                let advice = advice_for(
+                    Plan::Deep,
+                    format!("the program must run {}", supported_versions()),
+                );
+                return Ok(Self {
+                    sampling: None,
+                    advice,
+                    temporary_names: TemporaryNames::default(),
+                });
+            }
+            access => access?,
+        };
+        let (plan, advice, temporary_names) = plan(options);
+        signals::check()?;
+        Ok(Self {
+            sampling: Some((plan, access, settings::choose(plan, access, options)?)),
+            advice,
+            temporary_names,
+        })
+    }
+}
+
+/// What `--dry-run` prints.
+pub fn perf_command(options: &Options) -> Result<String> {
+    let access = kernel::access()?;
+    options.target.pid.map(running::check).transpose()?;
+    let (plan, ..) = plan(options);
+    let flags = settings::perf_flags(plan, Perf::find().ok().as_ref(), access, options);
+    dry_run::perf_command(plan, &flags.words, options)
+}
+
+fn plan(options: &Options) -> (Plan, Advice, TemporaryNames) {
+    options
+        .target
+        .pid
+        .map_or_else(|| plan_for_command(options), |pid| plan_for_process(pid, options))
+}
+
+/// Enables Python function names in the process, and chooses the plan that suits them.
+fn plan_for_process(pid: u32, options: &Options) -> (Plan, Advice, TemporaryNames) {
+    let (temporary_names, plan) = match options.dry_run {
+        true => (TemporaryNames::default(), running::plan_for_existing_names(pid)),
+        false => TemporaryNames::enable(pid, options),
+    };
+    let plan = plan.unwrap_or(Plan::for_command(None, options.mode));
+    let for_missing_names = format!(
+        "choose a process that runs {} and makes Python calls, or start the program with \
+         `perftramp record`",
+        supported_versions()
+    );
+    let mut advice = advice_for(plan, for_missing_names);
+    advice.already_named = temporary_names.already_named;
+    advice.wants_lines = options.lines;
+    advice.has_modes = !is_yes(process::variable(pid, BUILTIN));
+    advice.known_cause_of_unreadable_names = match plan {
+        Plan::JitDump if !advice.has_modes => Some(format!(
+            "the interpreter's own perf support writes its jitdump only at exit; start the program \
+             without {BUILTIN}"
+        )),
+        _ => jit_as_cause(process::variable(pid, PYTHON_JIT)),
+    };
+    if plan == Plan::Flat {
+        advice.for_missing_names = format!(
+            "flat mode names only the time in a function's own bytecode, so record with {}",
+            advice.perftramp_mode_option(Mode::Deep)
+        );
+    }
+    if temporary_names.has_problems && plan != Plan::Deep {
+        advice.known_cause_of_cut_stacks = Some("see the warning about the process above".into());
+    }
+    (plan, advice, temporary_names)
+}
+
+fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
+    let interpreter = Interpreter::of(&options.target.command[0]);
+    let plan = Plan::for_command(interpreter.as_ref(), options.mode);
+    let supported = format!("CPython {:#} or later", Version::oldest_supported());
+    let mut advice =
+        advice_for(plan, format!("the command must run {supported}, and pass LD_PRELOAD on to it"));
+    match interpreter.map(|it| (it.version(), it.support())) {
+        Some((version, Support::Builtin { .. })) => {
+            let ignored = options.mode.map_or("", |_| "; --mode and --lines have no effect");
+            tell(format_args!(
+                "using the perf support of Python {version:#} itself, which gives the frames in the \
+                 innermost 64 KB of each stack{ignored}"
+            ));
+            advice.has_modes = false;
+            advice.for_missing_names =
+                "start Python without -E or -I; `perftramp doctor --python PATH` checks it".into();
+        }
+        Some((version, Support::None)) => {
+            warn(format_args!(
+                "perftramp cannot show the functions of Python {version:#}; use {supported}"
+            ));
+            advice.for_missing_names = format!("use {supported}");
+        }
+        Some((_, Support::Hook(_))) | None => {
+            advice.known_cause_of_unreadable_names = jit_as_cause(std::env::var_os(PYTHON_JIT));
+        }
+    }
+    (plan, advice, TemporaryNames::default())
+}
+
+fn jit_as_cause(value_of_variable: Option<OsString>) -> Option<String> {
+    asks_for_jit(value_of_variable)
+        .then(|| format!("Python's JIT is enabled; start the program with {PYTHON_JIT}=0"))
+}
+
+fn advice_for(plan: Plan, for_missing_names: String) -> Advice {
+    Advice {
+        tool: Tool::Perftramp,
+        for_missing_names,
+        known_cause_of_cut_stacks: None,
+        known_cause_of_unreadable_names: None,
+        requested_mode: plan.mode(),
+        already_named: None,
+        wants_lines: false,
+        has_modes: true,
+    }
+}

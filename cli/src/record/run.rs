@@ -1,0 +1,266 @@
+//! One recording from start to end: starting the program or attaching to it, sampling alongside it, and making
+//! its profile. `record` and `top` both use this.
+
+use std::process::{Child, Command, ExitCode};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use super::kept_data::KeptData;
+use super::live::{LiveRecording, Needs, Samples};
+use super::options::Options;
+use super::paused_child::PausedChild;
+use super::preparation::Preparation;
+use crate::kernel::Access;
+use crate::leftovers::FilesOfRun;
+use crate::profile::Profile;
+use crate::report;
+use crate::signals::Forwarder;
+use crate::source::{Start, Totals};
+use crate::text::{command_line, tell};
+use crate::{exit, inherited, library, process, signals};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// A command that fails within this time has most likely been mistyped.
+const IMMEDIATE_FAILURE: Duration = Duration::from_secs(1);
+/// A recording of at least this length gets a note if its CPU time is less than this part of it.
+const SHORTEST_IDLE_RECORDING: Duration = Duration::from_millis(500);
+const MOSTLY_WAITING: f64 = 0.4;
+
+pub struct Run<'a> {
+    options: &'a Options,
+    preparation: Preparation,
+    recording: LiveRecording,
+    program: Option<Program>,
+}
+
+/// A program that we have started.
+pub struct Program {
+    child: Child,
+    forwarder: Forwarder,
+    started: Instant,
+    files: FilesOfRun,
+}
+
+/// What is left of a run whose sampling has stopped. The program may still be running.
+pub struct Ended {
+    pub profile: Result<Profile>,
+    pub kept: Option<KeptData>,
+    pub program: Option<Program>,
+    pub has_failed_immediately: bool,
+}
+
+impl<'a> Run<'a> {
+    /// `configure` can change the command before it runs. If it cannot be run, the result is the exit status.
+    pub fn start(
+        options: &'a Options,
+        needs: Needs,
+        configure: impl FnOnce(&mut Command),
+    ) -> Result<Result<Self, ExitCode>> {
+        let preparation = Preparation::new(options)?;
+        match options.target.pid {
+            Some(pid) => Self::attach(pid, options, preparation, needs).map(Ok),
+            None => Self::launch(options, preparation, needs, configure),
+        }
+    }
+
+    fn launch(
+        options: &'a Options,
+        preparation: Preparation,
+        needs: Needs,
+        configure: impl FnOnce(&mut Command),
+    ) -> Result<Result<Self, ExitCode>> {
+        let words = &options.target.command;
+        let mut command = Command::new(&words[0]);
+        configure(command.args(&words[1..]));
+        if let Some((plan, ..)) = &preparation.sampling {
+            command.envs(plan.variables(options)).envs(library::preload_variables()?);
+        }
+        inherited::pass_on_to(&mut command);
+        let (files, paused) = (FilesOfRun::new(), PausedChild::spawn(command)?);
+        let (pid, title) = (paused.pid, command_line(words));
+        let mut recording =
+            LiveRecording::start(&preparation, Start::AtExec(pid), &title, options, needs)?;
+        let forwarder = Forwarder::start(pid);
+        signals::check()?;
+        let child = match paused.resume() {
+            Ok(child) => child,
+            Err(error) => {
+                drop((forwarder, recording.finish()));
+                return Ok(Err(exit::cannot_run(&words[0], &error)));
+            }
+        };
+        recording.samples.start_polling(pid, &preparation, options);
+        let program = Some(Program { child, forwarder, started: Instant::now(), files });
+        Ok(Ok(Self { options, preparation, recording, program }))
+    }
+
+    fn attach(
+        pid: u32,
+        options: &'a Options,
+        preparation: Preparation,
+        needs: Needs,
+    ) -> Result<Self> {
+        let title = format!("{} (process {pid})", process::command_line(pid));
+        let started = LiveRecording::start(&preparation, Start::Now(pid), &title, options, needs);
+        if process::is_exiting(pid) {
+            _ = started.map(LiveRecording::finish);
+            bail!(
+                "process {pid} exited before the recording started; to record a short-lived program, start \
+                 it with `perftramp record`"
+            );
+        }
+        let mut recording = started?;
+        recording.samples.forks = preparation.temporary_names.new_process_sender();
+        recording.samples.start_polling(pid, &preparation, options);
+        Ok(Self { options, preparation, recording, program: None })
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.recording.samples.elapsed()
+    }
+
+    /// Reads samples for a moment. Returns false once the recording is over. A signal does not end that of a
+    /// program which we have started: the program decides what to do about it.
+    pub fn advance(&mut self) -> bool {
+        let is_over = match (&self.program, self.options.target.pid) {
+            (Some(program), _) => exit::has_succeeded(&program.child).is_some(),
+            (_, pid) => signals::received().is_some() || !pid.is_some_and(process::is_alive),
+        };
+        let left =
+            self.options.target.duration.unwrap_or(Duration::MAX).checked_sub(self.elapsed());
+        !is_over
+            && left.is_some_and(|left| {
+                self.recording.read_until(Instant::now() + POLL_INTERVAL.min(left))
+            })
+    }
+
+    /// A copy of the profile so far.
+    pub fn profile(&mut self) -> Profile {
+        self.recording.samples.profile_so_far(&self.preparation.advice)
+    }
+
+    /// Forgets the samples so far.
+    pub fn clear(&mut self) {
+        self.recording.samples.clear();
+    }
+
+    pub fn stop(self) -> Ended {
+        let Self { options, mut preparation, recording, mut program } = self;
+        let (mut samples, totals) = recording.finish();
+        let has_failed_immediately =
+            program.as_ref().is_some_and(|it| it.has_failed_immediately(options));
+        samples.forks = None;
+        preparation.temporary_names.disable();
+        signals::forget();
+        let findings = samples.findings();
+        if let Some(Program { files, .. }) = &mut program {
+            files.add_processes(findings.processes.iter().copied());
+            files.add_mapped_files(findings.mapped_files.iter().cloned());
+        }
+        let name_warnings = options
+            .target
+            .pid
+            .map(|_| preparation.temporary_names.warnings(&findings))
+            .unwrap_or_default();
+        let profile = finished_profile(&mut samples, totals, &preparation, options, name_warnings);
+        Ended { profile, kept: samples.kept.take(), program, has_failed_immediately }
+    }
+}
+
+fn finished_profile(
+    samples: &mut Samples,
+    totals: Result<Totals>,
+    preparation: &Preparation,
+    options: &Options,
+    warnings: Vec<String>,
+) -> Result<Profile> {
+    let mut profile =
+        samples.take_profile(totals.as_ref().unwrap_or(&Totals::default()), &preparation.advice);
+    profile.about.warnings.extend(warnings);
+    let unsampled = match totals {
+        Ok(totals) => totals.unsampled.unwrap_or(0),
+        Err(error) if profile.counts.is_empty() => return Err(error),
+        Err(error) => {
+            profile.about.warnings.insert(0, format!("the recording ends early, because {error}"));
+            0
+        }
+    };
+    ensure!(!profile.counts.is_empty(), report::no_samples(&profile.about));
+    let busy = Duration::from_nanos(profile.total().weight + unsampled)
+        .div_duration_f64(profile.about.duration);
+    let about = &mut profile.about;
+    // perf samples a clock when it is asked for cycles and the processor has no counter for them.
+    let mut words =
+        options.perf_arg.iter().map(|it| it.to_string_lossy()).chain([(&options.event).into()]);
+    if about.interval.is_some() && !words.any(|word| word.contains("-clock")) {
+        about.warnings.push(format!(
+            "this machine cannot sample {}, so perf sampled {} instead, which measures CPU time; `perf list hw` \
+             lists the hardware counters that it has",
+            options.event, about.event
+        ));
+    }
+    if about.interval.is_some()
+        && !about.is_wall
+        && about.duration >= SHORTEST_IDLE_RECORDING
+        && busy < MOSTLY_WAITING
+    {
+        about.notes.push(format!(
+            "the program was mostly waiting: it used a CPU for {:.0}% of the {:.1} s; record with --wall to see \
+             what it waited for",
+            100.0 * busy,
+            about.duration.as_secs_f64()
+        ));
+    }
+    if matches!(preparation.sampling, Some((_, Access::UserOnly, _))) {
+        let what = if about.is_wall { "has no Python callers" } else { "is left out" };
+        about.notes.push(format!(
+            "time in the kernel {what}; to see it, run `sudo sysctl kernel.perf_event_paranoid=1`"
+        ));
+    }
+    Ok(profile)
+}
+
+impl Program {
+    /// A program that a signal from outside has ended does not count as having failed.
+    fn has_failed_immediately(&self, options: &Options) -> bool {
+        let limit =
+            options.target.duration.map_or(IMMEDIATE_FAILURE, |it| it.min(IMMEDIATE_FAILURE));
+        // If perf records, it may notice the program's end a moment before its status is known.
+        while self.started.elapsed() < limit
+            && signals::count() == 0
+            && process::is_exiting(self.child.id())
+        {
+            match exit::has_succeeded(&self.child) {
+                Some(has_succeeded) => return !has_succeeded,
+                None => thread::sleep(POLL_INTERVAL),
+            }
+        }
+        false
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        exit::has_succeeded(&self.child).is_some()
+    }
+
+    /// The maps and images of its processes are removed at the end, unless this is called.
+    pub fn keep_files(&mut self) {
+        self.files.keep();
+    }
+}
+
+/// Waits for any `program`. The exit status is its own, unless it has succeeded and our own work has not.
+pub fn exit_status(program: Option<Program>, result: Result<()>) -> Result<ExitCode> {
+    let Some(Program { child, forwarder, files: _files, .. }) = program else {
+        return result.map(|()| ExitCode::SUCCESS);
+    };
+    if let Err(error) = &result {
+        tell(format_args!("error: {error:#}"));
+    }
+    Ok(exit::after_command(forwarder.wait_for(child)?, result.is_ok()))
+}

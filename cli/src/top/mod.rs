@@ -1,0 +1,114 @@
+//! `perftramp top`: a live table of where a program's time goes.
+
+mod program_output;
+mod screen;
+mod table;
+
+use std::collections::VecDeque;
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use self::program_output::ProgramOutput;
+use self::screen::{Request, Screen};
+use self::table::{Order, Table};
+use crate::profile::{Detail, Profile};
+use crate::record::{Needs, Options, Run, exit_status};
+use crate::text::{tell, warnings_so_far};
+use crate::{signals, sys};
+
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// The table covers this many intervals.
+const INTERVALS_SHOWN: usize = 3;
+const PLAIN_ROWS: usize = 15;
+
+/// The profiles of the latest intervals.
+#[derive(Default)]
+struct Window {
+    parts: VecDeque<(Profile, Duration)>,
+    cleared_at: Duration,
+}
+
+impl Window {
+    fn update(&mut self, run: &mut Run) -> Table {
+        let (part, length) = (run.profile().view(Detail::Python), run.elapsed() - self.cleared_at);
+        run.clear();
+        self.cleared_at += length;
+        self.parts.push_front((part, length));
+        self.parts.truncate(INTERVALS_SHOWN);
+        let mut profile = self.parts[0].0.clone();
+        self.parts.iter().skip(1).for_each(|(older, _)| profile.absorb(older));
+        Table::new(&profile, self.parts.iter().map(|it| it.1).sum())
+    }
+
+    fn is_due(&self, run: &Run) -> bool {
+        run.elapsed() >= self.cleared_at + REFRESH_INTERVAL
+    }
+}
+
+pub fn top(options: &Options) -> Result<ExitCode> {
+    let is_interactive = io::stdout().is_terminal();
+    let output =
+        (is_interactive && options.target.pid.is_none()).then(ProgramOutput::new).transpose()?;
+    let needs = Needs { detail: Detail::Python, has_timeline: false };
+    let mut run = match Run::start(options, needs, |command| {
+        output.iter().for_each(|it| it.redirect(command))
+    })? {
+        Ok(run) => run,
+        Err(status) => return Ok(status),
+    };
+    let told = warnings_so_far().len();
+    let shown = if is_interactive {
+        show_on_terminal(&mut run)
+    } else {
+        print_snapshots(&mut run).map(|()| Request::Quit)
+    };
+    let program = run.stop().program;
+    warnings_so_far()
+        .iter()
+        .skip(told)
+        .filter(|_| is_interactive)
+        .for_each(|it| tell(format_args!("warning: {it}")));
+    if let Some((program, output)) = program.as_ref().zip(output) {
+        match shown {
+            Ok(Request::Interrupt) => sys::kill(program.pid() as i32, libc::SIGINT),
+            _ if program.has_ended() => {}
+            _ => tell("the program is still running; Ctrl-C interrupts it"),
+        }
+        output.show_until(|| program.has_ended());
+    }
+    // A reader such as `head` has only read enough.
+    let shown = shown.map(drop).or_else(|error| {
+        if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
+    });
+    exit_status(program, shown.map_err(Into::into))
+}
+
+/// The terminal is restored when this returns.
+fn show_on_terminal(run: &mut Run) -> io::Result<Request> {
+    let (mut screen, mut window) = (Screen::open()?, Window::default());
+    while run.advance() && signals::received().is_none() {
+        if window.is_due(run) {
+            screen.show(window.update(run))?;
+        }
+        if let Some(request) = screen.handle_keys()? {
+            return Ok(request);
+        }
+    }
+    Ok(Request::Quit)
+}
+
+fn print_snapshots(run: &mut Run) -> io::Result<()> {
+    let (mut window, mut is_running) = (Window::default(), true);
+    while is_running {
+        is_running = run.advance();
+        if window.is_due(run) || (!is_running && window.parts.is_empty()) {
+            let table = window.update(run);
+            let lines = table.plain_lines(Order::default(), PLAIN_ROWS);
+            io::stdout().write_all((lines.join("\n") + "\n\n").as_bytes())?;
+        }
+    }
+    Ok(())
+}

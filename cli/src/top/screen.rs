@@ -1,0 +1,163 @@
+//! Drawing the table on a terminal, and reading keys.
+
+use std::io;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, killpg};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use ratatui::layout::{Constraint, Layout};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Paragraph, Wrap};
+
+use super::table::{FUNCTION_HEADINGS, Order, THREAD_HEADINGS, Table, line};
+use crate::text::warnings_so_far;
+
+const KEYS: &str = "sort: s self, t total, w waiting   / filter   space pause   q quit";
+
+/// Why the table has ended.
+#[derive(Clone, Copy)]
+pub enum Request {
+    Quit,
+    /// The user has pressed Ctrl-C, for which the terminal has sent no signal.
+    Interrupt,
+}
+
+/// The terminal is restored when this is dropped, and also on a panic.
+pub struct Screen {
+    terminal: DefaultTerminal,
+    table: Table,
+    order: Order,
+    filter: String,
+    is_editing_filter: bool,
+    is_paused: bool,
+    /// How many warnings have been printed. A new one has been written over the table.
+    warnings: usize,
+}
+
+impl Screen {
+    pub fn open() -> io::Result<Self> {
+        let terminal = ratatui::try_init().inspect_err(|_| _ = ratatui::try_restore())?;
+        let table = Table::default();
+        let mut screen = Self {
+            terminal,
+            table,
+            order: Order::default(),
+            filter: String::new(),
+            is_editing_filter: false,
+            is_paused: false,
+            warnings: 0,
+        };
+        screen.table.summary = "collecting the first samples".into();
+        screen.draw().map(|()| screen)
+    }
+
+    pub fn show(&mut self, table: Table) -> io::Result<()> {
+        if !self.is_paused {
+            self.table = table;
+        }
+        let warnings = warnings_so_far().len();
+        if std::mem::replace(&mut self.warnings, warnings) != warnings {
+            self.redraw_everything()?;
+        }
+        self.draw()
+    }
+
+    /// `Terminal::clear` would ask the terminal where its cursor is, and wait for the answer.
+    fn redraw_everything(&mut self) -> io::Result<()> {
+        let size = self.terminal.size()?;
+        self.terminal.resize(size.into())
+    }
+
+    pub fn handle_keys(&mut self) -> io::Result<Option<Request>> {
+        while event::poll(Duration::ZERO)? {
+            if let Event::Key(key) = event::read()?
+                && let Some(request) = self.handle_key(key)?
+            {
+                return Ok(Some(request));
+            }
+            self.draw()?;
+        }
+        Ok(None)
+    }
+
+    fn handle_key(&mut self, key: KeyEvent) -> io::Result<Option<Request>> {
+        match (key.code, key.modifiers.contains(KeyModifiers::CONTROL), self.is_editing_filter) {
+            (KeyCode::Char('c'), true, _) => return Ok(Some(Request::Interrupt)),
+            (KeyCode::Char('z'), true, _) => {
+                ratatui::try_restore()?;
+                killpg(nix::unistd::getpgrp(), Signal::SIGTSTP)?;
+                self.terminal = ratatui::try_init()?;
+            }
+            (KeyCode::Char('l'), true, _) => self.redraw_everything()?,
+            (_, true, _) => {}
+            (KeyCode::Esc, ..) => (self.filter, self.is_editing_filter) = (String::new(), false),
+            (KeyCode::Enter, ..) => self.is_editing_filter = false,
+            (KeyCode::Backspace, _, true) => _ = self.filter.pop(),
+            (KeyCode::Char(character), _, true) => self.filter.push(character),
+            (KeyCode::Char('q'), ..) => return Ok(Some(Request::Quit)),
+            (KeyCode::Char('/'), ..) => self.is_editing_filter = true,
+            (KeyCode::Char(' ' | 'p'), ..) => self.is_paused = !self.is_paused,
+            (KeyCode::Char('s'), ..) => self.order = Order::Own,
+            (KeyCode::Char('t'), ..) => self.order = Order::Total,
+            (KeyCode::Char('w'), ..) => self.order = Order::Waiting,
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn draw(&mut self) -> io::Result<()> {
+        let (table, order, filter) = (&self.table, &self.order, &self.filter);
+        let paused = if self.is_paused { Span::raw("  PAUSED ").reversed() } else { Span::raw("") };
+        let top = vec![
+            Line::raw(&table.title).bold(),
+            Line::from(vec![Span::raw(&table.summary), paused]),
+        ];
+        let mut headings = FUNCTION_HEADINGS.map(str::to_owned);
+        headings[*order as usize].insert(0, '▼');
+        let (functions, threads) = (table.functions(*order, filter), table.threads(*order));
+        let keys = match self.is_editing_filter {
+            true => format!("filter: {filter}_   Enter keeps it, Esc clears it"),
+            false if filter.is_empty() => KEYS.to_owned(),
+            false => format!("filter: {filter} (Esc clears it)   {KEYS}"),
+        };
+        let draw = |frame: &mut ratatui::Frame| {
+            let (width, height) =
+                (usize::from(frame.area().width).max(1), usize::from(frame.area().height));
+            let remark_lines: usize =
+                table.remarks.iter().map(|it| it.len().div_ceil(width * 9 / 10 + 1)).sum();
+            let lengths =
+                [2, 0, (threads.len() + 1).min(height / 4), remark_lines.min(height / 4), 1];
+            let mut constraints = lengths.map(|it| Constraint::Length(it as u16));
+            constraints[1] = Constraint::Fill(1);
+            let areas: [_; 5] = Layout::vertical(constraints).areas(frame.area());
+            let rows = |heading: String, rows: &[&[String; 5]]| {
+                let heading = Line::raw(format!("{heading:width$}")).reversed();
+                Paragraph::new(
+                    [heading]
+                        .into_iter()
+                        .chain(rows.iter().take(height).map(|it| line(it).into()))
+                        .collect::<Vec<_>>(),
+                )
+            };
+            frame.render_widget(Paragraph::new(top), areas[0]);
+            frame.render_widget(rows(line(&headings), &functions), areas[1]);
+            frame.render_widget(rows(line(&THREAD_HEADINGS), &threads), areas[2]);
+            frame.render_widget(
+                Paragraph::new(table.remarks.join("\n")).wrap(Wrap { trim: true }).yellow(),
+                areas[3],
+            );
+            frame.render_widget(Line::raw(keys).dim(), areas[4]);
+        };
+        self.terminal.draw(draw).map(drop)
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        // If the terminal has gone, there is nothing to restore.
+        _ = self.terminal.show_cursor();
+        _ = ratatui::try_restore();
+    }
+}

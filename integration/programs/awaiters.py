@@ -1,0 +1,88 @@
+"""asyncio programs. The first argument names one, and a second selects uvloop."""
+
+import asyncio
+import json
+import sys
+import time
+
+waited = {"database": 0, "cache": 0}
+
+
+async def database():
+    start = time.monotonic()
+    await asyncio.sleep(0.03)
+    waited["database"] += time.monotonic() - start
+
+
+async def cache():
+    start = time.monotonic()
+    await asyncio.sleep(0.01)
+    waited["cache"] += time.monotonic() - start
+
+
+async def rows():
+    await database()
+    yield 1
+
+
+async def request():
+    async for _ in rows():
+        pass
+    await asyncio.wait_for(cache(), 60)
+
+
+async def client(number):
+    await asyncio.sleep(number / 500)
+    for _ in range(20):
+        await request()
+
+
+async def serve():
+    await asyncio.gather(*map(client, range(20)))
+    print(json.dumps(waited))
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+def start(coroutine, name):
+    task = asyncio.ensure_future(coroutine)
+    if hasattr(task, "set_name"):
+        task.set_name(name)
+    return task
+
+
+async def in_group():
+    if not hasattr(asyncio, "TaskGroup"):
+        return await asyncio.wait([start(forever(), "member")])
+    async with asyncio.TaskGroup() as group:
+        group.create_task(forever(), name="member")
+
+
+async def idle():
+    tasks = [start(forever(), "extra") for _ in range(int(sys.argv[3]) if sys.argv[3:] else 0)]
+    tasks.append(start(in_group(), "the group"))
+    await asyncio.sleep(0.01)
+    print("ready", flush=True)
+    await forever()
+
+
+async def handler():
+    time.sleep(0.02)
+
+
+async def blocking():
+    for _ in range(20):
+        await handler()
+        await asyncio.sleep(0.01)
+
+
+if sys.argv[2:3] == ["uvloop"]:
+    import uvloop
+
+    loop = uvloop.new_event_loop()
+else:
+    loop = asyncio.new_event_loop()
+asyncio.set_event_loop(loop)
+loop.run_until_complete(globals()[sys.argv[1]]())

@@ -1,0 +1,81 @@
+"""`record --tasks` and `dump --tasks` show suspended asyncio tasks."""
+
+import json
+import re
+
+import pytest
+from support.command import perftramp, warnings
+from support.formats import functions, read_folded, weight_under
+from support.install import PROGRAMS, python_with_wheel
+from support.matrix import INTERPRETERS, by_default
+from support.preload import base_python
+
+AWAITERS = PROGRAMS / "awaiters.py"
+HAS_NO_TASK_NAMES = ["3.6", "3.7"]
+
+
+def assert_requests_add_up(command, python, *loop):
+    done, stacks = command.record([python, AWAITERS, "serve", *loop], "--tasks")
+    callers = ["serve", "client", "request"]
+    database = weight_under(stacks, *callers, "rows", "database", "sleep", "[awaiting]")
+    cache = weight_under(stacks, *callers, "wait_for", "cache", "sleep", "[awaiting]")
+    real = json.loads(done.out)
+    assert database / (database + cache) == pytest.approx(
+        real["database"] / sum(real.values()), abs=0.05
+    )
+    assert (database + cache) / 1000 == pytest.approx(sum(real.values()), rel=0.1)
+    line = AWAITERS.read_text().splitlines().index("    await database()") + 1
+    assert max(stacks, key=stacks.get)[3].endswith(f"awaiters.py:{line})")
+    assert functions(max(stacks, key=stacks.get))[0] == "serve" and warnings(done) == ""
+
+
+@pytest.mark.parametrize("version", by_default("3.6", "3.10", "3.13", "3.15", among=INTERPRETERS))
+def test_each_await_gets_its_share(command, version):
+    assert_requests_add_up(command, base_python(version))
+
+
+@pytest.mark.parametrize("version", by_default("3.11", among=["3.8", "3.11", "3.14"]))
+def test_uvloop_changes_nothing(command, version):
+    assert_requests_add_up(command, python_with_wheel(version, "uvloop"), "uvloop")
+
+
+def test_a_blocking_call_in_a_coroutine_is_pointed_out(command):
+    done, stacks = command.record([command.python, AWAITERS, "blocking"], "--tasks")
+    assert weight_under(stacks, "blocking", "handler", "[waiting: sleep]") == pytest.approx(
+        400, abs=70
+    )
+    assert re.search(r"coroutine handler \(\S+:\d+\) blocked its event loop for 0\.[345]", done.err)
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_dump_shows_which_task_awaits_which(lab, version):
+    process = lab.start(base_python(version), AWAITERS, "idle")
+    process.read_line()
+    tasks = json.loads(lab.run(perftramp(), "dump", process.pid, "--tasks", "--json").out)["tasks"]
+    by_outermost = {task["frames"][-1]["name"]: task for task in tasks}
+    assert set(by_outermost) == {"idle", "in_group", "forever"}
+    member = by_outermost["forever"]
+    assert [frame["name"] for frame in member["frames"]] == ["Event.wait", "forever"]
+    assert tasks[member["awaited_by"]] == by_outermost["in_group"]
+    if version not in HAS_NO_TASK_NAMES:
+        assert by_outermost["idle"]["name"] == "Task-1"
+        text = lab.run(perftramp(), "dump", process.pid, "--tasks").out
+        assert 'Task "member": suspended, awaited by "the group"\n    Event.wait (' in text
+
+
+@pytest.mark.parametrize("version", ["3.9", "3.14"])
+def test_ten_thousand_tasks_lower_the_rate_and_keep_their_time(lab, version):
+    process = lab.start(base_python(version), AWAITERS, "idle", "asyncio", 10_000)
+    process.read_line()
+    done = lab.run(perftramp(), "record", "-p", process.pid, "--tasks", "-d", 1, "-o", "out.folded")
+    assert "the rate for asyncio tasks was lowered" in done.err
+    stacks = read_folded(lab.folder / "out.folded")
+    member = weight_under(stacks, "member", "forever")
+    assert weight_under(stacks, "extra", "forever") / member == pytest.approx(10_000, rel=0.01)
+    assert member > 950
+
+
+def test_a_program_without_asyncio_is_told_so(command):
+    assert "has imported asyncio" in warnings(
+        command.record(command.profiled("in_fork"), "--tasks")[0]
+    )

@@ -1,0 +1,123 @@
+"""`record --wall` weighs every thread by elapsed time, and says what it was waiting for."""
+
+import json
+import re
+import sys
+from collections import Counter
+
+import pytest
+from support.command import Command, ordinary_user, perftramp, warnings
+from support.formats import firefox_samples, functions, read_folded, weight_under
+from support.install import PROGRAMS
+from support.matrix import FREE_THREADED, VERSIONS, by_default
+from support.preload import base_python
+
+WAITERS = PROGRAMS / "waiters.py"
+WITHOUT_PERF_EVENTS = [sys.executable, PROGRAMS / "forbid_perf_events.py"]
+
+
+def seconds_by_thread_and_reason(speedscope):
+    file, found = json.loads(speedscope), {}
+    for profile in file["profiles"]:
+        seconds = found.setdefault(profile["name"].split(" (process")[0], Counter())
+        for stack, weight in zip(profile["samples"], profile["weights"]):
+            reason = re.fullmatch(r"\[waiting: (.*)\]", file["shared"]["frames"][stack[-1]]["name"])
+            seconds[reason[1] if reason else "running"] += weight / 1e9
+    return found
+
+
+def assert_five_threads_add_up(command, program, has_gil=True, prefix=(), **options):
+    flags = ["--wall", "-o", "out.speedscope.json", "-o", "out.txt", "-o", command.folded]
+    record = [*prefix, command.program, "record", *flags, "--", command.python, program, "five"]
+    done = command.lab.run(*record, **options)
+    found = seconds_by_thread_and_reason((command.lab.folder / "out.speedscope.json").read_text())
+    reasons = {"sleeper": "sleep", "lock_waiter": "lock", "reader": "I/O"}
+    for name, real in json.loads(done.out).items():
+        lifetime, seconds = real["lifetime"], found[name]
+        assert seconds.total() == pytest.approx(lifetime, rel=0.05), (name, seconds)
+        expected = {"running": real["running"], "CPU": real["CPU"]}
+        blocked = lifetime - real["running"] - real["CPU"]
+        expected.update({reasons[name]: 1.2} if name in reasons else {"GIL": blocked * has_gil})
+        shown = {reason: seconds[reason] for reason in expected}
+        assert shown == pytest.approx(expected, abs=0.05 * lifetime), (name, seconds)
+    return done
+
+
+@pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.12", "3.15", among=VERSIONS))
+def test_each_threads_time_and_reasons_add_up(lab, version):
+    command = Command(lab, version)
+    assert warnings(assert_five_threads_add_up(command, WAITERS)) == ""
+    line = WAITERS.read_text().splitlines().index("    time.sleep(SECONDS)") + 1
+    stack = next(it for it in read_folded(command.folded) if it[-1] == "[waiting: sleep]")
+    assert functions(stack)[-4:-1] == ["Thread.run", "run.<locals>.measure", "sleeper"]
+    assert stack[-2].endswith(f"waiters.py:{line})")
+    table = (lab.folder / "out.txt").read_text()
+    assert re.search(r"running +GIL +lock +sleep +I/O", table)
+    assert re.search(r"it was held by:\n\n *[\d.]+%  spinner \(\S+\) in (one|two)\n", table), table
+
+
+@pytest.mark.parametrize("version", by_default("3.14t", among=FREE_THREADED))
+def test_no_thread_waits_for_the_gil_of_a_free_threaded_build(lab, version):
+    assert_five_threads_add_up(Command(lab, version), WAITERS, has_gil=False)
+
+
+def test_an_ordinary_users_times_add_up():
+    with ordinary_user() as (command, as_user):
+        assert warnings(assert_five_threads_add_up(command, "programs/waiters.py", **as_user)) == ""
+
+
+def test_many_short_waits_add_up(lab, command):
+    flags = ["--wall", "-f", "speedscope", "-o", "out.json"]
+    real = json.loads(command.run("record", *flags, "--", command.python, WAITERS, "brief").out)
+    seconds = seconds_by_thread_and_reason((lab.folder / "out.json").read_text())["brief"]
+    assert seconds.total() == pytest.approx(real["brief"]["lifetime"], rel=0.05)
+    waits = real["brief"]["result"]
+    share = waits["sleep"] / sum(waits.values())
+    assert seconds["sleep"] / (seconds["sleep"] + seconds["I/O"]) == pytest.approx(share, abs=0.07)
+
+
+def test_threads_that_were_waiting_before_the_recording_are_included(lab, version):
+    process = lab.start(base_python(version), WAITERS, "deadlock")
+    process.read_line()
+    flags = ["--wall", "-d", 0.3, "-o", "out.folded", "-o", "out.firefox.json"]
+    assert warnings(lab.run(perftramp(), "record", "-p", process.pid, *flags)) == ""
+    stacks = read_folded(lab.folder / "out.folded")
+    assert weight_under(stacks, "Thread.run", "take_both", "[waiting: lock]") >= 570
+    assert weight_under(stacks, "deadlock", "Service.hang", "[waiting: I/O]") >= 285
+    file = json.loads((lab.folder / "out.firefox.json").read_text())
+    assert "[waiting: lock]" in [category["name"] for category in file["meta"]["categories"]]
+    (thread,) = [it for it in file["threads"] if it["name"] == "forwards"]
+    assert {stack[-1] for _, stack, _ in firefox_samples(thread)} == {"[waiting: lock]"}
+
+
+def test_running_time_keeps_its_native_frames_and_the_file_is_read_back(lab, command):
+    _, stacks = command.record(command.profiled("in_kernel"), "--wall", "-o", "out.pb.gz")
+    assert any("read" in label and ".so" in label for stack in stacks for label in stack)
+    assert "of elapsed time in all threads" in command.run("report", "out.pb.gz").out
+
+
+def test_a_recording_that_was_mostly_waiting_names_the_option(command):
+    done, _ = command.record([command.python, "-c", "import time; time.sleep(0.6)"])
+    assert re.search(r"mostly waiting.*--wall", done.err)
+    # With four processes, the program has a CPU most of the time even on a busy machine.
+    busy = "import os, time\nos.fork(); os.fork()\nwhile time.process_time() < 0.4: pass"
+    assert "--wall" not in command.record([command.python, "-c", busy])[0].err
+
+
+def test_without_perf_events_stacks_are_read_from_memory(lab, python):
+    record = [perftramp(), "record", "-o", "out.folded", "--", python, PROGRAMS / "shares.py", 1]
+    (warning,) = warnings(lab.run(*WITHOUT_PERF_EVENTS, *record)).split("\n")
+    assert re.search("no native or kernel frames.*--cap-add PERFMON", warning)
+    stacks = read_folded(lab.folder / "out.folded")
+    weights = [weight_under(stacks, "<module>", "main", it, "spin") for it in ["medium", "large"]]
+    assert weights == pytest.approx([60, 120], abs=12) and not list(lab.files.iterdir())
+
+
+def test_without_perf_events_waits_add_up(command):
+    assert_five_threads_add_up(command, WAITERS, prefix=WITHOUT_PERF_EVENTS)
+
+
+@pytest.mark.parametrize("flag", ["--mode=flat", "--event=page-faults", "--dry-run"])
+def test_an_option_that_contradicts_it_is_refused(command, flag):
+    said = command.run("record", "--wall", flag, "--", "true", status=1).err
+    assert f"leave out {flag.split('=')[0]}" in said
