@@ -95,6 +95,13 @@ impl Elf {
         self.file.read_exact_at(&mut bytes, part.offset).ok().map(|()| bytes)
     }
 
+    /// The CRC-32 of the whole file.
+    pub fn checksum(&self) -> Option<u32> {
+        let mut sum = flate2::Crc::new();
+        sum.update(&self.read(Part { address: 0, offset: 0, size: self.size })?);
+        Some(sum.sum())
+    }
+
     pub fn read_section(&self, name: &str) -> Option<Vec<u8>> {
         self.read(self.section(name)?)
     }

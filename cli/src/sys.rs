@@ -87,8 +87,8 @@ pub fn wait_until_readable(descriptors: &[RawFd], timeout: Duration) {
 }
 
 pub fn bytes_of_attributes(attributes: &perf_event_attr) -> &[u8] {
-    // SAFETY: the kernel defines this structure with no padding, and the only way to get one is its
-    // `Default`, which zeroes all of its unions. So every byte is initialised.
+    // SAFETY: the kernel defines this structure with no padding, and all the members of each of its unions
+    // have the same size. So every byte is initialised.
     unsafe {
         std::slice::from_raw_parts(std::ptr::from_ref(attributes).cast(), size_of_val(attributes))
     }

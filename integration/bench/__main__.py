@@ -22,11 +22,12 @@ from . import (
     requests,
     sampling,
     start_up,
+    waiting,
 )
 
 #: The parts that count instructions run first. Those that measure time need an idle machine.
 MODULES = [calls, requests, first_calls, start_up, growth]
-MODULES += [report, sampling, enabled, flat, recording, flame]
+MODULES += [report, sampling, enabled, flat, recording, waiting, flame]
 PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
 
 

@@ -1,5 +1,6 @@
 """Installs py-spy and the workloads' packages on first use, each into a folder of its own."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ def _installed(name: str, python: object, *arguments: str) -> Path:
 
 def needed_by(workload: str, version: str) -> list[Path]:
     """Return the folders that a workload of programs/workloads.py needs on PYTHONPATH."""
-    name = workload.partition(":")[0]
+    name = re.split("[:+]", workload)[0]
     if name == "pyperformance":
         folder = _installed(name, sys.executable, "--no-deps", PYPERFORMANCE)
         return [folder / "pyperformance/data-files/benchmarks"]

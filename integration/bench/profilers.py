@@ -43,10 +43,12 @@ class BuiltinJitdumpWorker(Worker):
 class PySpyWorker(Worker):
     """Runs under py-spy. That also samples a waiting process, so it is attached only in rounds."""
 
-    def __init__(self, lab: Lab, version: str, workload: str, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, lab: Lab, version: str, workload: str, flags: Sequence[str] = (), rate: int = RATE
+    ) -> None:
         super().__init__(lab, version, workload, {})
         self.samples = 0
-        self.spy = [py_spy(), "record", "--rate", RATE, "--pid", self.pid, *flags]
+        self.spy = [py_spy(), "record", "--rate", rate, "--pid", self.pid, *flags]
         self.spy += ["--format", "raw", "--output", lab.folder / "spied"]
         self.spy += ["--subprocesses"] if workload == "multiprocessing" else []
 
@@ -65,11 +67,21 @@ class PySpyWorker(Worker):
 class SamplerWorker(Worker):
     """Runs under 3.15's `profiling.sampling`, which is attached only in rounds, as py-spy is."""
 
-    def __init__(self, lab: Lab, version: str, workload: str) -> None:
+    def __init__(
+        self, lab: Lab, version: str, workload: str, flags: Sequence[str] = (), rate: int = RATE
+    ) -> None:
         super().__init__(lab, version, workload, {})
         self.output = lab.folder / "sampled.txt"
         self.sampler = [python_without_wheel(version), "-m", "profiling.sampling", "attach"]
-        self.sampler += ["--sampling-rate", RATE, "--collapsed", "-o", self.output, self.pid]
+        self.sampler += [
+            *flags,
+            "--sampling-rate",
+            rate,
+            "--collapsed",
+            "-o",
+            self.output,
+            self.pid,
+        ]
 
     def time(self, steps: int) -> float:
         sampler = self.lab.start(*self.sampler)

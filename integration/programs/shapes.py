@@ -118,6 +118,27 @@ class Service:
                 pass
 
 
+def short_call():
+    for _ in range(100):
+        pass
+
+
+def long_call_with_short_calls():
+    print("ready", flush=True)
+    while True:
+        for _ in range(100):
+            pass
+        short_call()
+
+
+def digests():
+    import hashlib
+
+    data, end = bytes(3_000_000), time.process_time() + 0.3
+    while time.process_time() < end:
+        hashlib.sha512(data)
+
+
 def one_long_call():
     input()
     descend(2, Service().serve)

@@ -1,4 +1,4 @@
-"""Times a workload on request: `timed.py WORKLOAD`.
+"""Times a workload: `timed.py WORKLOAD`, or `timed.py WORKLOAD+N` beside N waiting threads.
 
 It warms up and prints its process id. Then for each line of input, a number of steps, it prints the
 seconds that they took. The line "end" ends it.
@@ -6,6 +6,7 @@ seconds that they took. The line "end" ends it.
 
 import os
 import sys
+import threading
 from time import perf_counter as clock
 
 import workloads
@@ -14,7 +15,10 @@ import workloads
 WARM_UP_STEPS, WARM_UP_SECONDS = 20, 0.2
 
 
-def main(workload: str) -> None:
+def main(argument: str) -> None:
+    workload, _, threads = argument.partition("+")
+    for _ in range(int(threads or 0)):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     step = workloads.make(workload)
     step()
     end = clock() + WARM_UP_SECONDS

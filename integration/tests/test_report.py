@@ -232,7 +232,7 @@ def test_a_damaged_recording_gives_the_samples_that_can_be_read(lab, command):
     late = len(whole) * 3 // 4
     for content, words in [
         (whole[:late], "its end is cut off"),
-        (whole[:48] + bytes(8) + whole[56:late], "perf record .* was killed"),
+        (whole[:48] + bytes(8) + whole[56:late], "its recorder .* was killed"),
         (whole[:late] + bytes(20000) + whole[late + 20000 :], "there is no valid record"),
     ]:
         (lab.folder / "bad.data").write_bytes(content)
@@ -306,3 +306,10 @@ def test_the_build_id_cache_that_perfconfig_names_is_still_used(lab, command):
     stock(command, Setup("plain", record=()), program=[program, PROGRAMS / "chain.py"])
     program.unlink()
     assert "_PyEval_EvalFrameDefault" in command.run("report").out
+
+
+def test_events_that_differ_only_in_a_modifier_are_not_added_together(lab, command):
+    record = ["perf", "record", "-e", "cpu-clock", "-e", "cpu-clock:u", "-F", 999, "--"]
+    lab.run(*record[:2], "-o", "perf.data", *record[2:], *command.profiled("deep"))
+    (done, both), (_, user) = command.report(), command.report("--event", "cpu-clock:u")
+    assert both.total() < 1.5 * user.total() and "the others: cpu-clock:u" in done.err

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 import pytest
-from support.command import Command, warnings
+from support.command import Command, ordinary_user, warnings
 from support.formats import READERS, functions
 from support.install import PROGRAMS, run_tool
 from support.lab import DEEP
@@ -69,3 +69,12 @@ def test_a_line_that_cannot_be_found_says_so(lab, command, perf):
     assert shares_by_line(stacks) == {"?": 100}
     stack = max(stacks, key=stacks.get)
     assert functions(stack) == ["<module>", "main", "calls"] and re.search(r":\d+\)$", stack[1])
+
+
+def test_lines_that_cannot_be_read_are_warned_of():
+    """Only root may read the memory of a process that is not dumpable."""
+    with ordinary_user() as (command, as_user):
+        hide = "import ctypes, leaf; ctypes.CDLL(None).prctl(4, 0); leaf.leaf()"
+        program, env = [command.python, "-c", hide], {"PYTHONPATH": "programs"}
+        done, _ = command.record(program, "--lines", env=env, **as_user)
+        assert re.search(r"\d+% of the samples have no running line.*as root", warnings(done))

@@ -8,7 +8,7 @@ import shutil
 import signal
 
 import pytest
-from support.command import warnings, with_own_tmp
+from support.command import ordinary_user, warnings, with_own_tmp
 from support.formats import READERS, read_folded, read_pprof, weight_under
 from support.install import PROGRAMS, run_tool
 from support.lab import map_path, wait_until
@@ -96,7 +96,8 @@ def test_what_was_recorded_survives_if_the_recorder_is_killed(lab, command, outp
     recording.wait()
     assert weight_under(read_pprof(checkpoint), "forever", "leaf") > 300
     assert "is a checkpoint" in warnings(command.report(checkpoint)[0])
-    assert weight_under(command.report("kept.data")[1], "forever", "leaf") > 300
+    done, kept = command.report("kept.data")
+    assert weight_under(kept, "forever", "leaf") > 300 and "was killed" in warnings(done)
     assert (lab.folder / "old.pb.gz").read_text() == "old"
 
 
@@ -141,3 +142,38 @@ def test_a_recording_that_cannot_be_kept_still_gives_the_profile(command):
     assert weight_under(stacks, "leaf") > 250
     assert re.search("cannot write .*kept.data: File too large", done.err)
     assert weight_under(command.report("kept.data")[1], "<module>") > 0
+
+
+@pytest.mark.parametrize("kind", ["frames", "text"])
+def test_a_small_pprof_file_that_would_fill_the_memory_is_refused(lab, command, kind):
+    def field(tag, content):
+        size = len(content)
+        return (
+            bytes([tag << 3 | 2, *(size >> it & 127 | 128 for it in (0, 7, 14, 21)), 0]) + content
+        )
+
+    def sample(locations):
+        return field(2, field(1, locations) + b"\x10\x01")
+
+    head = field(6, b"") + field(6, b"x" * 8_000_000) + field(5, b"\x08\x01\x10\x01")
+    if kind == "frames":
+        body = b"".join(sample(bytes([it]) * 8_000_000) for it in range(1, 9))
+    else:
+        locations = (field(4, bytes([8, it]) + field(4, b"\x08\x01")) for it in range(1, 128))
+        body = b"".join(locations) + sample(bytes(range(1, 128)))
+    (lab.folder / "in.pb.gz").write_bytes(gzip.compress(head + body, 1))
+
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (900 << 20, 900 << 20))
+
+    said = command.run("report", "in.pb.gz", preexec_fn=limit_memory, status=1).err
+    assert "it has more than" in said
+
+
+def test_a_program_that_may_not_be_sampled_is_not_called_idle():
+    with ordinary_user() as (command, as_user):
+        unreadable = shutil.copy(shutil.which("bash"), command.lab.folder / "unreadable")
+        os.chmod(unreadable, 0o111)
+        program = [unreadable, "-c", "for ((i = 0; i < 200000; i++)); do :; done"]
+        said = command.run("record", "--", *program, status=1, **as_user).err
+        assert re.search("although .* of CPU time.*as root", said)

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support.command import perftramp, warnings
+from support.command import Command, perftramp, warnings
 from support.formats import functions, read_folded, weight_under
 from support.install import PROGRAMS, python_with_wheel
 from support.matrix import INTERPRETERS, by_default
@@ -79,3 +79,20 @@ def test_a_program_without_asyncio_is_told_so(command):
     assert "has imported asyncio" in warnings(
         command.record(command.profiled("in_fork"), "--tasks")[0]
     )
+
+
+def test_tasks_are_found_if_the_import_of_asyncio_is_slow(lab):
+    """The module makes a set for its tasks, and replaces it a few lines later."""
+    slowly = """if True:
+        import runpy, sys, time
+        def trace(frame, event, argument):
+            if frame.f_globals.get("__name__") == "asyncio.tasks":
+                time.sleep(0.03 * ("_all_tasks" in frame.f_globals))
+                return trace
+        sys.settrace(trace)
+        import asyncio
+        sys.settrace(None)
+        runpy.run_path(sys.argv.pop(1))"""
+    command = Command(lab, "3.10")
+    program = [command.python, "-c", slowly, PROGRAMS / "awaiters.py", "blocking"]
+    assert weight_under(command.record(program, "--tasks")[1], "blocking", "[awaiting]") > 100

@@ -140,3 +140,23 @@ def test_a_function_that_started_between_two_attaches_is_named(lab, version, mod
     stacks = record_running(lab, process, "--mode", mode)
     chain = ["<module>", "named_then_long_call", *LONG_CALL]
     assert weight_of_chain(stacks, *chain) > 0.9 * stacks.total()
+
+
+@pytest.mark.parametrize("mode", ["deep", "mixed"])
+def test_a_running_function_keeps_its_callers_while_its_callees_come_and_go(lab, mode):
+    process = lab.start(base_python("3.12"), SHAPES, "long_call_with_short_calls")
+    process.read_line()
+    stacks = record_running(lab, process, "--mode", mode, "--rate", 999)
+    assert weight_under(stacks, "<module>", "long_call_with_short_calls") > 0.98 * stacks.total()
+
+
+def test_assembly_code_that_moves_the_stack_pointer_stands_under_its_python_caller(lab):
+    command = Command(lab, "3.11")
+    done, stacks = command.record([command.python, SHAPES, "digests"])
+    assert weight_under(stacks, "<module>", "digests") > 280 and warnings(done) == ""
+
+
+def test_a_line_is_not_guessed_from_a_stack_that_was_read_later(command):
+    _, stacks = command.record(large_frames(command.python, 500_000, "returned"), "--lines")
+    labels = {it for stack in stacks if INFERRED in stack for it in stack if "native (" in it}
+    assert len(labels) == 1 and labels.pop().endswith(":?)")

@@ -5,11 +5,9 @@ use std::io::{self, BufRead, Read, Write};
 
 use hashbrown::HashMap;
 
-use crate::profile::{Counts, EMPTY_STACK, Frame, Labels, Profile, StackId, Thread};
+use crate::profile::{Counts, EMPTY_STACK, Frame, Labels, MAX_TOTAL, Profile, StackId, Thread};
 
 const LONGEST_LINE: u64 = 64 << 20;
-/// No sum of the counts in a file may pass this, so that no later sum can overflow.
-const MAX_TOTAL: u64 = 1 << 62;
 
 pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
     for remark in profile.about.remarks().take(profile.about.warnings.len()) {

@@ -33,7 +33,8 @@ struct LinkedLists {
 impl TaskLists {
     pub fn find(threads: &Threads, pid: u32) -> Option<Self> {
         let (heap, module) = (&threads.heap, threads.module("asyncio.tasks")?);
-        // The module's last step replaces its sets by those of `_asyncio`.
+        // The module's last step replaces its sets by those of `_asyncio`. Only then does the package get its names.
+        heap.dict_item(threads.module("asyncio")?, "Task")?;
         let task_class = heap.dict_item(module, "_CTask")?;
         let mut sets: Vec<_> =
             SET_NAMES.iter().filter_map(|name| heap.dict_item(module, name)).collect();

@@ -21,6 +21,7 @@ const MAX_FRAMES: usize = 1 << 20;
 /// The name and the file of the frame that 3.13 and later put before an inlined `__init__`.
 const INIT_CLEANUP: &str = "__init__";
 
+#[derive(Clone)]
 pub struct LiveFrame {
     pub code: Rc<Code>,
     pub line: Option<u32>,

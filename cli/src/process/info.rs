@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Result, bail};
@@ -44,6 +45,12 @@ pub fn status(id: u32) -> Option<Status> {
 
 fn stat(thread: u32) -> Option<Stat> {
     parse(format!("/proc/{thread}/task/{thread}/stat")).ok()
+}
+
+/// The CPU time that a process has used outside the kernel. It is known until the process has been waited for.
+pub fn user_time(pid: u32) -> Option<Duration> {
+    let ticks = parse::<Stat>(format!("/proc/{pid}/stat")).ok()?.utime;
+    Some(Duration::from_secs(ticks) / procfs::ticks_per_second() as u32)
 }
 
 /// The system's name for a thread.

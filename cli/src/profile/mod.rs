@@ -28,6 +28,9 @@ pub use self::stack_tree::{EMPTY_STACK, StackId, StackTree};
 pub use self::view::Detail;
 pub use self::waiting::Waiting;
 
+/// No sum of the counts in a file may pass this, so that no later sum can overflow.
+pub const MAX_TOTAL: u64 = 1 << 62;
+
 /// An index into [`Profile::threads`].
 pub type ThreadId = u32;
 

@@ -118,6 +118,7 @@ fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
     let supported = format!("CPython {:#} or later", Version::oldest_supported());
     let mut advice =
         advice_for(plan, format!("the command must run {supported}, and pass LD_PRELOAD on to it"));
+    advice.wants_lines = options.lines;
     match interpreter.map(|it| (it.version(), it.support())) {
         Some((version, Support::Builtin { .. })) => {
             let ignored = options.mode.map_or("", |_| "; --mode and --lines have no effect");

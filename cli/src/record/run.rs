@@ -27,6 +27,8 @@ const IMMEDIATE_FAILURE: Duration = Duration::from_secs(1);
 /// A recording of at least this length gets a note if its CPU time is less than this part of it.
 const SHORTEST_IDLE_RECORDING: Duration = Duration::from_millis(500);
 const MOSTLY_WAITING: f64 = 0.4;
+/// A program that runs for this many sampling intervals gets samples, if it may.
+const CERTAINLY_SAMPLED: u32 = 100;
 
 pub struct Run<'a> {
     options: &'a Options,
@@ -164,7 +166,8 @@ impl<'a> Run<'a> {
             .pid
             .map(|_| preparation.temporary_names.warnings(&findings))
             .unwrap_or_default();
-        let profile = finished_profile(&mut samples, totals, &preparation, options, name_warnings);
+        let profile = finished_profile(&mut samples, totals, &preparation, options, name_warnings)
+            .and_then(|it| with_samples(it, program.as_ref()));
         Ended { profile, kept: samples.kept.take(), program, has_failed_immediately }
     }
 }
@@ -187,7 +190,6 @@ fn finished_profile(
             0
         }
     };
-    ensure!(!profile.counts.is_empty(), report::no_samples(&profile.about));
     let busy = Duration::from_nanos(profile.total().weight + unsampled)
         .div_duration_f64(profile.about.duration);
     let about = &mut profile.about;
@@ -220,6 +222,20 @@ fn finished_profile(
         ));
     }
     Ok(profile)
+}
+
+fn with_samples(profile: Profile, program: Option<&Program>) -> Result<Profile> {
+    if !profile.counts.is_empty() {
+        return Ok(profile);
+    }
+    let used = program.and_then(|it| process::user_time(it.pid())).unwrap_or_default();
+    ensure!(
+        profile.about.interval.is_none_or(|it| used < CERTAINLY_SAMPLED * Duration::from_nanos(it)),
+        "there are no samples, although the program used {:.2} s of CPU time; the kernel does not sample a program \
+         that is setuid, has file capabilities or cannot be read, so record it as root",
+        used.as_secs_f64()
+    );
+    bail!(report::no_samples(&profile.about))
 }
 
 impl Program {

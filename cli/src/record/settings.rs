@@ -35,8 +35,11 @@ pub fn choose(plan: Plan, access: Access, options: &Options) -> Result<Settings>
     if let Some(settings) = own.and_then(|access| own_settings(plan, access, options)) {
         return Ok(Settings::Own(settings));
     }
-    let perf = Perf::find()
-        .map_err(|error| error.context("only perf understands this --event or --perf-arg"))?;
+    let reason = own.map_or(
+        "only perf has the permission to sample",
+        |_| "only perf understands this --event or --perf-arg",
+    );
+    let perf = Perf::find().map_err(|error| error.context(reason))?;
     let flags = perf_flags(plan, Some(&perf), access, options);
     Ok(Settings::Perf(perf, flags))
 }

@@ -70,7 +70,7 @@ impl Advice {
 
     pub(super) fn for_unusable_file(&self, problem: FileProblem) -> &'static str {
         match (self.tool, problem) {
-            (Tool::Perftramp, _) => {
+            (Tool::Perftramp, FileProblem::Unreadable | FileProblem::Changed) => {
                 "record again as root, who can open a running program's removed files"
             }
             (_, FileProblem::Unreadable) => {

@@ -114,6 +114,8 @@ fn read_recording(
     let mut builder = Builder::new(event.about(), detail, has_timeline);
     let mut stacks = Stacks::new(Origin::File(file.clone()));
     let bar = progress::bar("Reading samples", Some(recording.size()));
+    // A finished recording of ours is read from the profile at its end.
+    let unfinished = recording.is_ours().then(|| perf_data::UNFINISHED.to_owned());
     let mut reader = recording.read(&event.name).map_err(damaged)?;
     let (mut first, mut last) = (u64::MAX, 0);
     for count in 0.. {
@@ -138,13 +140,19 @@ fn read_recording(
     let sampled = profile.total();
     Evidence { event, findings, totals, advice, sampled, left_out: builder.left_out }
         .add_remarks(&mut profile);
-    Ok((profile, reader.damage()))
+    Ok((profile, reader.damage().or(unfinished)))
 }
 
 fn choose_event<'a>(events: &'a [Event], name: Option<&str>) -> Result<&'a Event> {
     let real = || events.iter().filter(|event| !event.is_dummy);
-    real().find(|event| name.is_none_or(|name| event.is_called(name))).with_context(|| {
-        let names = real().map(|event| quoted(&event.name)).collect::<Vec<_>>().join(", ");
-        format!("the recording has no event {}; it has: {names}", name.unwrap_or("with samples"))
-    })
+    let exact = real().find(|event| name.is_none_or(|name| event.is_exactly(name)));
+    exact
+        .or_else(|| real().find(|event| name.is_some_and(|name| event.is_called(name))))
+        .with_context(|| {
+            let names = real().map(|event| quoted(&event.name)).collect::<Vec<_>>().join(", ");
+            format!(
+                "the recording has no event {}; it has: {names}",
+                name.unwrap_or("with samples")
+            )
+        })
 }

@@ -1,5 +1,7 @@
 //! Deciding whether a profile could mislead, and saying how. Each warning names a cause that was observed.
 
+use std::path::Path;
+
 use protocol::files::FileKind;
 use protocol::names::Marker;
 use protocol::settings::{Mode, PYTHON_JIT};
@@ -18,7 +20,9 @@ const MIN_LOST_PERCENT: f64 = 1.0;
 const MIN_UNSAMPLED_PERCENT: f64 = 10.0;
 const MIN_UNSAMPLED_INTERVALS: u64 = 50;
 /// Every interpreter's start-up gives a few stacks that are cut short.
-const MIN_CUT_STACKS: u64 = 20;
+const MIN_AFFECTED_SAMPLES: u64 = 20;
+/// Even at best, about a tenth of the samples in a program with many short calls have no running line.
+const MIN_UNKNOWN_LINES_PERCENT: f64 = 30.0;
 const MAX_LISTED_FILES: usize = 3;
 
 /// What is known about how a profile came about.
@@ -35,6 +39,10 @@ pub struct Evidence<'a> {
 
 fn percent(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
+}
+
+fn is_runtime_file(path: &Path) -> bool {
+    path.file_name().and_then(|it| FileKind::parse(it.to_str()?)).is_some()
 }
 
 /// The error message for a profile that has no samples.
@@ -59,7 +67,9 @@ impl Evidence<'_> {
         warnings.extend(
             self.missing_names_or_callers(profile).into_iter().chain(self.missing_lines(profile)),
         );
-        warnings.extend(self.markers(profile));
+        warnings.extend(self.unknown_running_lines(profile));
+        warnings
+            .extend(markers(profile).chain(self.hook_removed()).chain(self.other_kernel(profile)));
         let inferred =
             percent(samples_with(profile, |it| it.is_category(INFERRED_CALLERS)), samples);
         let notes = &mut profile.about.notes;
@@ -127,10 +137,8 @@ impl Evidence<'_> {
     fn unusable_files(&self, samples: u64) -> Vec<String> {
         let warning = |problem| {
             let files = self.findings.unusable_files.iter().filter(|(path, (own, references))| {
-                let is_runtime_file =
-                    path.file_name().and_then(|it| FileKind::parse(it.to_str()?)).is_some();
                 *own == problem
-                    && (is_runtime_file || percent(*references, samples) >= MIN_LOST_PERCENT)
+                    && (is_runtime_file(path) || percent(*references, samples) >= MIN_LOST_PERCENT)
             });
             let files = Some(some_of(files.map(|it| quoted(it.0)), MAX_LISTED_FILES))
                 .filter(|it| !it.is_empty())?;
@@ -150,6 +158,14 @@ impl Evidence<'_> {
             .collect()
     }
 
+    /// Whether files that have a warning of their own account for that many `affected` samples.
+    fn unusable_files_explain(&self, affected: u64, samples: u64) -> bool {
+        let files = &self.findings.unusable_files;
+        let references: u64 = files.values().map(|it| it.1).sum();
+        !self.unusable_files(samples).is_empty()
+            && (2 * references >= affected || files.keys().any(|it| is_runtime_file(it)))
+    }
+
     fn missing_names_or_callers(&self, profile: &Profile) -> Option<String> {
         let (advice, findings, samples) = (self.advice, self.findings, profile.total().samples);
         let no_python_frames =
@@ -160,9 +176,12 @@ impl Evidence<'_> {
         );
         let (cut_share, unnamed_share) =
             (percent(findings.cut, self.sampled.samples), percent(unnamed, samples));
-        let has_many_cut = cut_share >= MIN_AFFECTED_PERCENT && findings.cut >= MIN_CUT_STACKS;
-        // Such a file explains the frames that are missing, and has its own warning.
-        if !self.unusable_files(samples).is_empty() {
+        let has_many_cut =
+            cut_share >= MIN_AFFECTED_PERCENT && findings.cut >= MIN_AFFECTED_SAMPLES;
+        if self.unusable_files_explain(
+            if with_python == 0 { samples } else { findings.cut.max(unnamed) },
+            samples,
+        ) {
             return None;
         }
         if let Some(cause) = advice
@@ -211,43 +230,54 @@ impl Evidence<'_> {
         ))
     }
 
-    fn markers(&self, profile: &Profile) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for marker in Marker::ALL {
-            let (count, name) =
-                (samples_with(profile, |it| it.is_marker(marker)), marker.qualname());
-            warnings.extend((count > 0).then(|| {
-                format!(
-                    "{count} stacks have {name} in place of real frames; {}",
-                    advice::for_marker(marker)
-                )
-            }));
-        }
-        if self.findings.saw_hook_removed {
-            warnings.push(
-                "a thread ran short of stack during or before the recording, so perftramp named no new \
-                 calls until that thread had returned from its deepest ones. Meanwhile, new calls in other \
-                 threads and greenlets may have been counted as part of their callers; perftramp.status() \
-                 gives the cause, and threading.stack_size() or ulimit -s gives threads more stack"
-                    .to_owned(),
-            );
-        }
-        let in_kernel = samples_in(profile, |it| it.kind == Kind::Kernel);
-        if self.findings.is_other_kernel
-            && percent(in_kernel, profile.total().samples) >= MIN_AFFECTED_PERCENT
-        {
-            warnings.push(
-                "kernel functions have no names, because the recording is of another kernel; run `perftramp \
-                 report` on the machine that made it"
-                    .to_owned(),
-            );
-        }
-        warnings
+    fn unknown_running_lines(&self, profile: &Profile) -> Option<String> {
+        let unknown = self
+            .advice
+            .wants_lines
+            .then(|| samples_with(profile, |it| it.line == Line::Unknown))?;
+        let share = percent(unknown, profile.total().samples);
+        let cause = self.findings.unreadable_memory.as_deref().unwrap_or(
+            "their process had ended before its bytecode was read, or they are in native code with very large frames",
+        );
+        (share >= MIN_UNKNOWN_LINES_PERCENT && unknown >= MIN_AFFECTED_SAMPLES)
+            .then(|| format!("{share:.0}% of the samples have no running line, and show ? for it, because {cause}"))
+    }
+
+    fn hook_removed(&self) -> Option<String> {
+        self.findings.saw_hook_removed.then(|| {
+            "a thread ran short of stack during or before the recording, so perftramp named no new \
+             calls until that thread had returned from its deepest ones. Meanwhile, new calls in other \
+             threads and greenlets may have been counted as part of their callers; perftramp.status() \
+             gives the cause, and threading.stack_size() or ulimit -s gives threads more stack"
+                .to_owned()
+        })
+    }
+
+    fn other_kernel(&self, profile: &Profile) -> Option<String> {
+        let share =
+            || percent(samples_in(profile, |it| it.kind == Kind::Kernel), profile.total().samples);
+        (self.findings.is_other_kernel && share() >= MIN_AFFECTED_PERCENT).then(|| {
+            "kernel functions have no names, because the recording is of another kernel; run `perftramp \
+             report` on the machine that made it"
+                .to_owned()
+        })
     }
 }
 
+fn markers(profile: &Profile) -> impl Iterator<Item = String> {
+    Marker::ALL.into_iter().filter_map(|marker| {
+        let (count, name) = (samples_with(profile, |it| it.is_marker(marker)), marker.qualname());
+        (count > 0).then(|| {
+            format!(
+                "{count} stacks have {name} in place of real frames; {}",
+                advice::for_marker(marker)
+            )
+        })
+    })
+}
+
 pub fn note_on_other_events(events: &[Event], shown: &Event) -> Option<String> {
-    let others = events.iter().filter(|it| !it.is_dummy && !it.is_called(&shown.name));
+    let others = events.iter().filter(|it| !it.is_dummy && !it.is_exactly(&shown.name));
     let others =
         Some(some_of(others.map(|it| quoted(&it.name)), 10)).filter(|it| !it.is_empty())?;
     Some(format!(

@@ -96,7 +96,12 @@ impl Event {
         }
     }
 
-    /// Whether `name` means this event. A hybrid CPU has one of each event for each kind of core.
+    /// Whether it has that name and those modifiers. A hybrid CPU has one of each event for each kind of core.
+    pub fn is_exactly(&self, name: &str) -> bool {
+        without_core(&self.name) == without_core(name)
+    }
+
+    /// Whether `name`, which may lack the modifiers, means this event.
     pub fn is_called(&self, name: &str) -> bool {
         Self::is_name_of(name, &self.name)
     }

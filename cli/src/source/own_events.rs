@@ -79,6 +79,7 @@ pub fn start(settings: &EventSettings, start: Start) -> Result<Sampling> {
     let event = Event::new(&attributes, Some(settings.name.as_bytes()));
     let collector = Collector {
         rings,
+        ring_bytes: kilobytes << 10,
         counters,
         parse_info: RecordParseInfo::new(&attributes, Endianness::NATIVE),
         period: event.period,
@@ -193,6 +194,7 @@ fn cannot_open(error: io::Error) -> anyhow::Error {
 
 struct Collector {
     rings: Vec<Sampler>,
+    ring_bytes: u64,
     counters: Vec<Counter>,
     parse_info: RecordParseInfo,
     period: u64,
@@ -234,8 +236,11 @@ impl Collector {
 
     fn read_ring(&mut self, ring: usize) {
         // A program can fill a ring as fast as it is read.
-        let started = now();
-        while let Some(record) = self.rings[ring].next_record() {
+        let mut left = self.ring_bytes;
+        while left > 0
+            && let Some(record) = self.rings[ring].next_record()
+        {
+            left = left.saturating_sub(record.len() as u64);
             let data = match *record.data() {
                 [first, second] => RawData::Split(first, second),
                 ref whole => RawData::Single(whole.first().copied().unwrap_or_default()),
@@ -260,9 +265,6 @@ impl Collector {
                 _ => {}
             }
             self.waiting.push((time, parsed));
-            if time > started {
-                break;
-            }
         }
     }
 }

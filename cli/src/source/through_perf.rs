@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::perf_data::{Recording, Writing};
 use super::record::Record;
@@ -47,5 +47,8 @@ fn follow(
 ) -> Result<Totals> {
     let mut reader = recording.follow(event, writing)?;
     _ = reader.by_ref().try_for_each(|record| records.send(record));
+    if let Some(how) = reader.damage() {
+        bail!("the file that perf wrote is damaged: {how}");
+    }
     Ok(Totals { lost: reader.lost_in_total(), ..Totals::default() })
 }

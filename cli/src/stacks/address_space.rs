@@ -119,6 +119,7 @@ impl AddressSpace {
                 Region { file: has_file.then(|| shared.files.get(mapping)), file_start, is_tree };
             if self.regions.overlaps(&mapping.addresses) {
                 self.recent.get_mut().clear();
+                self.recent_chains.get_mut().clear();
             }
             self.regions.insert(mapping.addresses.clone(), region);
         }

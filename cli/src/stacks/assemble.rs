@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use hashbrown::HashMap;
 
-use super::live_process::LiveProcess;
+use super::live_process::{LatestRead, LiveProcess};
 use super::object_file::Role;
 use super::running_code::{EvaluatorWords, InstructionPlaces, is_code_of};
 use super::unwind::{Step, Unwinder};
@@ -40,8 +40,7 @@ const BYTES_AFTER_TRAMPOLINE: u64 = 32;
 pub struct ThreadHistory {
     /// By the stack pointer and the frame at which a copy of the stack ended, the callers that were found.
     beyond_copy: HashMap<(u64, FrameId), (Vec<Step>, End)>,
-    /// The callers that were last read from the interpreter's memory.
-    live_callers: Vec<FrameId>,
+    latest_read: LatestRead,
     inlining_functions: Vec<Rc<Code>>,
     next_inlining_check: u64,
 }
@@ -104,7 +103,7 @@ impl Assembler<'_> {
         self.unwinder.frames.intern(Frame::category(name))
     }
 
-    /// In deep mode, finds the Python callers of native code that has no unwind table, or whose frame is larger
+    /// In deep mode, finds the Python callers of native code that has no usable unwind rule, or whose frame is larger
     /// than the copy of the stack.
     fn recover(&mut self, steps: &mut Vec<Step>, end: End) -> End {
         let is_in_python = steps.iter().any(|it| it.role.is_python() || it.role == Role::Evaluator);
@@ -114,9 +113,11 @@ impl Assembler<'_> {
         else {
             return end;
         };
-        let in_copy = (end == End::NoRule)
-            .then(|| self.unwinder.unwind_from_next_trampoline(&last))
-            .flatten();
+        let in_copy = self.unwinder.unwind_from_first_trampoline();
+        if let Some(trampoline) = in_copy.as_ref().and_then(|it| it.0.first()) {
+            // A wrong unwind rule can have led past it.
+            steps.retain(|it| it.stack_pointer() < trampoline.stack_pointer());
+        }
         let Some((found, end_of_found)) = in_copy.or_else(|| self.callers_beyond_copy(last)) else {
             return end;
         };
@@ -212,6 +213,8 @@ impl Assembler<'_> {
             .iter()
             .rposition(|it| it.role == Role::Evaluator)
             .or(inside.len().checked_sub(1))?;
+        // A frame that was read after the sample may have been at another line by then.
+        self.unwinder.sample.word_at(trampoline.stack_pointer())?;
         let words = self.words(steps, index)?;
         let places = self.caches.instruction_places.entry(steps[index].frame).or_default();
         let function = (trampoline.frame, &self.unwinder.frames[trampoline.frame]);
@@ -221,20 +224,14 @@ impl Assembler<'_> {
     fn running_frames(&mut self, steps: &[Step], index: usize) -> Option<Vec<FrameId>> {
         let words = self.words(steps, index)?;
         let places = self.caches.instruction_places.entry(steps[index].frame).or_default();
-        let (tid, has_lines) = (self.unwinder.sample.tid, *self.has_lines);
-        let mut frames = self.live.as_mut()?.running_frames(
-            tid,
+        let thread = (self.unwinder.sample, &mut self.history.latest_read);
+        self.live.as_mut()?.running_frames(
+            thread,
             &words,
             places,
-            has_lines,
+            *self.has_lines,
             self.unwinder.frames,
-        )?;
-        // Callers that were the same before the sample as after it were the same at the sample too.
-        if frames[1..] != self.history.live_callers {
-            self.history.live_callers = frames[1..].into();
-            frames.splice(1..1, (frames.len() > 1).then(|| self.category(INFERRED_CALLERS)));
-        }
-        Some(frames)
+        )
     }
 
     /// Adds the chain of `callers` from the tree, with the native frames that `steps` have between them.

@@ -19,6 +19,8 @@ pub struct Findings {
     /// The files that samples refer to and that could not be used, with the number of those references.
     pub unusable_files: BTreeMap<PathBuf, (FileProblem, u64)>,
     pub is_other_kernel: bool,
+    /// Why a running interpreter's memory could not be read.
+    pub unreadable_memory: Option<String>,
     /// Whether any process was in deep mode, or wrote a jitdump.
     pub saw_tree: bool,
     pub saw_jitdump: bool,

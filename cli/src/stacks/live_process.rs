@@ -8,9 +8,23 @@ use hashbrown::HashMap;
 use protocol::names::MARKER_FILE;
 
 use super::running_code::{EvaluatorWords, InstructionPlaces};
-use crate::interpreter::{Code, Interpreter, LazyInterpreter};
+use crate::interpreter::{Code, Interpreter, LazyInterpreter, LiveFrame};
 use crate::process::Process;
-use crate::profile::{Frame, FrameId, Frames};
+use crate::profile::{Frame, FrameId, Frames, INFERRED_CALLERS};
+use crate::source::{Sample, now};
+
+/// A read of a running thread's frames fails if one of them returns meanwhile.
+const READ_ATTEMPTS: usize = 4;
+
+/// What the latest read of a thread's Python frames has given.
+#[derive(Default)]
+pub struct LatestRead {
+    /// The function that was running without a trampoline, and then its callers.
+    stack: Vec<LiveFrame>,
+    callers: Vec<FrameId>,
+    /// The time of the first of the reads that have all given these `callers`.
+    since: u64,
+}
 
 pub struct LiveProcess {
     pid: u32,
@@ -75,19 +89,34 @@ impl LiveProcess {
     /// now, because a call that began before names were enabled is usually a long one.
     pub fn running_frames(
         &mut self,
-        tid: u32,
+        (sample, latest): (&Sample, &mut LatestRead),
         words: &EvaluatorWords,
         places: &mut InstructionPlaces,
         has_lines: bool,
         frames: &mut Frames,
     ) -> Option<Vec<FrameId>> {
         let Interpreter { code: objects, threads, .. } = self.interpreter.get()?;
-        let mut stack = threads.stack(tid, objects)?;
-        let mut stack = stack.split_off(places.frame_in(words, &stack)?);
+        let mut from_own =
+            |mut stack: Vec<LiveFrame>| Some(stack.split_off(places.frame_in(words, &stack)?));
+        let fresh = (0..READ_ATTEMPTS)
+            .find_map(|_| threads.stack(sample.tid, objects))
+            .and_then(&mut from_own);
+        let is_fresh = fresh.is_some();
+        let mut stack = fresh.or_else(|| from_own(latest.stack.clone()))?;
         let own = &mut stack[0];
         own.line = places
             .line(words, &own.code)
             .or(own.line.filter(|&line| words.has_line(&own.code, line)));
-        Some(stack.iter().map(|it| frames.intern(it.to_frame(has_lines))).collect())
+        let mut ids: Vec<_> =
+            stack.iter().map(|it| frames.intern(it.to_frame(has_lines))).collect();
+        if is_fresh {
+            let since = if ids[1..] == latest.callers { latest.since } else { now() };
+            *latest = LatestRead { stack, callers: ids[1..].into(), since };
+        }
+        // Callers that were the same before the sample as after it were the same at the sample too.
+        if ids.len() > 1 && !(is_fresh && latest.since <= sample.time) {
+            ids.insert(1, frames.intern(Frame::category(INFERRED_CALLERS)));
+        }
+        Some(ids)
     }
 }

@@ -15,6 +15,9 @@ use super::opening::{Opened, Opener};
 use crate::profile::StackId;
 use crate::source::{FileIdentity, Mapping};
 
+/// Each time this many more files are open, those that no process maps any more are closed.
+const FILES_PER_CLOSING: usize = 256;
+
 pub struct MappedFiles {
     pub opener: Opener,
     known: HashMap<(PathBuf, FileIdentity), Weak<MappedFile>>,
@@ -56,6 +59,9 @@ impl MappedFiles {
             chains: RefCell::default(),
         });
         let is_usable = !self.opener.is_live() || file.opened(&self.opener).is_ok();
+        if self.shared.len() % FILES_PER_CLOSING == FILES_PER_CLOSING - 1 {
+            self.shared.retain(|it| Rc::strong_count(it) > 1);
+        }
         self.shared.extend((is_usable && !is_runtime_file).then(|| Rc::clone(&file)));
         if self.known.len() == self.known.capacity() {
             self.known.retain(|_, file| file.strong_count() > 0);

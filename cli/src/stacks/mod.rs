@@ -238,6 +238,8 @@ impl Stacks {
         stack.reverse();
         if let Some(live) = live.as_mut().filter(|_| expects_names) {
             thread.update_python_name(live, sample.time);
+            let unreadable = &mut shared.findings.unreadable_memory;
+            *unreadable = unreadable.take().or_else(|| live.interpreter.problem.clone());
         }
         builder.add(&thread.shown, sample.time, sample.weight.min(MAX_WEIGHT), stack);
         needed

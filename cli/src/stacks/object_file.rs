@@ -193,5 +193,13 @@ fn debug_file(elf: &Elf, mapping: &Mapping) -> Option<Elf> {
     let open = |path: &Path| Elf::parse(open_regular(path)?);
     let candidates =
         paths.iter().flat_map(|path| [open(path), open(&in_root_of(mapping.pid, path))]);
-    candidates.flatten().find(|it| it.build_id == elf.build_id && it.section(".symtab").is_some())
+    // The link to a debug file ends in that file's checksum.
+    let linked = elf
+        .read_section(".gnu_debuglink")
+        .and_then(|it| it.last_chunk().copied().map(u32::from_le_bytes));
+    let belongs = |debug: &Elf| match &elf.build_id {
+        Some(id) => debug.build_id.as_ref() == Some(id),
+        None => linked.is_some() && debug.checksum() == linked,
+    };
+    candidates.flatten().find(|it| it.section(".symtab").is_some() && belongs(it))
 }

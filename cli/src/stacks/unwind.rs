@@ -92,10 +92,10 @@ impl Unwinder<'_> {
         (steps.into_iter().skip(1).collect(), end)
     }
 
-    /// Searches the copy of the stack for the innermost deep trampoline outside `last`, and unwinds from there.
-    pub fn unwind_from_next_trampoline(&mut self, last: &Step) -> Option<(Vec<Step>, End)> {
+    /// Searches the copy of the stack for the innermost deep trampoline, and unwinds from there.
+    pub fn unwind_from_first_trampoline(&mut self) -> Option<(Vec<Step>, End)> {
         let (sample, mut registers, mut steps) = (self.sample, Registers::default(), Vec::new());
-        let address = self.next_deep_call(last.stack_pointer(), u64::MAX)?;
+        let address = self.next_deep_call(sample.registers?.get(STACK_POINTER)?, u64::MAX)?;
         registers.set(INSTRUCTION_POINTER, sample.word_at(address));
         registers.set(STACK_POINTER, Some(address + 8));
         let end = self.walk(registers, true, &|address| sample.word_at(address), false, &mut steps);

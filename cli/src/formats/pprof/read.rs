@@ -1,6 +1,7 @@
 //! Reading a pprof file, one field at a time. Its fields can be in any order, so samples are collected by
 //! the file's own ids, which get their meaning at the end.
 
+use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -10,16 +11,21 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::messages::*;
-use crate::profile::{self, About, Counts, Frame, Kind, Profile, Thread, TimedSample, UNKNOWN};
+use crate::profile::{
+    self, About, Counts, Frame, Kind, MAX_TOTAL, Profile, Thread, TimedSample, UNKNOWN,
+};
 use crate::text::printable;
 
-/// The limits on the uncompressed content: all of it, one field, and the number of strings, functions and
-/// locations together.
+/// The limits on the uncompressed content: all of it, one field, and all but the samples.
 const MAX_BYTES: u64 = 2 << 30;
 const MAX_FIELD_BYTES: u64 = 16 << 20;
-const MAX_TABLE_ENTRIES: usize = 4_000_000;
-/// No sum of the values in a file may pass this, so that no later sum can overflow.
-const MAX_TOTAL: u64 = 1 << 62;
+const MAX_TABLE_BYTES: u64 = 128 << 20;
+/// The limits on what that content can expand to.
+const MAX_IDS: usize = 4_000_000;
+const MAX_STACK_ENTRIES: usize = 16_000_000;
+const MAX_TIMED_SAMPLES: usize = 100_000_000;
+const MAX_TEXT_BYTES: usize = 256 << 20;
+const MAX_LABELS: usize = 8;
 
 #[derive(Default)]
 struct Reader {
@@ -31,27 +37,43 @@ struct Reader {
     location_ids: IndexSet<u64, DefaultHashBuilder>,
     /// By the profile's thread id.
     labels: IndexSet<Vec<Label>, DefaultHashBuilder>,
+    /// The length of all the strings that have been looked up. Many entries can refer to one long string.
+    text_bytes: Cell<usize>,
 }
 
 /// Returns the samples that can be read, and why the rest cannot if there is more.
 pub fn read(zipped: impl BufRead) -> (Profile, Option<String>) {
     let mut reader = Reader::default();
     let problem = reader.read_fields(&mut BufReader::new(GzDecoder::new(zipped))).err();
+    let profile = match &problem {
+        Some(error) if error.kind() == io::ErrorKind::FileTooLarge => Profile::default(),
+        _ => reader.finish(),
+    };
     let problem = problem.map(|error| match error.kind() {
         io::ErrorKind::UnexpectedEof => "its end is cut off".to_owned(),
         _ => error.to_string(),
     });
-    (reader.finish(), problem)
+    match within(reader.text_bytes.get() <= MAX_TEXT_BYTES, "256 MB of names") {
+        Ok(()) => (profile, problem),
+        Err(error) => (Profile::default(), Some(error.to_string())),
+    }
+}
+
+fn within(is_within: bool, limit: &str) -> io::Result<()> {
+    let too_large =
+        || io::Error::new(io::ErrorKind::FileTooLarge, format!("it has more than {limit}"));
+    is_within.then_some(()).ok_or_else(too_large)
 }
 
 impl Reader {
     fn read_fields(&mut self, input: &mut impl BufRead) -> io::Result<()> {
-        let (mut field, mut size) = (Vec::new(), 0);
+        let (mut field, mut size, mut table_size) = (Vec::new(), 0, 0);
         while !input.fill_buf()?.is_empty() {
             read_field(input, &mut field)?;
             self.file.merge(&field[..]).map_err(|_| io::Error::other("a field is not valid"))?;
-            if let Some(sample) = self.file.sample.pop() {
-                self.add(sample)?;
+            match self.file.sample.pop() {
+                Some(sample) => self.add(sample)?,
+                None => table_size += field.len() as u64,
             }
             size += field.len() as u64;
             let File { string_table, function, location, comment, sample_type, mapping, .. } =
@@ -62,11 +84,22 @@ impl Reader {
                 + comment.len()
                 + sample_type.len()
                 + mapping.len();
-            if size > MAX_BYTES || entries.max(self.location_ids.len()) > MAX_TABLE_ENTRIES {
-                return Err(io::Error::other(
-                    "it has more than 2 GB of content or 4 million names",
-                ));
-            }
+            within(
+                size <= MAX_BYTES && table_size <= MAX_TABLE_BYTES,
+                "2 GB of content, or 128 MB besides its samples",
+            )?;
+            within(
+                entries.max(self.location_ids.len()).max(self.labels.len()) <= MAX_IDS,
+                "4 million names",
+            )?;
+            within(
+                self.profile.stacks.size() <= MAX_STACK_ENTRIES,
+                "16 million frames in its distinct stacks",
+            )?;
+            within(
+                self.profile.timeline.as_ref().map_or(0, Vec::len) <= MAX_TIMED_SAMPLES,
+                "100 million samples with times",
+            )?;
         }
         Ok(())
     }
@@ -85,7 +118,9 @@ impl Reader {
         let frames =
             sample.location_id.iter().rev().map(|&id| self.location_ids.insert_full(id).0 as u32);
         let stack = self.profile.stacks.intern(frames);
-        let thread = self.labels.insert_full(sample.label).0 as u32;
+        let thread =
+            self.labels.insert_full(sample.label.iter().take(MAX_LABELS).copied().collect()).0
+                as u32;
         *self.profile.counts.entry((thread, stack)).or_default() += Counts { samples, weight };
         let mut time = 0_u64;
         for (step, weight) in sample.time_step.into_iter().zip(sample.weight) {
@@ -101,10 +136,12 @@ impl Reader {
     }
 
     fn string(&self, index: u64) -> &str {
-        self.file.string_table.get(index as usize).map_or("", String::as_str)
+        let text = self.file.string_table.get(index as usize).map_or("", String::as_str);
+        self.text_bytes.set(self.text_bytes.get().saturating_add(text.len()));
+        if self.text_bytes.get() <= MAX_TEXT_BYTES { text } else { "" }
     }
 
-    fn finish(mut self) -> Profile {
+    fn finish(&mut self) -> Profile {
         let mut profile = std::mem::take(&mut self.profile);
         if self.file.function.is_empty() || self.file.string_table.is_empty() {
             return Profile::default();

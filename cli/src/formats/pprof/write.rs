@@ -10,7 +10,10 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::messages::*;
-use crate::profile::{self, Labels, Profile};
+use crate::profile::{self, Counts, Labels, Profile};
+
+/// The times of a stack's samples are split, so that no field is larger than the reader allows.
+const TIMES_PER_FIELD: usize = 100_000;
 
 pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
     let mut strings = IndexSet::from([String::new()]);
@@ -39,22 +42,40 @@ pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Res
         timeline.entry((sample.thread, sample.stack)).or_default().push(sample);
     }
     for (&(thread, stack), counts) in &profile.counts {
-        let timed = timeline.remove(&(thread, stack)).unwrap_or_default();
-        let steps = timed
-            .iter()
-            .scan(0, |before, it| Some(it.time.wrapping_sub(std::mem::replace(before, it.time))));
-        let sample = Sample {
-            location_id: profile
-                .stacks
-                .innermost_first(stack)
-                .map(|id| u64::from(id) + 1)
-                .collect(),
-            value: vec![counts.samples, counts.weight],
-            label: thread_labels[thread as usize].clone(),
-            time_step: steps.collect(),
-            weight: timed.iter().map(|it| it.weight).collect(),
-        };
-        zipped.write_all(&File { sample: vec![sample], ..File::default() }.encode_to_vec())?;
+        let (timed, mut left) = (timeline.remove(&(thread, stack)).unwrap_or_default(), *counts);
+        let mut parts = timed.chunks(TIMES_PER_FIELD).peekable();
+        loop {
+            let timed = parts.next().unwrap_or_default();
+            let weight: Vec<_> = timed.iter().map(|it| it.weight).collect();
+            let is_last = parts.peek().is_none();
+            let own = if is_last {
+                left
+            } else {
+                Counts { samples: timed.len() as u64, weight: weight.iter().sum() }
+            };
+            let steps = timed.iter().scan(0, |before, it| {
+                Some(it.time.wrapping_sub(std::mem::replace(before, it.time)))
+            });
+            let sample = Sample {
+                location_id: profile
+                    .stacks
+                    .innermost_first(stack)
+                    .map(|id| u64::from(id) + 1)
+                    .collect(),
+                value: vec![own.samples, own.weight],
+                label: thread_labels[thread as usize].clone(),
+                time_step: steps.collect(),
+                weight,
+            };
+            zipped.write_all(&File { sample: vec![sample], ..File::default() }.encode_to_vec())?;
+            if is_last {
+                break;
+            }
+            left = Counts {
+                samples: left.samples.saturating_sub(own.samples),
+                weight: left.weight.saturating_sub(own.weight),
+            };
+        }
     }
     zipped.finish().map(drop)
 }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::format::*;
 use super::header::{DataEnd, Header};
 
+pub const UNFINISHED: &str = "its recorder is still writing it, was killed, or ran out of space";
 const READ_SIZE: usize = 256 << 10;
 /// Records are put in order one round at a time. A longer round is split, to bound the memory for that.
 const MAX_ROUND_BYTES: usize = 32 << 20;
@@ -116,7 +117,7 @@ impl CheckedStream {
                 format!("there is no valid record at byte {}", self.offset)
             }
             DataEnd::EndOfFile if count == 0 => return Ok(false),
-            DataEnd::NotWritten => "perf record is still writing it, or was killed".to_owned(),
+            DataEnd::NotWritten => UNFINISHED.to_owned(),
             _ => "its end is cut off".to_owned(),
         };
         Err(io::Error::other(damage))

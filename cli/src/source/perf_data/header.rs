@@ -43,6 +43,8 @@ pub struct Header {
     pub data_start: u64,
     pub data_end: DataEnd,
     pub build_ids: Vec<Record>,
+    /// Whether it lists any of the optional sections, which perf calls features.
+    pub has_features: bool,
 }
 
 /// Reads parts of a file, up to a limit for all of them.
@@ -75,6 +77,7 @@ impl Header {
             data_start: PIPE_HEADER_SIZE,
             data_end: DataEnd::EndOfFile,
             build_ids: Vec::new(),
+            has_features: false,
         };
         if u64_at(&start, OWN_SIZE_OFFSET) != Some(PIPE_HEADER_SIZE) {
             header
@@ -107,6 +110,7 @@ impl Header {
             });
         }
         let bits = u64_at(header, FEATURE_BITS_OFFSET).filter(|_| size > 0)?;
+        self.has_features = bits != 0;
         let table = sections.read(end, u64::from(bits.count_ones()) * SECTION_SIZE as u64)?;
         for feature in [FEATURE_BUILD_IDS, FEATURE_EVENT_DESCRIPTIONS]
             .into_iter()

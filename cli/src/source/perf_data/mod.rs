@@ -14,7 +14,7 @@ mod writer;
 
 pub use self::appendix::{append_profile, appended_profile};
 pub use self::attributes::Attributes;
-pub use self::checked_stream::Writing;
+pub use self::checked_stream::{UNFINISHED, Writing};
 pub use self::format::MAGIC;
 pub use self::reader::Recording;
 pub use self::writer::Writer;

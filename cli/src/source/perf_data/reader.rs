@@ -62,6 +62,11 @@ impl Recording {
         self.events.clone()
     }
 
+    /// Whether `perftramp record` has written it. perf always describes the machine, and we never do.
+    pub fn is_ours(&self) -> bool {
+        matches!(self.header.data_end, DataEnd::At(_)) && !self.header.has_features
+    }
+
     /// The size of all its files.
     pub fn size(&self) -> u64 {
         let files = self.other_files().into_iter().chain([Self::main_file(&self.path)]);
@@ -86,12 +91,12 @@ impl Recording {
     fn other_files(&self) -> Vec<PathBuf> {
         let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         let data = entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"data."));
-        data.map(|it| it.path()).collect()
+        data.map(|it| it.path()).filter(|it| it.is_file()).collect()
     }
 
     fn reader(self, event: &str, writing: Option<Writing>) -> Result<Reader> {
         let (others, period) =
-            (self.other_files(), |it: &Event| it.is_called(event).then_some(it.period));
+            (self.other_files(), |it: &Event| it.is_exactly(event).then_some(it.period));
         let open = |path: &Path, header: &Header| -> Result<FileReader> {
             let progress = Rc::<Progress>::default();
             let (stream, events) = CheckedStream::new(
