@@ -70,7 +70,8 @@ impl Dump {
         let mut interpreter = Interpreter::open(pid)?;
         let (mut names, holders) = (interpreter.threads.names(), interpreter.threads.gil_holders());
         let threads = process::threads(pid).filter_map(|tid| {
-            let (status, own_id) = (ThreadStatus::open(pid, tid)?, interpreter.threads.own_id(tid));
+            let (status, tid_in_namespace) =
+                (ThreadStatus::open(pid, tid)?, interpreter.threads.tid_in_namespace(tid));
             let state = match status.state() {
                 State::Ended => return None,
                 _ if matches!(status.letter(), Some(b'T' | b't')) => "stopped".to_owned(),
@@ -79,14 +80,15 @@ impl Dump {
                     format!("waiting: {}", waiting_for(kind, Some(&interpreter)).word())
                 }
             };
-            let name =
-                names.remove(&own_id).or_else(|| process::thread_name(pid, tid).map(printable))?;
+            let name = names
+                .remove(&tid_in_namespace)
+                .or_else(|| process::thread_name(pid, tid).map(printable))?;
             let (frames, is_consistent) = read_stack(&mut interpreter, tid);
             Some(Thread {
                 tid,
                 name,
                 state,
-                holds_gil: holders.contains(&own_id),
+                holds_gil: holders.contains(&tid_in_namespace),
                 is_consistent,
                 frames,
             })
@@ -171,7 +173,11 @@ fn read_stack(interpreter: &mut Interpreter, tid: u32) -> (Vec<Frame>, bool) {
     for _ in 0..MAX_READS {
         let Some(stack) = interpreter.stack(tid) else { continue };
         let frames: Vec<_> = stack.iter().map(Frame::from).collect();
-        if last.is_some_and(|last| last.get(1..) == frames.get(1..)) {
+        let function =
+            |frames: &[Frame]| frames.first().map(|it| (it.name.clone(), it.file.clone()));
+        if last.is_some_and(|last| {
+            last.get(1..) == frames.get(1..) && function(&last) == function(&frames)
+        }) {
             return (frames, true);
         }
         last = Some(frames);

@@ -68,6 +68,28 @@ async def idle():
     await forever()
 
 
+async def with_finished_member():
+    await asyncio.gather(asyncio.sleep(0), loop.create_future())
+
+
+async def with_shared(task):
+    await task
+
+
+async def in_cycle(tasks, other):
+    await tasks[other]
+
+
+async def tangled():
+    shared, cycle = start(forever(), "shared"), []
+    cycle.extend(start(in_cycle(cycle, other), "cycle") for other in (1, 0))
+    tasks = [start(with_shared(shared), "sharing") for _ in range(5)]
+    tasks.append(start(with_finished_member(), "gathering"))
+    await asyncio.sleep(0.01)
+    print("ready", flush=True)
+    await forever()
+
+
 async def handler():
     time.sleep(0.02)
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import json
+import os
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -77,6 +79,26 @@ def five():
 
 def brief():
     run(brief=short_waits)
+
+
+def compute():
+    sum(range(400_000))
+
+
+def nap():
+    time.sleep(0.006)
+
+
+def alternating():
+    """Prints the elapsed time of each function. Another process competes for the one CPU."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    rival, seconds = subprocess.Popen(["sh", "-c", "while :; do :; done"]), {"compute": 0, "nap": 0}
+    for function in [compute, nap] * 80:
+        start = time.monotonic()
+        function()
+        seconds[function.__name__] += time.monotonic() - start
+    rival.kill()
+    print(json.dumps(seconds))
 
 
 def take_both(first, second, barrier):

@@ -74,7 +74,8 @@ def test_a_line_that_cannot_be_found_says_so(lab, command, perf):
 def test_lines_that_cannot_be_read_are_warned_of():
     """Only root may read the memory of a process that is not dumpable."""
     with ordinary_user() as (command, as_user):
-        hide = "import ctypes, leaf; ctypes.CDLL(None).prctl(4, 0); leaf.leaf()"
+        hide = "import ctypes, leaf, os; ctypes.CDLL(None).prctl(4, 0)\n"
+        hide += "os.wait() if os.fork() else leaf.leaf()"
         program, env = [command.python, "-c", hide], {"PYTHONPATH": "programs"}
         done, _ = command.record(program, "--lines", env=env, **as_user)
         assert re.search(r"\d+% of the samples have no running line.*as root", warnings(done))

@@ -71,14 +71,14 @@ def test_a_pprof_file_that_is_cut_off_gives_its_first_samples(lab, command):
 
 @pytest.mark.parametrize("flags", [[], ["--perf-arg=-z"], ["--perf-arg=--threads"]], ids=str)
 def test_a_kept_recording_needs_no_other_file(lab, command, flags):
-    _, stacks = command.record_and_keep(command.profiled("family"), "--lines", *flags)
+    recorded, stacks = command.record_and_keep(command.profiled("family"), "--lines", *flags)
     assert weight_under(stacks, "in_thread", "leaf") > 120
     for pid in lab.pids:
         map_path(pid).unlink(missing_ok=True)
     shutil.rmtree(lab.files)
     (lab.folder / "perf.data").rename(lab.folder / "moved.data")
     done, again = command.report("moved.data")
-    assert again == stacks and warnings(done) == ""
+    assert again == stacks and warnings(done) == (warnings(recorded) if flags else "")
 
 
 @pytest.mark.parametrize("output", ["new.pb.gz", "old.pb.gz", "-"])

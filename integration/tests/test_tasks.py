@@ -95,4 +95,15 @@ def test_tasks_are_found_if_the_import_of_asyncio_is_slow(lab):
         runpy.run_path(sys.argv.pop(1))"""
     command = Command(lab, "3.10")
     program = [command.python, "-c", slowly, PROGRAMS / "awaiters.py", "blocking"]
-    assert weight_under(command.record(program, "--tasks")[1], "blocking", "[awaiting]") > 100
+    assert weight_under(command.record(program, "--tasks")[1], "blocking", "sleep") > 100
+
+
+@pytest.mark.parametrize("version", by_default("3.7", "3.10", "3.14", among=INTERPRETERS))
+def test_no_suspended_task_is_left_out(lab, version):
+    process = lab.start(base_python(version), AWAITERS, "tangled")
+    process.read_line()
+    lab.run(perftramp(), "record", "--tasks", "-p", process.pid, "-d", 0.3, "-o", "out.folded")
+    stacks = read_folded(lab.folder / "out.folded")
+    names = ["with_shared", "in_cycle", "with_finished_member"]
+    counts = [weight_under(stacks, it) / weight_under(stacks, "tangled") for it in names]
+    assert counts == pytest.approx([5, 1, 1], abs=0.1)

@@ -99,3 +99,11 @@ def test_without_a_terminal_plain_snapshots_are_printed(lab, command, has_perf_e
     done = lab.run(*prefix, command.program, "top", "-p", busy_target(lab, command).pid, "-d", 2.2)
     assert len(re.findall(r"function\n.*spinner \(", done.out)) == 2 and "\x1b" not in done.out
     assert ("no native or kernel frames" in done.err) != has_perf_events
+
+
+def test_ctrl_c_works_while_the_command_reads_the_terminal(lab, command):
+    program = [command.python, "-c", "open('/dev/tty').read()"]
+    terminal = Terminal(lab, command.program, "top", "--", *program)
+    terminal.wait_for(r"<module> \(")
+    terminal.file.write(b"\x03")
+    assert terminal.finish() != 0 and b"KeyboardInterrupt" in terminal.received

@@ -1,6 +1,7 @@
 """`record --wall` weighs every thread by elapsed time, and says what it was waiting for."""
 
 import json
+import os
 import re
 import sys
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 from support.command import Command, ordinary_user, perftramp, warnings
 from support.formats import firefox_samples, functions, read_folded, weight_under
 from support.install import PROGRAMS
+from support.lab import wait_until
 from support.matrix import FREE_THREADED, VERSIONS, by_default
 from support.preload import base_python
 
@@ -121,3 +123,30 @@ def test_without_perf_events_waits_add_up(command):
 def test_an_option_that_contradicts_it_is_refused(command, flag):
     said = command.run("record", "--wall", flag, "--", "true", status=1).err
     assert f"leave out {flag.split('=')[0]}" in said
+
+
+def test_a_wait_for_a_cpu_belongs_to_the_function_that_was_interrupted(command):
+    done, stacks = command.record([command.python, WAITERS, "alternating"], "--wall")
+    real, found = json.loads(done.out), [weight_under(stacks, it) for it in ["compute", "nap"]]
+    assert found[0] / sum(found) == pytest.approx(real["compute"] / sum(real.values()), abs=0.07)
+
+
+def test_without_perf_events_a_function_that_sleeps_gets_little_cpu_time(lab, python):
+    record = [perftramp(), "record", "-o", "out.folded", "--", python, WAITERS, "alternating"]
+    lab.run(*WITHOUT_PERF_EVENTS, *record)
+    stacks = read_folded(lab.folder / "out.folded")
+    assert weight_under(stacks, "nap") < 0.15 * weight_under(stacks, "compute")
+
+
+def test_a_process_that_hangs_with_the_gil_is_left_alone(lab):
+    process = lab.start(base_python("3.12"), WAITERS, "deadlock")
+    process.read_line()
+    process.write_line()
+    wait_until(lambda: "hold_gil" in lab.run(perftramp(), "dump", process.pid).out, "the hang")
+    threads = sorted(os.listdir(f"/proc/{process.pid}/task"))
+    done = lab.run(
+        perftramp(), "record", "--wall", "-p", process.pid, "-d", 0.2, "-o", "out.folded"
+    )
+    assert "holds the GIL" in warnings(done)
+    assert weight_under(read_folded(lab.folder / "out.folded"), "hold_gil") > 150
+    assert sorted(os.listdir(f"/proc/{process.pid}/task")) == threads

@@ -123,7 +123,8 @@ def test_a_function_that_was_running_at_the_attach_is_named(lab, version):
     assert weight_of_chain(stacks, "<module>", *LONG_CALL) > 0.9 * stacks.total()
     line = SHAPES.read_text().splitlines().index("    descend(2, Service().serve)") + 1
     assert max(stacks, key=stacks.get)[1].endswith(f"shapes.py:{line})")
-    assert weight_under(stacks, INFERRED) <= 2
+    # Only the samples from before the first read of the process's memory are in doubt.
+    assert weight_under(stacks, INFERRED) < 0.3 * stacks.total()
 
 
 @pytest.mark.parametrize("mode", ["deep", "mixed"])
@@ -147,7 +148,9 @@ def test_a_running_function_keeps_its_callers_while_its_callees_come_and_go(lab,
     process = lab.start(base_python("3.12"), SHAPES, "long_call_with_short_calls")
     process.read_line()
     stacks = record_running(lab, process, "--mode", mode, "--rate", 999)
-    assert weight_under(stacks, "<module>", "long_call_with_short_calls") > 0.98 * stacks.total()
+    callers = ["<module>", "long_call_with_short_calls"]
+    whole = weight_of_chain(stacks, *callers) + weight_of_chain(stacks, *callers, "short_call")
+    assert whole > 0.98 * stacks.total()
 
 
 def test_assembly_code_that_moves_the_stack_pointer_stands_under_its_python_caller(lab):

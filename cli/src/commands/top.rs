@@ -11,7 +11,8 @@ use crate::record::{Options, Target};
     override_usage = "perftramp top [OPTIONS] -- COMMAND...\n       perftramp top [OPTIONS] -p PID"
 )]
 #[command(
-    after_help = "If standard output is not a terminal, a plain table is printed each second."
+    after_help = "If standard output is not a terminal, a plain table is printed each second. \
+                  Otherwise a command gets no input from the terminal, and its output is shown when the table ends."
 )]
 pub struct Arguments {
     #[command(flatten)]

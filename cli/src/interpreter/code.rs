@@ -11,6 +11,8 @@ use rangemap::RangeMap;
 
 use super::heap::{Fields, Heap, MAX_CACHED, PAGE_SIZE};
 
+/// The cache is emptied when its line tables were this large in the process.
+const MAX_CACHED_TABLE_BYTES: u64 = 64 << 20;
 const MAX_BYTECODE_BYTES: u64 = 16 << 20;
 /// The most copies of one function's bytecode that threads can have made.
 const MAX_COPIES: u64 = 4096;
@@ -44,6 +46,7 @@ pub struct CodeObjects {
     by_address: HashMap<u64, Rc<Code>>,
     /// The address of the code object that had its bytecode there.
     by_bytecode: RangeMap<u64, u64>,
+    table_bytes: u64,
 }
 
 impl Code {
@@ -64,7 +67,13 @@ impl Code {
 
 impl CodeObjects {
     pub(super) fn new(heap: Rc<Heap>, code_type: u64) -> Self {
-        Self { heap, code_type, by_address: HashMap::new(), by_bytecode: RangeMap::new() }
+        Self {
+            heap,
+            code_type,
+            by_address: HashMap::new(),
+            by_bytecode: RangeMap::new(),
+            table_bytes: 0,
+        }
     }
 
     /// The code object at `address`. If the process has ended, it is the one that was there last.
@@ -92,25 +101,30 @@ impl CodeObjects {
             return Some(Rc::clone(known));
         }
         let (table, table_size) = heap.bytes_content(table)?;
-        Some(self.add(Code {
-            address,
-            name: heap.string(name)?,
-            qualified_name: OnceCell::new(),
-            file: heap.string(file)?,
-            first_line,
-            is_coroutine: fields.int(layout.code_flags) as u32 & CODE_IS_ASYNC != 0,
-            bytecode: self.bytecode_ranges(address, bytecode)?,
-            lines: LineTable::decode(
-                layout.line_format,
-                &heap.bytes(table, table_size)?,
+        Some(self.add(
+            table_size,
+            Code {
+                address,
+                name: heap.string(name)?,
+                qualified_name: OnceCell::new(),
+                file: heap.string(file)?,
                 first_line,
-            ),
-            identity,
-        }))
+                is_coroutine: fields.int(layout.code_flags) as u32 & CODE_IS_ASYNC != 0,
+                bytecode: self.bytecode_ranges(address, bytecode)?,
+                lines: LineTable::decode(
+                    layout.line_format,
+                    &heap.bytes(table, table_size)?,
+                    first_line,
+                ),
+                identity,
+            },
+        ))
     }
 
-    fn add(&mut self, code: Code) -> Rc<Code> {
-        if self.by_address.len() >= MAX_CACHED {
+    fn add(&mut self, table_size: u64, code: Code) -> Rc<Code> {
+        self.table_bytes += table_size;
+        if self.by_address.len() >= MAX_CACHED || self.table_bytes > MAX_CACHED_TABLE_BYTES {
+            self.table_bytes = 0;
             self.by_address.clear();
             self.by_bytecode.clear();
         }

@@ -1,6 +1,6 @@
 //! Python's built-in objects, by their addresses: strings, bytes, dictionaries and instances.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use cpython_layout::Layout;
@@ -18,6 +18,8 @@ const MAX_ITEMS: u64 = 1 << 20;
 /// A cache is emptied when it reaches this size.
 pub const MAX_CACHED: usize = 100_000;
 const MAX_PAGES: usize = 4096;
+/// The bytes that one call of [`Heap::with_page_cache`] may read. A small read counts as 64.
+const ALLOWANCE: usize = 256 << 20;
 pub const PAGE_SIZE: u64 = 4096;
 const LONGEST_TYPE_NAME: usize = 32;
 
@@ -25,8 +27,10 @@ pub struct Heap {
     memory: Box<dyn Memory>,
     pub layout: &'static Layout,
     type_names: RefCell<HashMap<u64, Rc<str>>>,
-    /// During [`at_once`](Self::at_once), the pages that have been read, by their addresses.
+    /// During [`with_page_cache`](Self::with_page_cache), the pages that have been read, by their addresses.
     pages: RefCell<Option<HashMap<u64, Option<Vec<u8>>>>>,
+    /// What is left of the [`ALLOWANCE`].
+    allowance: Cell<usize>,
 }
 
 /// A copy of the start of a structure.
@@ -60,12 +64,19 @@ impl Fields {
 
 impl Heap {
     pub fn new(memory: Box<dyn Memory>, layout: &'static Layout) -> Self {
-        Self { memory, layout, type_names: RefCell::default(), pages: RefCell::default() }
+        Self {
+            memory,
+            layout,
+            type_names: RefCell::default(),
+            pages: RefCell::default(),
+            allowance: Cell::new(0),
+        }
     }
 
     /// Runs `read` so that it reads each page only once. That is faster, and what it sees has less time to change.
-    pub fn at_once<T>(&self, read: impl FnOnce() -> T) -> T {
+    pub fn with_page_cache<T>(&self, read: impl FnOnce() -> T) -> T {
         let outer = self.pages.replace(Some(HashMap::new()));
+        self.allowance.set(if outer.is_none() { ALLOWANCE } else { self.allowance.get() });
         let result = read();
         self.pages.replace(outer);
         result
@@ -73,6 +84,9 @@ impl Heap {
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
         let (offset, mut pages) = ((address % PAGE_SIZE) as usize, self.pages.borrow_mut());
+        if pages.is_some() {
+            self.allowance.set(self.allowance.get().checked_sub(bytes.len().max(64))?);
+        }
         let Some(pages) = pages.as_mut().filter(|_| offset + bytes.len() <= PAGE_SIZE as usize)
         else {
             return self.memory.read(address, bytes);

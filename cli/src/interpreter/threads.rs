@@ -87,7 +87,7 @@ impl Threads {
     }
 
     /// The id that the process knows thread `tid` by.
-    pub fn own_id(&self, tid: u32) -> u32 {
+    pub fn tid_in_namespace(&self, tid: u32) -> u32 {
         if self.is_in_container { process::id_in_own_namespace(tid) } else { tid }
     }
 
@@ -101,7 +101,7 @@ impl Threads {
 
     /// The thread's Python frames, innermost first. `None` if they cannot be read, as when they change meanwhile.
     pub fn stack(&mut self, tid: u32, code: &mut CodeObjects) -> Option<Vec<LiveFrame>> {
-        let tid = self.own_id(tid);
+        let tid = self.tid_in_namespace(tid);
         let is_current = match self.states.get(&tid) {
             Some(states) if states.is_empty() => self.listed_at.elapsed() < RELISTING_INTERVAL,
             Some(states) => {
@@ -130,7 +130,7 @@ impl Threads {
             (self.states, self.listed_at) = (states, Instant::now());
         }
         // The frames are copied first, so that they have the least time to change.
-        let copies = self.heap.at_once(|| {
+        let copies = self.heap.with_page_cache(|| {
             let states = self.states.get(&tid).into_iter().flatten();
             states
                 .map(|&state| self.copy_frames(self.current_frame(state)?))
@@ -224,8 +224,9 @@ impl Threads {
     /// Each `threading.Thread`, by the process's own id for its thread.
     fn thread_objects(&mut self) -> Vec<(u32, u64)> {
         if self.active_threads.is_none() && self.next_import_check <= Instant::now() {
-            self.active_threads =
-                self.heap.at_once(|| self.heap.dict_item(self.module("threading")?, "_active"));
+            self.active_threads = self
+                .heap
+                .with_page_cache(|| self.heap.dict_item(self.module("threading")?, "_active"));
             self.next_import_check = Instant::now() + RELISTING_INTERVAL;
         }
         // The hash of an `int` of this size is its value.
@@ -243,14 +244,14 @@ impl Threads {
 
     /// The name of the thread's `threading.Thread`.
     pub fn name(&mut self, tid: u32) -> Option<String> {
-        let tid = self.own_id(tid);
+        let tid = self.tid_in_namespace(tid);
         self.thread_objects().into_iter().rfind(|it| it.0 == tid).and_then(|it| self.name_of(it.1))
     }
 
-    /// All such names, by the process's [own id](Self::own_id) for each thread.
+    /// All such names, by the process's [own id](Self::tid_in_namespace) for each thread.
     pub fn names(&mut self) -> HashMap<u32, String> {
         let threads = self.thread_objects();
-        self.heap.at_once(|| {
+        self.heap.with_page_cache(|| {
             threads.into_iter().filter_map(|(tid, it)| Some((tid, self.name_of(it)?))).collect()
         })
     }

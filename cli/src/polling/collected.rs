@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use hashbrown::HashMap;
-
-use crate::profile::{Builder, Thread};
+use super::kernel_time::RunningTotals;
+use crate::profile::Builder;
 
 /// What to poll.
 #[derive(Clone, Copy)]
@@ -30,8 +29,6 @@ pub enum RunningTime {
 /// What a poll has found so far.
 pub struct Collected {
     pub builder: Builder,
-    /// The processes that the recording has seen start.
-    pub new_processes: Vec<u32>,
     pub summary: Summary,
 }
 
@@ -40,6 +37,6 @@ pub struct Collected {
 pub struct Summary {
     pub warnings: Vec<String>,
     pub notes: Vec<String>,
-    /// For [`RunningTime::SampledOutsideKernel`], the nanoseconds that each thread has run.
-    pub running: HashMap<Thread, u64>,
+    /// Only for [`RunningTime::SampledOutsideKernel`].
+    pub running: RunningTotals,
 }

@@ -4,6 +4,7 @@
 //! The program is never paused. Each kind of poll has a thread of its own, which builds a profile of its own.
 
 mod collected;
+mod kernel_time;
 mod processes;
 mod tasks;
 mod thread_clock;
@@ -22,6 +23,8 @@ use crate::profile::{About, Builder, Detail, Profile};
 
 pub struct Poller {
     collected: Arc<Mutex<Collected>>,
+    /// It has a channel of its own, because a poll can hold the lock for a long time.
+    new_processes: Sender<u32>,
     running: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
@@ -38,14 +41,12 @@ impl Poller {
     }
 
     fn start<P: Poll>(settings: Settings, builder: Builder) -> Self {
-        let collected = Arc::new(Mutex::new(Collected {
-            builder,
-            new_processes: Vec::new(),
-            summary: Summary::default(),
-        }));
+        let collected = Arc::new(Mutex::new(Collected { builder, summary: Summary::default() }));
         let ((stop, stopped), shared) = (mpsc::channel(), Arc::clone(&collected));
+        let (new_processes, started) = mpsc::channel();
         let thread = thread::spawn(move || {
-            let (mut processes, mut pause) = (Processes::<P>::new(settings), Duration::ZERO);
+            let (mut processes, mut pause) =
+                (Processes::<P>::new(settings, started), Duration::ZERO);
             while stopped.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) {
                 let started = Instant::now();
                 pause = processes
@@ -54,7 +55,7 @@ impl Poller {
             }
             processes.finish(&mut shared.lock().expect("no holder panics"));
         });
-        Self { collected, running: Some((stop, thread)) }
+        Self { collected, new_processes, running: Some((stop, thread)) }
     }
 
     fn collected(&self) -> std::sync::MutexGuard<'_, Collected> {
@@ -62,7 +63,7 @@ impl Poller {
     }
 
     pub fn add_process(&self, pid: u32) {
-        self.collected().new_processes.push(pid);
+        _ = self.new_processes.send(pid);
     }
 
     pub fn stop(&mut self) {
@@ -75,7 +76,7 @@ impl Poller {
     /// Adds all that has been found to `profile`, which has the kernel's samples.
     pub fn add_to(&self, profile: &mut Profile) {
         let collected = self.collected();
-        threads::add_time_in_kernel(profile, &collected.summary.running);
+        collected.summary.running.add_time_in_kernel(profile);
         profile.absorb(&collected.builder.profile);
         profile.about.warnings.extend_from_slice(&collected.summary.warnings);
         profile.about.notes.extend_from_slice(&collected.summary.notes);
@@ -84,7 +85,7 @@ impl Poller {
     /// Forgets the samples so far.
     pub fn clear(&self) {
         let mut collected = self.collected();
-        collected.builder.profile.clear();
-        collected.summary.running.clear();
+        collected.builder.clear();
+        collected.summary.running = Default::default();
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use hashbrown::DefaultHashBuilder;
@@ -20,8 +21,8 @@ pub trait Poll: Default {
     type Process: Default;
     /// What it reads, for messages.
     const SUBJECT: &str;
-    /// Polls become rarer until they take no more than one part in this many of a CPU's time.
-    const SHARE_OF_CPU: u32;
+    /// Polls become rarer until they take no more than this percentage of a CPU's time.
+    const MAX_CPU_PERCENT: u32;
 
     fn poll(&mut self, tick: Tick, process: Polled<Self::Process>, collected: &mut Collected);
     /// The process has ended, or the recording has.
@@ -48,6 +49,8 @@ pub struct Polled<'a, T> {
 pub struct Processes<P: Poll> {
     poll: P,
     descendants: Descendants,
+    /// The processes that the recording has seen start.
+    started: Receiver<u32>,
     members: BTreeMap<u32, (LazyInterpreter, P::Process)>,
     next_listing: Instant,
     last: Tick,
@@ -58,11 +61,12 @@ pub struct Processes<P: Poll> {
 }
 
 impl<P: Poll> Processes<P> {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: Settings, started: Receiver<u32>) -> Self {
         crate::sys::allow_most_open_files();
         Self {
             poll: P::default(),
             descendants: Descendants::of(settings.root),
+            started,
             members: BTreeMap::new(),
             next_listing: Instant::now(),
             last: Tick { settings, time: 0, since_last: 0, since_first: 0 },
@@ -83,8 +87,9 @@ impl<P: Poll> Processes<P> {
     /// Returns the time from the start of this poll to that of the next.
     pub fn poll(&mut self, collected: &mut Collected) -> Duration {
         let (tick, started) = (self.next_tick(), cpu_time());
-        if Instant::now() >= self.next_listing || !collected.new_processes.is_empty() {
-            self.update_members(tick, collected);
+        let new: Vec<_> = self.started.try_iter().collect();
+        if Instant::now() >= self.next_listing || !new.is_empty() {
+            self.update_members(new, tick, collected);
         }
         for (&pid, (interpreter, state)) in &mut self.members {
             interpreter.follow_exec();
@@ -104,7 +109,7 @@ impl<P: Poll> Processes<P> {
         let chance = DefaultHashBuilder::default().hash_one(tick.time) % 1000;
         tick.settings
             .interval
-            .max(self.cost * P::SHARE_OF_CPU)
+            .max(self.cost * 100 / P::MAX_CPU_PERCENT)
             .mul_f64(0.5 + chance as f64 / 1000.0)
     }
 
@@ -115,14 +120,9 @@ impl<P: Poll> Processes<P> {
         self.summarise(tick, &mut collected.summary);
     }
 
-    fn update_members(&mut self, tick: Tick, collected: &mut Collected) {
-        self.descendants.add(
-            collected
-                .new_processes
-                .drain(..)
-                .filter(|&pid| crate::process::is_alive(pid))
-                .collect(),
-        );
+    fn update_members(&mut self, new: Vec<u32>, tick: Tick, collected: &mut Collected) {
+        self.descendants
+            .add(new.into_iter().filter(|&pid| crate::process::is_alive(pid)).collect());
         let living = self.descendants.update();
         self.members.retain(|pid, (_, state)| {
             living.contains(pid) || {
@@ -147,7 +147,7 @@ impl<P: Poll> Processes<P> {
         summary.notes.clear();
         let interval = Duration::from_nanos(tick.since_first) / self.polls.max(1);
         if interval > 2 * tick.settings.interval
-            && self.cost * P::SHARE_OF_CPU > tick.settings.interval
+            && self.cost * 100 / P::MAX_CPU_PERCENT > tick.settings.interval
         {
             summary.notes.push(format!(
                 "the rate for {} was lowered to {:.1} reads a second, because each read takes {:.1} ms",

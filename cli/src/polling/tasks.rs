@@ -12,7 +12,7 @@ use crate::profile::{Frame, FrameId, Frames, Kind, Thread, Waiting};
 const TASKS_THREAD_ID: u32 = u32::MAX;
 /// Names that differ for each request would make each request's stacks distinct.
 const MAX_NAMES: usize = 1000;
-/// Tasks can wait for each other in a cycle.
+/// Tasks further out than this are not shown.
 const MAX_NESTING: usize = 256;
 const MIN_RACED_PERCENT_FOR_WARNING: u64 = 10;
 
@@ -27,7 +27,7 @@ pub struct TaskPoll {
 impl Poll for TaskPoll {
     type Process = ();
     const SUBJECT: &str = "asyncio tasks";
-    const SHARE_OF_CPU: u32 = 4;
+    const MAX_CPU_PERCENT: u32 = 25;
 
     fn poll(&mut self, tick: Tick, process: Polled<()>, collected: &mut Collected) {
         let Some(snapshot) = process.interpreter.get().and_then(|it| it.tasks()) else { return };
@@ -62,11 +62,13 @@ impl Poll for TaskPoll {
         );
         if !self.has_seen_asyncio {
             summary.warnings.push(
-                "there are no tasks, because no process has imported asyncio; leave out --tasks"
+                "there are no tasks, because no process has imported asyncio, or its list of tasks cannot be read; leave out --tasks"
                     .into(),
             );
+        } else if self.reads == self.raced {
+            summary.notes.push("no suspended asyncio task was seen".into());
         } else if 100 * self.raced > MIN_RACED_PERCENT_FOR_WARNING * self.reads {
-            summary.warnings.push(format!("{raced}, so very short awaits have too little time"));
+            summary.warnings.push(format!("{raced}, so very short awaits are undercounted"));
         } else if self.raced > 0 {
             summary.notes.push(raced);
         }

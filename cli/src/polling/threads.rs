@@ -7,10 +7,10 @@ use hashbrown::HashMap;
 
 use super::collected::{Collected, RunningTime, Summary};
 use super::processes::{Poll, Polled, Tick};
-use super::thread_clock::{ThreadClock, Times};
+use super::thread_clock::ThreadClock;
 use crate::interpreter::{Interpreter, LiveFrame};
 use crate::process::{self, Scheduling, State, ThreadStatus, WaitKind};
-use crate::profile::{Counts, Frame, FrameId, Kind, Profile, Thread, Waiting, short_label};
+use crate::profile::{FrameId, Profile, Thread, Waiting, short_label};
 use crate::text::printable;
 
 /// These are nanoseconds. A long wait becomes a sample of this length from time to time.
@@ -18,6 +18,7 @@ const LONGEST_SAMPLE: u64 = 50_000_000;
 /// Shorter waits for a CPU are collected until they add up to this.
 const SHORTEST_READY_SAMPLE: u64 = 1_000_000;
 const NAME_INTERVAL: u64 = 500_000_000;
+const MAX_GIL_HOLDERS: usize = 5000;
 /// A coroutine that blocks its thread for a smaller part of the recording is not mentioned.
 const MIN_BLOCKING_PERCENT: u64 = 2;
 
@@ -41,7 +42,9 @@ struct PolledThread {
     status: ThreadStatus,
     clock: ThreadClock,
     wait: Option<Wait>,
+    /// Whether it was blocked at the last poll, and the scheduler's totals if so.
     is_blocked: bool,
+    blocked_at: Option<Scheduling>,
     /// The frames at which it was last seen runnable, outermost first.
     running_stack: Vec<FrameId>,
     /// Its outermost frame's code at the last read.
@@ -77,7 +80,7 @@ pub fn waiting_for(kind: WaitKind, interpreter: Option<&Interpreter>) -> Waiting
 impl Poll for ThreadPoll {
     type Process = ProcessThreads;
     const SUBJECT: &str = "threads";
-    const SHARE_OF_CPU: u32 = 8;
+    const MAX_CPU_PERCENT: u32 = 12;
 
     fn poll(
         &mut self,
@@ -117,7 +120,7 @@ impl Poll for ThreadPoll {
             longest.filter(|it| 100 * it.1 >= MIN_BLOCKING_PERCENT * tick.since_first)
         {
             summary.notes.push(format!(
-                "the coroutine {label} blocked its event loop for {:.2} s, during which no other task could run",
+                "the coroutine {label} blocked its event loop for {:.2} s in all, during which no other task could run",
                 time as f64 / 1e9
             ));
         }
@@ -144,23 +147,27 @@ impl ProcessThreads {
         };
         let mut names = threads.names();
         for (&tid, thread) in &mut self.threads {
-            thread.rename(names.remove(&threads.own_id(tid)).filter(|_| tid != pid));
+            thread.rename(names.remove(&threads.tid_in_namespace(tid)).filter(|_| tid != pid));
         }
     }
 
     fn blame_gil_holder(&self, interpreter: &mut Interpreter, weight: u64, profile: &mut Profile) {
         let holders = interpreter.threads.gil_holders();
-        let holds = |(tid, _): &(&u32, _)| holders.contains(&interpreter.threads.own_id(**tid));
+        let holds =
+            |(tid, _): &(&u32, _)| holders.contains(&interpreter.threads.tid_in_namespace(**tid));
         let Some((&tid, holder)) = self.threads.iter().find(holds) else { return };
         let function =
             interpreter.stack(tid).and_then(|stack| Some(stack.first()?.to_frame(false)));
         let function =
             function.map_or("native code".into(), |it| short_label(&it, &profile.about.folder));
-        *profile
-            .about
-            .gil_holders
-            .entry(format!("{function} in {}", holder.shown.name))
-            .or_default() += weight;
+        // A server can start a thread with a default name for each request.
+        let has_own_name = !holder.shown.name.starts_with("Thread-");
+        let key =
+            if has_own_name { format!("{function} in {}", holder.shown.name) } else { function };
+        let holders = &mut profile.about.gil_holders;
+        let has_room = holders.len() < MAX_GIL_HOLDERS || holders.contains_key(&key);
+        *holders.entry(if has_room { key } else { "other functions".into() }).or_default() +=
+            weight;
     }
 }
 
@@ -168,7 +175,7 @@ impl PolledThread {
     fn new(pid: u32, tid: u32, tick: Tick) -> Option<Self> {
         let status = ThreadStatus::open(pid, tid).filter(|it| it.state() != State::Ended)?;
         let now = status.scheduling().unwrap_or_default();
-        // One that appears later has started between two polls, unless it is in a process that was not listed then.
+        // Estimate the thread's age. If it is older than the recording, count from now.
         let age = (now.running + now.ready).max(tick.since_last / 2).min(tick.since_first);
         let at_start = if age == tick.since_first { now } else { Scheduling::default() };
         let clock =
@@ -181,6 +188,7 @@ impl PolledThread {
             clock,
             wait: None,
             is_blocked: false,
+            blocked_at: None,
             running_stack: Vec::new(),
             root: 0,
         })
@@ -203,30 +211,34 @@ impl PolledThread {
         collected: &mut Collected,
     ) -> Option<u64> {
         let (scheduling, time) = (self.status.scheduling(), crate::source::now());
-        let is_same_wait = self.is_blocked
-            && scheduling.is_some()
-            && self.wait.as_ref().is_some_and(|it| it.scheduling == scheduling);
+        // A thread that has been woken, and has not had a CPU yet, is still in the same call.
+        let has_not_run = scheduling.is_some() && scheduling == self.blocked_at;
+        let is_same_wait = has_not_run
+            && self.is_blocked
+            && (!tick.settings.waits
+                || self.wait.as_ref().is_some_and(|it| it.scheduling == scheduling));
         let state = if is_same_wait { None } else { Some(self.status.state()) };
+        (state != Some(State::Ended)).then_some(())?;
+        self.clock.update(time, scheduling, state != Some(State::Runnable));
+        self.wait
+            .iter_mut()
+            .for_each(|wait| wait.weight -= self.clock.take_back_blocked(wait.weight));
+        let has_stack = self.wait.is_some() || !self.running_stack.is_empty();
+        if has_stack && self.clock.unattributed().ready >= SHORTEST_READY_SAMPLE {
+            self.add_ready_time(tick, collected);
+        }
         self.is_blocked = state != Some(State::Runnable);
+        self.blocked_at = scheduling.filter(|_| self.is_blocked);
         match state {
-            Some(State::Ended) => return None,
             Some(State::Blocked(kind)) if tick.settings.waits => {
                 self.is_blocked =
                     self.read_wait(kind, scheduling, tick, interpreter, collected).is_some();
-                self.clock.update(time, scheduling, true);
             }
-            Some(State::Runnable) => {
-                self.clock.update(time, scheduling, false);
-                self.read_running(tick, interpreter, collected);
-            }
-            _ => self.clock.update(time, scheduling, true),
+            Some(State::Runnable) => _ = self.read_running(tick, interpreter, collected),
+            _ => {}
         }
         if tick.settings.running == RunningTime::SampledOutsideKernel && !is_same_wait {
-            *collected
-                .summary
-                .running
-                .entry(Thread { name: String::new(), ..self.shown })
-                .or_default() += self.clock.take(|it| &mut it.running);
+            collected.summary.running.add(&self.shown, self.clock.take(|it| &mut it.running));
         }
         Some(if self.is_blocked && tick.settings.waits {
             self.extend_wait(time, collected)
@@ -272,17 +284,7 @@ impl PolledThread {
         let added = self.clock.take(|it| &mut it.blocked);
         wait.since = if wait.weight == 0 { time.saturating_sub(added) } else { wait.since };
         wait.weight += added;
-        if self.clock.owed().ready >= SHORTEST_READY_SAMPLE {
-            add(
-                collected,
-                &self.shown,
-                time,
-                self.clock.take(|it| &mut it.ready),
-                &wait.stack,
-                Some(Waiting::Cpu),
-            );
-        }
-        if wait.weight >= LONGEST_SAMPLE {
+        if wait.weight >= LONGEST_SAMPLE && self.status.letter() != Some(b'R') {
             self.flush_wait(collected);
         }
         added
@@ -309,39 +311,37 @@ impl PolledThread {
     ) -> Option<()> {
         self.flush_wait(collected);
         let is_sampled = tick.settings.running != RunningTime::NotSampled;
-        let has_waited = tick.settings.waits && self.clock.owed().ready >= SHORTEST_READY_SAMPLE;
-        (has_waited || !is_sampled).then_some(())?;
+        (tick.settings.waits || !is_sampled).then_some(())?;
         let frames = interpreter.map_or(Some(Vec::new()), |it| it.stack(self.shown.tid))?;
         // A frame that returns while it is being read loses its callers. So a new root counts when it is seen again.
         let root = frames.last().map_or(0, |it| it.code.address);
         (std::mem::replace(&mut self.root, root) == root).then_some(())?;
         self.running_stack = intern(&frames, tick, collected);
-        self.add_runnable_time(tick, collected);
+        self.add_running_time(tick, collected);
         Some(())
     }
 
-    fn add_runnable_time(&mut self, tick: Tick, collected: &mut Collected) {
-        let mut add = |kind: fn(&mut Times) -> &mut u64, reason| {
-            add(
-                collected,
-                &self.shown,
-                tick.time,
-                self.clock.take(kind),
-                &self.running_stack,
-                reason,
-            )
-        };
+    fn add_running_time(&mut self, tick: Tick, collected: &mut Collected) {
         if tick.settings.running == RunningTime::NotSampled {
-            add(|it| &mut it.running, None);
+            let weight = self.clock.take(|it| &mut it.running);
+            add(collected, &self.shown, tick.time, weight, &self.running_stack, None);
         }
+    }
+
+    /// The scheduler counts a wait for a CPU when it ends. So it belongs to the stack of the poll before.
+    fn add_ready_time(&mut self, tick: Tick, collected: &mut Collected) {
+        let wait = self.wait.as_ref().filter(|_| self.is_blocked || self.running_stack.is_empty());
+        let stack = wait.map_or(&self.running_stack, |it| &it.stack);
         if tick.settings.waits {
-            add(|it| &mut it.ready, Some(Waiting::Cpu));
+            let weight = self.clock.take(|it| &mut it.ready);
+            add(collected, &self.shown, tick.time, weight, stack, Some(Waiting::Cpu));
         }
     }
 
     /// Gives the time that is left to the stacks at which the thread was last seen.
     fn end(&mut self, tick: Tick, collected: &mut Collected) {
-        self.add_runnable_time(tick, collected);
+        self.add_running_time(tick, collected);
+        self.add_ready_time(tick, collected);
         // On average, it has ended halfway between two polls.
         let weight = self.clock.take(|it| &mut it.blocked)
             + if self.is_blocked { tick.since_last / 2 } else { 0 };
@@ -383,29 +383,5 @@ fn add(
             weight,
             &mut stack.iter().copied().chain(reason).collect(),
         );
-    }
-}
-
-/// For a user who may not sample the kernel: adds the part of each thread's `running` time that no sample covers.
-pub fn add_time_in_kernel(profile: &mut Profile, running: &HashMap<Thread, u64>) {
-    let mut sampled = vec![0; profile.threads.len()];
-    profile
-        .counts
-        .iter()
-        .for_each(|(&(thread, _), counts)| sampled[thread as usize] += counts.weight);
-    for ((thread, sampled), id) in profile.threads.iter().zip(sampled).zip(0..) {
-        let ran = running.get(&Thread { name: String::new(), ..*thread }).copied().unwrap_or(0);
-        if let Some(weight) =
-            ran.checked_sub(sampled).filter(|&it| Some(it) > profile.about.interval)
-        {
-            let frames =
-                [Frame::new(Kind::Thread, &thread.name, ""), Frame::category("[kernel code]")];
-            let stack = profile.stacks.intern(frames.map(|it| profile.frames.intern(it)));
-            *profile.counts.entry((id, stack)).or_default() += Counts { samples: 1, weight };
-            let time = profile.timeline.iter().flatten().last().map_or(0, |it| it.time);
-            profile.timeline.iter_mut().for_each(|it| {
-                it.push(crate::profile::TimedSample { time, thread: id, stack, weight })
-            });
-        }
     }
 }

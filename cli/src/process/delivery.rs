@@ -164,8 +164,8 @@ impl<'a> RequestSender<'a> {
             _ => "it is in a long native call, or is not running Python code",
         };
         anyhow!(
-            "process {pid} reached no safe point in time, and is unchanged: {cause}; try again, or raise \
-             --timeout"
+            "process {pid} reached no safe point in time, and is unchanged: {cause}; try again, or give \
+             `perftramp attach` or `detach` a longer --timeout"
         )
     }
 

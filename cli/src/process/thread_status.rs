@@ -77,6 +77,7 @@ impl ThreadStatus {
         });
         match (call, self.letter()) {
             (_, None | Some(b'Z' | b'X')) => State::Ended,
+            (_, Some(b'T' | b't')) => State::Blocked(WaitKind::Other),
             (Some(kind), _) => State::Blocked(kind),
             (None, Some(b'R')) => State::Runnable,
             // It waits for a page.

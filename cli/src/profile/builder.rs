@@ -46,6 +46,15 @@ impl Builder {
         timeline.iter_mut().for_each(|it| it.push(TimedSample { time, thread: id, stack, weight }));
     }
 
+    /// Forgets all samples. The ids of frames stay valid.
+    pub fn clear(&mut self) {
+        let Profile { mut about, frames, timeline, .. } = std::mem::take(&mut self.profile);
+        about.gil_holders.clear();
+        self.profile =
+            Profile { about, frames, timeline: timeline.map(|_| Vec::new()), ..Profile::default() };
+        self.threads.clear();
+    }
+
     fn thread_id(&mut self, thread: &Thread) -> ThreadId {
         let threads = &mut self.profile.threads;
         let is_merged =

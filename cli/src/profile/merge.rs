@@ -50,11 +50,4 @@ impl Profile {
             *self.about.gil_holders.entry(holder.clone()).or_default() += weight;
         }
     }
-
-    /// Forgets all samples. The ids of frames, stacks and threads stay valid.
-    pub fn clear(&mut self) {
-        self.counts.clear();
-        self.timeline.iter_mut().for_each(Vec::clear);
-        self.about.gil_holders.clear();
-    }
 }

@@ -249,7 +249,7 @@ impl Samples {
 
     /// Forgets the samples so far, and what was wrong with them.
     pub fn clear(&mut self) {
-        self.builder.profile.clear();
+        self.builder.clear();
         self.stacks.clear_counts();
         self.pollers.iter().for_each(Poller::clear);
     }

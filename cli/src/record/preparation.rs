@@ -41,7 +41,10 @@ impl Preparation {
                 ));
                 let advice = advice_for(
                     Plan::Deep,
-                    format!("the program must run {}", supported_versions()),
+                    format!(
+                        "record for longer, and check that the program runs {}",
+                        supported_versions()
+                    ),
                 );
                 return Ok(Self {
                     sampling: None,

@@ -256,7 +256,7 @@ impl Program {
         false
     }
 
-    pub fn pid(&self) -> u32 {
+    fn pid(&self) -> u32 {
         self.child.id()
     }
 

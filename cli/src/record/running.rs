@@ -36,3 +36,22 @@ pub fn plan_for_existing_names(pid: u32) -> Option<Plan> {
         of_files.or(map_path(pid).exists().then_some(Plan::Mixed))
     })
 }
+
+/// Whether a thread stays blocked while it holds the GIL. An attach would wait for it in vain.
+pub fn is_stuck_with_gil(pid: u32) -> bool {
+    use crate::process::{State, ThreadStatus};
+    const SHORTEST_HANG: std::time::Duration = std::time::Duration::from_millis(300);
+
+    let Ok(interpreter) = crate::interpreter::Interpreter::open(pid) else { return false };
+    let holders = interpreter.threads.gil_holders();
+    let holder = process::threads(pid)
+        .find(|&tid| holders.contains(&interpreter.threads.tid_in_namespace(tid)));
+    let status = holder.and_then(|tid| ThreadStatus::open(pid, tid));
+    status
+        .filter(|it| matches!(it.state(), State::Blocked(_)) && it.letter() == Some(b'S'))
+        .is_some_and(|status| {
+            let before = status.scheduling();
+            std::thread::sleep(SHORTEST_HANG);
+            before.is_some() && status.scheduling() == before && status.letter() == Some(b'S')
+        })
+}

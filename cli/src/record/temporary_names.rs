@@ -96,6 +96,14 @@ impl TemporaryNames {
         for pid in
             process::readable_family(root).into_iter().take_while(|_| signals::received().is_none())
         {
+            if options.wall && running::is_stuck_with_gil(pid) {
+                warn(format_args!(
+                    "process {pid} is blocked in native code that holds the GIL, so Python function names were not \
+                     enabled, and running time may lack them; `perftramp dump {pid}` shows where it is blocked"
+                ));
+                family.give_up_on(pid);
+                continue;
+            }
             let Some((found, were_enabled)) = family.enable_at_start(pid) else { continue };
             // The other modes give the callers that the user expects by default.
             if were_enabled && found != wanted && (has_asked_for_mode || found == Plan::Flat) {
@@ -205,8 +213,7 @@ impl Family {
             Ok(names) => Some((plan_for(&names), names.were_enabled)),
             Err(error) if error.is::<NoInterpreter>() || signals::received().is_some() => None,
             Err(error) => {
-                self.members.insert(pid, Member::unnamed(MAX_ATTEMPTS));
-                self.failures.insert(pid, Failure::Reported);
+                self.give_up_on(pid);
                 // Its files show whether it has names, and reading those needs no ptrace.
                 running::plan_for_existing_names(pid).map(|plan| (plan, true)).or_else(|| {
                     warn(format_args!(
@@ -216,6 +223,11 @@ impl Family {
                 })
             }
         }
+    }
+
+    fn give_up_on(&mut self, pid: u32) {
+        self.members.insert(pid, Member::unnamed(MAX_ATTEMPTS));
+        self.failures.insert(pid, Failure::Reported);
     }
 
     fn enable(&mut self, pid: u32, connection: &Connection) -> Result<Names> {

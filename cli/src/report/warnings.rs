@@ -237,7 +237,7 @@ impl Evidence<'_> {
             .then(|| samples_with(profile, |it| it.line == Line::Unknown))?;
         let share = percent(unknown, profile.total().samples);
         let cause = self.findings.unreadable_memory.as_deref().unwrap_or(
-            "their process had ended before its bytecode was read, or they are in native code with very large frames",
+            "their process had ended before its bytecode was read, as is common when perf records, or they are in native code with very large frames",
         );
         (share >= MIN_UNKNOWN_LINES_PERCENT && unknown >= MIN_AFFECTED_SAMPLES)
             .then(|| format!("{share:.0}% of the samples have no running line, and show ? for it, because {cause}"))

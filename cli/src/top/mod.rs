@@ -12,12 +12,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use self::program_output::ProgramOutput;
-use self::screen::{Request, Screen};
+use self::screen::Screen;
 use self::table::{Order, Table};
 use crate::profile::{Detail, Profile};
 use crate::record::{Needs, Options, Run, exit_status};
+use crate::signals;
 use crate::text::{tell, warnings_so_far};
-use crate::{signals, sys};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 /// The table covers this many intervals.
@@ -60,11 +60,8 @@ pub fn top(options: &Options) -> Result<ExitCode> {
         Err(status) => return Ok(status),
     };
     let told = warnings_so_far().len();
-    let shown = if is_interactive {
-        show_on_terminal(&mut run)
-    } else {
-        print_snapshots(&mut run).map(|()| Request::Quit)
-    };
+    let shown = if is_interactive { show_on_terminal(&mut run) } else { print_snapshots(&mut run) };
+    let was_interrupted = signals::received().is_some();
     let program = run.stop().program;
     warnings_so_far()
         .iter()
@@ -72,32 +69,33 @@ pub fn top(options: &Options) -> Result<ExitCode> {
         .filter(|_| is_interactive)
         .for_each(|it| tell(format_args!("warning: {it}")));
     if let Some((program, output)) = program.as_ref().zip(output) {
-        match shown {
-            Ok(Request::Interrupt) => sys::kill(program.pid() as i32, libc::SIGINT),
-            _ if program.has_ended() => {}
-            _ => tell("the program is still running; Ctrl-C interrupts it"),
+        if !was_interrupted && !program.has_ended() {
+            tell("the program is still running; Ctrl-C interrupts it");
         }
         output.show_until(|| program.has_ended());
     }
-    // A reader such as `head` has only read enough.
-    let shown = shown.map(drop).or_else(|error| {
-        if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
-    });
+    // A closed pipe, as with `head`, is not an error.
+    let shown =
+        shown.or_else(
+            |error| {
+                if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
+            },
+        );
     exit_status(program, shown.map_err(Into::into))
 }
 
 /// The terminal is restored when this returns.
-fn show_on_terminal(run: &mut Run) -> io::Result<Request> {
+fn show_on_terminal(run: &mut Run) -> io::Result<()> {
     let (mut screen, mut window) = (Screen::open()?, Window::default());
     while run.advance() && signals::received().is_none() {
         if window.is_due(run) {
             screen.show(window.update(run))?;
         }
-        if let Some(request) = screen.handle_keys()? {
-            return Ok(request);
+        if !screen.handle_keys()? {
+            break;
         }
     }
-    Ok(Request::Quit)
+    Ok(())
 }
 
 fn print_snapshots(run: &mut Run) -> io::Result<()> {

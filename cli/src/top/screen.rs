@@ -10,19 +10,12 @@ use ratatui::layout::{Constraint, Layout};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Wrap};
+use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex};
 
 use super::table::{FUNCTION_HEADINGS, Order, THREAD_HEADINGS, Table, line};
 use crate::text::warnings_so_far;
 
 const KEYS: &str = "sort: s self, t total, w waiting   / filter   space pause   q quit";
-
-/// Why the table has ended.
-#[derive(Clone, Copy)]
-pub enum Request {
-    Quit,
-    /// The user has pressed Ctrl-C, for which the terminal has sent no signal.
-    Interrupt,
-}
 
 /// The terminal is restored when this is dropped, and also on a panic.
 pub struct Screen {
@@ -38,7 +31,7 @@ pub struct Screen {
 
 impl Screen {
     pub fn open() -> io::Result<Self> {
-        let terminal = ratatui::try_init().inspect_err(|_| _ = ratatui::try_restore())?;
+        let terminal = take_terminal().inspect_err(|_| _ = ratatui::try_restore())?;
         let table = Table::default();
         let mut screen = Self {
             terminal,
@@ -70,25 +63,25 @@ impl Screen {
         self.terminal.resize(size.into())
     }
 
-    pub fn handle_keys(&mut self) -> io::Result<Option<Request>> {
+    /// Returns false if the user has asked to quit.
+    pub fn handle_keys(&mut self) -> io::Result<bool> {
         while event::poll(Duration::ZERO)? {
             if let Event::Key(key) = event::read()?
-                && let Some(request) = self.handle_key(key)?
+                && !self.handle_key(key)?
             {
-                return Ok(Some(request));
+                return Ok(false);
             }
             self.draw()?;
         }
-        Ok(None)
+        Ok(true)
     }
 
-    fn handle_key(&mut self, key: KeyEvent) -> io::Result<Option<Request>> {
+    fn handle_key(&mut self, key: KeyEvent) -> io::Result<bool> {
         match (key.code, key.modifiers.contains(KeyModifiers::CONTROL), self.is_editing_filter) {
-            (KeyCode::Char('c'), true, _) => return Ok(Some(Request::Interrupt)),
             (KeyCode::Char('z'), true, _) => {
                 ratatui::try_restore()?;
                 killpg(nix::unistd::getpgrp(), Signal::SIGTSTP)?;
-                self.terminal = ratatui::try_init()?;
+                self.terminal = take_terminal()?;
             }
             (KeyCode::Char('l'), true, _) => self.redraw_everything()?,
             (_, true, _) => {}
@@ -96,7 +89,7 @@ impl Screen {
             (KeyCode::Enter, ..) => self.is_editing_filter = false,
             (KeyCode::Backspace, _, true) => _ = self.filter.pop(),
             (KeyCode::Char(character), _, true) => self.filter.push(character),
-            (KeyCode::Char('q'), ..) => return Ok(Some(Request::Quit)),
+            (KeyCode::Char('q'), ..) => return Ok(false),
             (KeyCode::Char('/'), ..) => self.is_editing_filter = true,
             (KeyCode::Char(' ' | 'p'), ..) => self.is_paused = !self.is_paused,
             (KeyCode::Char('s'), ..) => self.order = Order::Own,
@@ -104,7 +97,7 @@ impl Screen {
             (KeyCode::Char('w'), ..) => self.order = Order::Waiting,
             _ => {}
         }
-        Ok(None)
+        Ok(true)
     }
 
     fn draw(&mut self) -> io::Result<()> {
@@ -152,6 +145,18 @@ impl Screen {
         };
         self.terminal.draw(draw).map(drop)
     }
+}
+
+/// Ctrl-C stays a signal, so that it works even while the program reads from the terminal.
+fn take_terminal() -> io::Result<DefaultTerminal> {
+    let terminal = ratatui::try_init()?;
+    let mut settings = termios::tcgetattr(io::stdout())?;
+    settings.local_modes |= LocalModes::ISIG;
+    for key in [SpecialCodeIndex::VSUSP, SpecialCodeIndex::VQUIT] {
+        settings.special_codes[key] = libc::_POSIX_VDISABLE;
+    }
+    termios::tcsetattr(io::stdout(), OptionalActions::Now, &settings)?;
+    Ok(terminal)
 }
 
 impl Drop for Screen {

@@ -76,9 +76,10 @@ impl Table {
         let threads: Vec<_> = threads.filter(|row| row.weights != [0; 3]).collect();
         let sum = |order: Order| percent(threads.iter().map(|it| it.weights[order as usize]).sum());
         let summary = format!(
-            "last {:.0} s: {} threads, {} running, {} waiting",
+            "last {:.0} s: {} {}, {} running, {} waiting",
             length.as_secs_f64(),
             threads.len(),
+            if threads.len() == 1 { "thread" } else { "threads" },
             sum(Order::Own),
             sum(Order::Waiting)
         );
