@@ -1,6 +1,7 @@
 """Every output format has the same correct figures, and escapes special characters in names."""
 
 import json
+import math
 import re
 from xml.etree import ElementTree
 
@@ -95,19 +96,26 @@ def test_interpreter_frames_are_hidden_and_extension_frames_stay(lab):
     assert re.search(under_energy, command.run("report").out)
 
 
-def test_python_native_and_kernel_frames_have_their_colours(lab):
+def test_each_kind_of_code_has_the_colour_that_the_legend_gives_it(lab):
     command = Command(lab)
     done = command.run("record", "--", *command.profiled("in_kernel"))
-    kinds = {"Python": r"\.py\)$", "native": r"\.so[.\d]*\)$", "kernel": r"\(kernel\)$"}
+    kinds = {
+        "my code": r"profiled\.py\)$",
+    }
+    kinds.update({"native code": r"\.so[.\d]*\)$", "kernel": r"\(kernel\)$"})
     if "time in the kernel is left out" in done.err:
         del kinds["kernel"]
+    text = (lab.folder / "flame.svg").read_text()
+    legend = {
+        name: bytes.fromhex(it) for it, name in re.findall(r'#(\w+)">██</tspan> ([\w ]+)', text)
+    }
 
-    def hue(red, green, blue):
-        return "Python" if blue > red else "native" if green > 180 else "kernel"
+    def nearest(colour):
+        return min(legend, key=lambda name: math.dist(legend[name], colour))
 
     boxes = svg_boxes(lab.folder / "flame.svg")
     for kind, pattern in kinds.items():
-        assert {hue(*box[4]) for box in boxes if re.search(pattern, box[3])} == {kind}
+        assert {nearest(box[4]) for box in boxes if re.search(pattern, box[3])} == {kind}
 
 
 def test_timeline_formats_keep_threads_and_order(lab):

@@ -2,22 +2,17 @@
 
 import json
 import re
-import shutil
 
 import pytest
+from support.browser import run_in_browser
 from support.command import Command
-from support.install import PROGRAMS, ROOT, need, provisioned
+from support.install import PROGRAMS
 
 pytestmark = pytest.mark.long
 
 
 def look(lab, kind, name, *search):
-    need(shutil.which("chromium") and shutil.which("node"), "Chromium and Node.js")
-    script = [ROOT / "integration/browser/look.cjs", shutil.which("chromium"), kind]
-    env = {"NODE_PATH": provisioned("node_modules")}
-    seen = lab.run("node", *script, lab.folder / name, f"{kind}.png", *search, env=env).result
-    assert seen["problems"] == []
-    return seen
+    return run_in_browser(lab, "look.cjs", kind, lab.folder / name, f"{kind}.png", *search)
 
 
 def both_files(lab, *program):

@@ -4,6 +4,7 @@ mod attach;
 mod callgrind;
 mod clean;
 mod completions;
+mod diff;
 mod doctor;
 mod dump;
 mod record;
@@ -24,6 +25,8 @@ enum Command {
     Record(record::Arguments),
     /// Show a perf recording or a saved profile as a table, a flame graph or another format
     Report(report::Arguments),
+    /// Show what has changed between two profiles
+    Diff(diff::Arguments),
     /// Show a live table of where a command or a running process spends its time
     Top(top::Arguments),
     /// Print what every thread of a running process is doing now
@@ -51,6 +54,7 @@ pub fn run() -> Result<ExitCode> {
     match command {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments),
+        Command::Diff(arguments) => diff::run(arguments),
         Command::Top(arguments) => top::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Run(arguments) => run::run(arguments),

@@ -15,14 +15,15 @@ use crate::report::{OutputOptions, Report};
 #[command(after_help = "Without -o or --format, the profile is written to flame.svg.")]
 pub struct Arguments {
     #[command(flatten)]
-    output: OutputOptions,
-    #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    output: OutputOptions,
 }
 
 pub fn run(Arguments { output, mut options }: Arguments) -> Result<ExitCode> {
     options.complete()?;
     let report = Report::new(&output, Format::Svg, Format::default_file)?;
+    options.prefer_lines_if(report.wants_lines());
     ensure!(
         !options.keep_data.as_ref().is_some_and(|path| report.writes_to(path)),
         "--keep-data and -o name the same file; give the recording and the profile different names"

@@ -17,11 +17,11 @@ pub struct Arguments {
     /// standard input
     #[arg(default_value = "perf.data", value_hint = ValueHint::FilePath)]
     recording: PathBuf,
-    #[command(flatten)]
-    output: OutputOptions,
     /// The event to show, if the recording has several [default: the first]
     #[arg(short, long)]
     event: Option<String>,
+    #[command(flatten)]
+    output: OutputOptions,
 }
 
 pub fn run(Arguments { recording, output, event }: Arguments) -> Result<ExitCode> {
@@ -32,8 +32,13 @@ pub fn run(Arguments { recording, output, event }: Arguments) -> Result<ExitCode
         "{} is the recording itself and would be overwritten; name another file with -o",
         quoted(&recording)
     );
-    let profile = report::read(&recording, event.as_deref(), report.detail, report.has_timeline())?;
+    let profile = report::read(
+        &recording,
+        event.as_deref(),
+        report.selection.detail(),
+        report.has_timeline(),
+    )?;
     signals::check()?;
-    report.write(&profile)?;
+    report.write(&report.select(&profile)?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,8 +1,10 @@
 //! The formats that a [`Profile`] can be written in. Each has its own source file. pprof and folded
 //! stacks can also be read back.
 
+mod comparison_table;
 mod firefox;
 pub mod folded;
+mod html;
 pub mod pprof;
 mod speedscope;
 mod svg;
@@ -14,7 +16,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use crate::profile::{Labels, Profile};
+use crate::profile::{Comparison, Labels, Profile};
 use crate::text::quoted;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -23,6 +25,8 @@ pub enum Format {
     Table,
     /// A flame graph for the browser (.svg)
     Svg,
+    /// One page with a flame graph, a table and your source code (.html)
+    Html,
     /// One line for each stack (.folded)
     Folded,
     /// For speedscope (.speedscope.json)
@@ -39,6 +43,7 @@ impl Format {
         match self {
             Self::Table => &[".txt"],
             Self::Svg => &[".svg"],
+            Self::Html => &[".html", ".htm"],
             Self::Folded => &[".folded"],
             Self::Speedscope => &[".speedscope.json"],
             Self::Firefox => &[".firefox.json"],
@@ -70,10 +75,31 @@ impl Format {
         matches!(self, Self::Speedscope | Self::Firefox)
     }
 
-    pub fn write(self, profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Result<()> {
+    pub fn can_compare(self) -> bool {
+        matches!(self, Self::Table | Self::Svg | Self::Html)
+    }
+
+    /// The format must be one that [can compare](Self::can_compare).
+    pub fn write_comparison(self, comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
+        match self {
+            Self::Svg => svg::write_comparison(comparison, out),
+            Self::Html => html::write_comparison(comparison, out),
+            _ => comparison_table::write(comparison, out),
+        }
+    }
+
+    /// `has_source` says whether the output may have the user's source text.
+    pub fn write(
+        self,
+        profile: &Profile,
+        labels: &Labels,
+        has_source: bool,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         match self {
             Self::Table => table::write(profile, labels, out),
             Self::Svg => svg::write(profile, labels, out),
+            Self::Html => html::write(profile, labels, has_source, out),
             Self::Folded => folded::write(profile, labels, out),
             Self::Speedscope => speedscope::write(profile, labels, out),
             Self::Firefox => firefox::write(profile, labels, out),

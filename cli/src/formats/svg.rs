@@ -1,12 +1,13 @@
-//! A flame graph, drawn by inferno, with a colour for each kind of frame.
+//! A flame graph, drawn by inferno, with a colour for each kind of code. That of a comparison is coloured by change.
 
 use std::io::{self, Write};
 
+use indexmap::IndexMap;
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{Direction, Options, TextTruncateDirection, from_lines};
 
 use super::folded;
-use crate::profile::{EMPTY_STACK, Frame, Kind, Labels, Profile};
+use crate::profile::{CodeKind, Comparison, EMPTY_STACK, Frame, Labels, Profile};
 
 const LONGEST_TITLE: usize = 90;
 const REMARK_COLUMNS: usize = 130;
@@ -18,20 +19,51 @@ pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Res
     let mut palette = PaletteMap::default();
     // inferno looks up its root frame, "all", under the empty name.
     palette.insert("", Color { r: 205, g: 205, b: 205 });
-    let labels = folded::escaped_labels(profile, labels);
-    for (frame, label) in profile.frames.iter().zip(&labels) {
-        palette.insert(label, colour(frame));
+    let (escaped, mut kinds) = (folded::escaped_labels(profile, labels), Vec::new());
+    for ((frame, label), id) in profile.frames.iter().zip(&escaped).zip(0..) {
+        palette.insert(label, colour(frame, labels.kind(id)));
+        kinds.push(labels.kind(id));
     }
+    let kinds = CodeKind::ALL.into_iter().filter(|it| *it != CodeKind::Other && kinds.contains(it));
+    let legend: Vec<_> = kinds.map(|it| (it.css_colour(), it.words())).collect();
     let mut options = Options::default();
-    options.palette_map = Some(&mut palette);
+    (options.palette_map, options.subtitle) = (Some(&mut palette), Some(profile.summary()));
+    draw(profile, options, &visible_lines(profile, &escaped), &legend, out)
+}
+
+/// The widths are those of the later profile. A frame's colour is the change in its self time.
+pub fn write_comparison(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
+    let (profile, mut counts) = (&comparison.profile, IndexMap::<_, [u64; 2]>::new());
+    for (&(side, stack), it) in &profile.counts {
+        counts.entry(stack).or_default()[side as usize] = profile.count(it.weight);
+    }
+    if counts.values().all(|it| it[1] == 0) {
+        return Err(io::Error::other("the later profile has no samples to draw; use a table"));
+    }
+    let labels = folded::escaped_labels(profile, &comparison.labels);
+    let lines = counts.into_iter().map(|(stack, [before, after])| {
+        format!("{} {after}", folded::line(profile, &labels, stack, before))
+    });
+    let mut options = Options::default();
+    options.subtitle = Some(comparison.summary());
+    let legend =
+        [("#ff6464".to_owned(), "more self time"), ("#6464ff".to_owned(), "less self time")];
+    draw(profile, options, &lines.collect::<Vec<_>>(), &legend, out)
+}
+
+/// `legend` has each colour and its meaning.
+fn draw(
+    profile: &Profile,
+    mut options: Options,
+    lines: &[String],
+    legend: &[(String, &str)],
+    out: &mut dyn Write,
+) -> io::Result<()> {
     options.bgcolors = Some(BackgroundColor::Flat(Color { r: 252, g: 252, b: 250 }));
     options.title = match profile.about.title.char_indices().nth(LONGEST_TITLE) {
         Some((end, _)) => format!("{}...", &profile.about.title[..end]),
         None => profile.about.title.clone(),
     };
-    let legend = "Python is blue, native code yellow, the kernel red";
-    let waiting = if profile.about.is_wall { ", waiting purple" } else { "" };
-    options.subtitle = Some(format!("{}. {legend}{waiting}.", profile.summary()));
     let is_samples = profile.is_time() || profile.about.event.is_empty();
     options.count_name = if is_samples { "samples" } else { "events" }.to_owned();
     // With the root at the bottom, a program with deep imports would open on an empty screen.
@@ -39,12 +71,16 @@ pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Res
     options.min_width = NARROWEST_PERCENT;
     options.text_truncate_direction = TextTruncateDirection::Right;
     let mut graph = Vec::new();
-    from_lines(
-        &mut options,
-        visible_lines(profile, &labels).iter().map(String::as_str),
-        &mut graph,
-    )?;
-    out.write_all(with_remarks(&String::from_utf8_lossy(&graph), profile).as_bytes())
+    from_lines(&mut options, lines.iter().map(String::as_str), &mut graph)?;
+    let mut graph = String::from_utf8_lossy(&graph).into_owned();
+    let subtitle_end = graph
+        .find("<text id=\"subtitle\"")
+        .and_then(|start| Some(start + graph[start..].find("</text>")?));
+    let entries = legend
+        .iter()
+        .map(|(colour, meaning)| format!(r#"<tspan dx="16" fill="{colour}">██</tspan> {meaning}"#));
+    graph.insert_str(subtitle_end.expect("there is a subtitle"), &entries.collect::<String>());
+    out.write_all(with_remarks(&graph, profile).as_bytes())
 }
 
 /// Folded stacks without the frames that are too narrow to draw, which are most of a large profile's.
@@ -94,15 +130,8 @@ fn with_remarks(graph: &str, profile: &Profile) -> String {
 }
 
 /// The shade depends on the name, so that neighbours differ and a function looks the same in every graph.
-fn colour(frame: &Frame) -> Color {
+fn colour(frame: &Frame, kind: CodeKind) -> Color {
     let hash = frame.name.bytes().fold(0_u32, |sum, byte| sum.wrapping_mul(31) ^ u32::from(byte));
-    let shade = (hash % 37) as u8;
-    let (r, g, b) = match frame.kind {
-        Kind::Python => (115 + shade, 170 + shade, 240),
-        Kind::Native | Kind::Category => (240, 195 + shade, 85 + shade),
-        Kind::Kernel => (240, 105 + shade, 95 + shade),
-        Kind::Thread | Kind::Task => (205, 205, 205),
-        Kind::Waiting => (200 + shade, 160 + shade, 225),
-    };
+    let [r, g, b] = kind.colour().map(|it| it + (u32::from(255 - it) * (hash % 17) / 80) as u8);
     Color { r, g, b }
 }

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 
 use hashbrown::HashMap;
 
-use crate::profile::{Function, Labels, Profile, Time, Waiting};
+use crate::profile::{Frame, Function, Labels, Profile, Time, Waiting};
 
 /// Rows below both of these percentages are added together in the last line.
 const MIN_SELF_PERCENT: f64 = 0.5;
@@ -120,16 +120,28 @@ fn write_function(
 ) -> io::Result<()> {
     let mut lines: Vec<_> =
         function.lines.iter().map(|(&id, &it)| (labels.frame(id), it)).collect();
-    let label = if lines.len() == 1 { lines.remove(0).0 } else { function.label };
+    let is_one_line = lines.len() == 1;
+    lines.retain(|&(_, time)| is_one_line || whole.is_shown(time));
+    // A function that has nearly all its time on one line needs only one row.
+    let has_all = |time: Time| {
+        is_one_line || whole.percent(function.time.total - time.total) < MIN_SELF_PERCENT
+    };
+    let label =
+        if lines.len() == 1 && has_all(lines[0].1) { lines.remove(0).0 } else { function.label };
     writeln!(out, "{}  {label}", whole.columns(function.time))?;
-    lines.retain(|&(_, time)| whole.is_shown(time));
     lines.sort_by_key(|&(label, time)| (Reverse(time.total), label));
     for (label, time) in lines.into_iter().take(MAX_LINE_ROWS) {
         writeln!(out, "{}    {label}", whole.columns(time))?;
     }
     let mut leaves: Vec<_> =
         function.leaves.iter().map(|(&name, &it)| (Reverse(it), name)).collect();
-    leaves.retain(|(weight, _)| whole.percent(weight.0) >= MIN_SELF_PERCENT);
+    // The columns already divide the time of a function that has no callees by what it waits for.
+    let is_in_columns = |name: &str| {
+        function.time.own == function.time.total && Waiting::of(&Frame::category(name)).is_some()
+    };
+    leaves.retain(|(weight, name)| {
+        !is_in_columns(name) && whole.percent(weight.0) >= MIN_SELF_PERCENT
+    });
     leaves.sort();
     for (weight, name) in leaves.into_iter().take(MAX_NATIVE_ROWS) {
         let indent = " ".repeat(whole.headings().len() + 4);

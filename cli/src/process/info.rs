@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use anyhow::{Result, bail};
@@ -11,6 +11,7 @@ use nix::sys::signal::kill;
 use nix::unistd::{Pid, geteuid};
 use procfs::FromRead;
 use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Stat, StatFlags, Status};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::signals::mask_of;
 
@@ -51,6 +52,14 @@ fn stat(thread: u32) -> Option<Stat> {
 pub fn user_time(pid: u32) -> Option<Duration> {
     let ticks = parse::<Stat>(format!("/proc/{pid}/stat")).ok()?.utime;
     Some(Duration::from_secs(ticks) / procfs::ticks_per_second() as u32)
+}
+
+/// When the process started, rounded up to the kernel's clock tick.
+pub fn start_time(pid: u32) -> Option<SystemTime> {
+    let since_boot =
+        Duration::from_secs(stat(pid)?.starttime + 1) / procfs::ticks_per_second() as u32;
+    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
+    SystemTime::now().checked_sub(uptime.saturating_sub(since_boot))
 }
 
 /// The system's name for a thread.

@@ -84,7 +84,7 @@ const SUBSTRINGS: &[&str] = &["vectorcall", "Vectorcall", "FastCall"];
 const C_LIBRARY_FILES: &[&str] = &["libc.so", "libc-", "libpthread", "ld-"];
 
 /// Whether `frame` is in libpython, or in a program that is named like an interpreter.
-fn in_interpreter(frame: &Frame) -> bool {
+pub fn in_interpreter(frame: &Frame) -> bool {
     frame.kind == Kind::Native && is_interpreter_name(frame.file_name())
 }
 

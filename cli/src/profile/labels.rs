@@ -3,11 +3,12 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::frame::{Frame, FrameId, Frames, Kind, Line};
-use super::{Profile, Waiting, paths};
+use super::{CodeKind, Profile, Waiting, paths};
 
 pub struct Labels {
     frames: Vec<String>,
     functions: Vec<String>,
+    kinds: Vec<CodeKind>,
 }
 
 impl Labels {
@@ -38,7 +39,11 @@ impl Labels {
             (label(line), label(first_line))
         });
         let (frames, functions) = labels.unzip();
-        Self { frames, functions }
+        Self { frames, functions, kinds: profile.code_kinds() }
+    }
+
+    pub fn kind(&self, id: FrameId) -> CodeKind {
+        self.kinds[id as usize]
     }
 
     /// A label such as `Cart.total (shop.py:12)`.

@@ -5,6 +5,7 @@ use hashbrown::HashMap;
 use super::{EMPTY_STACK, Profile, StackId, ThreadId, TimedSample};
 
 impl Profile {
+    /// Threads that have the same ids become one.
     pub fn absorb(&mut self, other: &Self) {
         let frames: Vec<_> =
             other.frames.iter().map(|frame| self.frames.intern(frame.clone())).collect();

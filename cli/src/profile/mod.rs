@@ -3,11 +3,18 @@
 
 mod builder;
 mod call_helpers;
+mod code_kind;
+mod comparison;
+mod cython;
 mod frame;
 mod functions;
+mod hot_lines;
+mod imports;
 mod labels;
+mod matching;
 mod merge;
 mod paths;
+mod sources;
 mod stack_tree;
 mod view;
 mod waiting;
@@ -21,9 +28,12 @@ use indexmap::IndexMap;
 
 pub use self::builder::Builder;
 pub use self::call_helpers::in_c_library;
+pub use self::code_kind::{CodeKind, package_of};
+pub use self::comparison::Comparison;
 pub use self::frame::*;
 pub use self::functions::{Function, Time};
 pub use self::labels::{Labels, short_label};
+pub use self::sources::NoSource;
 pub use self::stack_tree::{EMPTY_STACK, StackId, StackTree};
 pub use self::view::Detail;
 pub use self::waiting::Waiting;
@@ -65,6 +75,10 @@ pub struct About {
     pub counts_actions: bool,
     /// Source files in this folder are shown by their relative paths.
     pub folder: String,
+    /// An installed package that counts as the user's own code.
+    pub my_package: Option<String>,
+    /// By its path, a checksum of each source file as it was when it ran.
+    pub source_checksums: BTreeMap<String, u64>,
     pub start: Option<SystemTime>,
     pub duration: Duration,
     /// The ways in which the profile could mislead.

@@ -1,4 +1,4 @@
-//! Shortening the paths of source files for display. Two files never get the same short path.
+//! What the path of a source file says about it, and shortening it for display.
 
 use hashbrown::HashMap;
 
@@ -20,15 +20,35 @@ pub fn short_path<'a>(file: &'a str, folder: &str) -> &'a str {
     if !file.starts_with('/') {
         return file;
     }
-    let after = |mark| Some(file.rsplit_once(mark)?.1);
-    let in_standard_library = || {
-        let rest = after("/lib/python3.").or_else(|| after("/lib64/python3."))?;
-        Some(rest.split_once('/')?.1)
-    };
-    (after("/site-packages/").or_else(|| after("/dist-packages/")).or_else(in_standard_library))
+    (in_installed_packages(file).or_else(|| in_standard_library(file)))
         .or_else(|| file.strip_prefix(folder)?.strip_prefix('/'))
         .or_else(|| file.rmatch_indices('/').nth(1).map(|(index, _)| &file[index + 1..]))
         .unwrap_or(file)
+}
+
+/// The path relative to `site-packages`, if the file is there.
+pub fn in_installed_packages(file: &str) -> Option<&str> {
+    ["/site-packages/", "/dist-packages/"]
+        .into_iter()
+        .find_map(|mark| Some(file.rsplit_once(mark)?.1))
+}
+
+/// The path relative to a folder such as `lib/python3.11`, if the file is in one.
+pub fn in_standard_library(file: &str) -> Option<&str> {
+    split_at_library(file).map(|it| it.1)
+}
+
+/// The folder of the installation or the virtual environment that has the file.
+pub fn environment_of(file: &str) -> Option<&str> {
+    split_at_library(file).map(|it| it.0)
+}
+
+fn split_at_library(file: &str) -> Option<(&str, &str)> {
+    ["/lib/python", "/lib64/python"].into_iter().find_map(|mark| {
+        let (environment, rest) =
+            file.rsplit_once(mark).filter(|it| it.1.starts_with(['2', '3']))?;
+        Some((environment, rest.split_once('/')?.1))
+    })
 }
 
 #[cfg(test)]

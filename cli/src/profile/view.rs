@@ -1,10 +1,10 @@
 //! Choosing the frames that are shown. A view of a profile is another profile.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
-use super::call_helpers;
 use super::frame::{Frame, FrameId, Frames, INFERRED_CALLERS, Kind, UNKNOWN};
-use super::{About, Profile, StackId, TimedSample};
+use super::{About, Profile, StackId, Thread, TimedSample};
+use super::{call_helpers, cython, imports};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
@@ -20,6 +20,7 @@ struct Traits {
     is_call_helper: bool,
     is_nameless_in_interpreter: bool,
     can_start_thread: bool,
+    is_import_machinery: bool,
 }
 
 /// Removes the frames that are not shown from a stack. Applying it twice changes nothing more.
@@ -77,6 +78,9 @@ impl Filter {
                 _ => !frame.is_call_helper && !frame.is_nameless_in_interpreter,
             }
         });
+        if self.detail != Detail::All && stack.iter().any(|&id| traits(id).is_import_machinery) {
+            imports::fold(stack, frames);
+        }
         match self.detail {
             Detail::WithoutCallHelpers => {
                 stack.dedup_by(|one, next| one == next && frames[*one].name == UNKNOWN)
@@ -98,6 +102,7 @@ impl Traits {
             is_call_helper: call_helpers::is_call_helper(frame),
             is_nameless_in_interpreter: call_helpers::is_nameless_in_interpreter(frame),
             can_start_thread: call_helpers::can_start_thread(frame),
+            is_import_machinery: imports::is_machinery(frame),
         }
     }
 }
@@ -115,19 +120,50 @@ fn category_of(frame: &Frame) -> Frame {
 impl Profile {
     /// A profile that has only the frames that `detail` shows, each once.
     pub fn view(&self, detail: Detail) -> Self {
-        let (mut frames, canonical) = distinct_frames(&self.frames);
+        let ((mut frames, mut ids), mut from_cython) =
+            (distinct_frames(&self.frames), HashSet::new());
+        for id in ids.iter_mut().filter(|_| detail != Detail::All) {
+            if let Some(name) = cython::python_name(&frames[*id]) {
+                *id = frames.intern(Frame { name, ..frames[*id].clone() });
+                from_cython.insert(*id);
+            }
+        }
+        let mut filter = Filter::new(detail, &self.about);
+        self.rewritten(
+            frames,
+            &ids,
+            |_| true,
+            |frames, stack| {
+                let is_kept = filter.apply(frames, stack);
+                // Cython makes a wrapper and a body for each function.
+                stack.dedup_by(|one, next| one == next && from_cython.contains(one));
+                is_kept
+            },
+        )
+    }
+
+    /// A profile of the threads that pass `is_kept`. Each frame is replaced by the one of `frames` that `ids` give
+    /// for it. Then `rewrite` gets each stack, outermost frame first, and returns false to leave it out.
+    pub fn rewritten(
+        &self,
+        mut frames: Frames,
+        ids: &[FrameId],
+        is_kept: impl Fn(&Thread) -> bool,
+        mut rewrite: impl FnMut(&mut Frames, &mut Vec<FrameId>) -> bool,
+    ) -> Self {
         let mut view =
             Self { about: self.about.clone(), threads: self.threads.clone(), ..Self::default() };
-        let (mut filter, mut shown_frames) = (Filter::new(detail, &self.about), Vec::new());
-        let (mut shown_stacks, mut stack) =
-            (HashMap::<StackId, Option<StackId>>::new(), Vec::new());
-        for (&(thread, recorded), &counts) in &self.counts {
+        let is_kept: Vec<_> = self.threads.iter().map(is_kept).collect();
+        let (mut shown_stacks, mut shown_frames, mut stack) =
+            (HashMap::<StackId, Option<StackId>>::new(), Vec::new(), Vec::new());
+        for (&(thread, recorded), &counts) in
+            self.counts.iter().filter(|it| is_kept[it.0.0 as usize])
+        {
             let shown = shown_stacks.entry(recorded).or_insert_with(|| {
                 stack.clear();
-                stack
-                    .extend(self.stacks.innermost_first(recorded).map(|id| canonical[id as usize]));
+                stack.extend(self.stacks.innermost_first(recorded).map(|id| ids[id as usize]));
                 stack.reverse();
-                filter.apply(&mut frames, &mut stack).then_some(())?;
+                rewrite(&mut frames, &mut stack).then_some(())?;
                 shown_frames.resize(frames.iter().len(), None);
                 Some(view.stacks.intern(stack.iter().map(|&id| {
                     *shown_frames[id as usize]
@@ -141,7 +177,7 @@ impl Profile {
         view.timeline = self.timeline.as_ref().map(|samples| {
             let shown =
                 |it: &TimedSample| Some(TimedSample { stack: shown_stacks[&it.stack]?, ..*it });
-            samples.iter().filter_map(shown).collect()
+            samples.iter().filter(|it| is_kept[it.thread as usize]).filter_map(shown).collect()
         });
         view
     }

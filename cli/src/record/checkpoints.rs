@@ -65,7 +65,7 @@ impl Checkpoints {
         profile.about.warnings.insert(0, warning);
         let report = self.report.clone();
         let write = move || {
-            _ = report.write_quietly(&profile, |_, _| {});
+            _ = report.write_quietly(&profile);
             started.elapsed()
         };
         // The program may have used up this user's threads.
@@ -89,9 +89,10 @@ impl Checkpoints {
             .find(|path| {
                 let report = Report {
                     outputs: vec![(Output::private(path.clone()), Format::Pprof)],
+                    selection: self.report.selection.without_filters(),
                     ..self.report.clone()
                 };
-                report.write_quietly(profile, |_, _| {}).is_ok()
+                report.write_quietly(profile).is_ok()
             });
         let told = saved.inspect(|path| {
             tell(format_args!(

@@ -102,6 +102,14 @@ impl Options {
         Ok(())
     }
 
+    /// Adds `--lines`, unless the user has chosen a mode that has none.
+    pub fn prefer_lines_if(&mut self, is_wanted: bool) {
+        if is_wanted && self.mode.map_or(crate::library::is_mode_automatic(), |it| it == Mode::Deep)
+        {
+            (self.lines, self.mode) = (true, Some(Mode::Deep));
+        }
+    }
+
     /// Whether reading stacks from the program's memory can give what has been asked for.
     pub fn can_do_without_perf_events(&self) -> bool {
         is_clock_name(&self.event) && self.keep_data.is_none() && self.perf_arg.is_empty()

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::SystemTime;
 
 use anyhow::Result;
 
@@ -11,9 +12,10 @@ use super::live::Needs;
 use super::options::Options;
 use super::preparation;
 use super::run::{Ended, Run, exit_status};
+use crate::profile::Profile;
 use crate::report::Report;
 use crate::text::tell;
-use crate::{output, progress};
+use crate::{output, process, progress};
 
 pub fn record(options: &Options, report: &Report) -> Result<ExitCode> {
     if options.dry_run {
@@ -22,7 +24,8 @@ pub fn record(options: &Options, report: &Report) -> Result<ExitCode> {
     }
     let (existing_file, mut checkpoints) =
         (existing_file(options, report), Checkpoints::new(report));
-    let needs = Needs { detail: report.detail, has_timeline: report.has_timeline() };
+    let needs = Needs { detail: report.selection.detail(), has_timeline: report.has_timeline() };
+    let started = options.target.pid.map_or(Some(SystemTime::now()), process::start_time);
     let mut run = match Run::start(options, needs, |_| {})? {
         Ok(run) => run,
         Err(status) => return Ok(status),
@@ -40,12 +43,13 @@ pub fn record(options: &Options, report: &Report) -> Result<ExitCode> {
     drop(bar);
     let Ended { profile, kept, mut program, has_failed_immediately } = run.stop();
     checkpoints.stop();
-    let result = profile.and_then(|profile| {
+    let result = profile.and_then(|mut profile| {
+        note_sources(&mut profile, options.target.pid, started);
         if let Some(existing) = existing_file.filter(|_| has_failed_immediately) {
             output::explain_not_replaced(existing);
             return Ok(());
         }
-        let written = report.write(&profile);
+        let written = report.select_or_warn(&profile).and_then(|shown| report.write(&shown));
         program.iter_mut().filter(|_| kept.is_some()).for_each(|it| it.keep_files());
         let kept = kept.map_or(Ok(()), |it| it.finish(&profile));
         if written.is_ok() || checkpoints.save_elsewhere(&profile) {
@@ -54,6 +58,14 @@ pub fn record(options: &Options, report: &Report) -> Result<ExitCode> {
         written.and(kept)
     });
     exit_status(program, result)
+}
+
+/// A process that still runs may be in a container, with files of its own.
+fn note_sources(profile: &mut Profile, pid: Option<u32>, started: Option<SystemTime>) {
+    let root = pid.map(|pid| process::path(pid, "root")).filter(|it| it.is_dir());
+    if let Some(started) = started {
+        profile.note_sources(started, &root.unwrap_or("/".into()));
+    }
 }
 
 /// An existing profile or recording that this run would replace.

@@ -136,6 +136,7 @@ fn read_recording(
     profile.about.duration = Duration::from_nanos(last.saturating_sub(first));
     profile.about.start =
         file.modified().ok().and_then(|end| end.checked_sub(profile.about.duration));
+    profile.about.start.into_iter().for_each(|start| profile.note_sources(start, Path::new("/")));
     profile.about.notes.extend(note_on_other_events(&events, event).filter(|_| name.is_none()));
     let sampled = profile.total();
     Evidence { event, findings, totals, advice, sampled, left_out: builder.left_out }

@@ -5,9 +5,10 @@ mod advice;
 mod input;
 mod outputs;
 mod quality;
+mod selection;
 mod warnings;
 
 pub use self::advice::{Advice, Tool};
 pub use self::input::read;
-pub use self::outputs::{OutputOptions, Report};
+pub use self::outputs::{NOTHING_SELECTED, OutputOptions, Report};
 pub use self::warnings::{Evidence, no_samples, note_on_other_events};

@@ -1,15 +1,21 @@
 //! What to write, and where.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ValueHint;
 
+use super::selection::Selection;
 use crate::formats::Format;
 use crate::output::Output;
-use crate::profile::{Detail, Labels, Profile};
+use crate::profile::{About, Comparison, Labels, Profile};
 use crate::text::{quoted, tell, warnings_so_far};
+
+pub const NOTHING_SELECTED: &str =
+    "no sample passes all the filters together; leave one of them out";
+/// How many places in the user's code are named after a recording.
+const HOT_LINES: usize = 3;
 
 #[derive(clap::Args)]
 pub struct OutputOptions {
@@ -19,19 +25,19 @@ pub struct OutputOptions {
     /// The output format [default: chosen by the extension of FILE]
     #[arg(short, long)]
     format: Option<Format>,
-    /// Also show the interpreter's own C functions between Python calls, and show full paths
-    #[arg(long, conflicts_with = "python_only")]
-    all_frames: bool,
-    /// Show only Python frames
+    /// Leave your source code out of an HTML page
     #[arg(long)]
-    python_only: bool,
+    no_source: bool,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 /// [`Report::new`] has checked that each output is writable.
 #[derive(Clone)]
 pub struct Report {
     pub outputs: Vec<(Output, Format)>,
-    pub detail: Detail,
+    pub selection: Selection,
+    pub has_source: bool,
 }
 
 impl Report {
@@ -41,12 +47,11 @@ impl Report {
         default_format: Format,
         default_file: fn(Format) -> Option<String>,
     ) -> Result<Self> {
-        let detail = match (options.all_frames, options.python_only) {
-            (true, _) => Detail::All,
-            (_, true) => Detail::Python,
-            _ => Detail::WithoutCallHelpers,
+        let mut report = Self {
+            outputs: Vec::new(),
+            selection: options.selection.clone(),
+            has_source: !options.no_source,
         };
-        let mut report = Self { outputs: Vec::new(), detail };
         let given_format = options.format.unwrap_or(default_format);
         if options.output.is_empty() {
             report.add(default_file(given_format).as_deref().map(Path::new), given_format)?;
@@ -89,38 +94,101 @@ impl Report {
         self.outputs.iter().any(|(_, format)| format.has_timeline())
     }
 
+    /// Whether an output is far more useful with line numbers.
+    pub fn wants_lines(&self) -> bool {
+        self.selection.shows_my_code() || self.outputs.iter().any(|it| it.1 == Format::Html)
+    }
+
+    /// The part of `profile` that is shown. It is an error if a filter matches nothing.
+    pub fn select(&self, profile: &Profile) -> Result<Profile> {
+        let view = self.selection.view(profile);
+        ensure!(!view.counts.is_empty(), super::no_samples(&view.about));
+        if let Some(mismatch) = self.selection.mismatch(&[&view]) {
+            bail!(mismatch);
+        }
+        let shown = self.selection.apply(view);
+        ensure!(!shown.counts.is_empty(), NOTHING_SELECTED);
+        Ok(shown)
+    }
+
+    /// The same for a new recording, which must not be lost to a mistyped filter.
+    pub fn select_or_warn(&self, profile: &Profile) -> Result<Profile> {
+        self.select(profile).or_else(|error| {
+            let mut whole = Self { selection: self.selection.without_filters(), ..self.clone() }
+                .select(profile)?;
+            whole.about.warnings.push(format!("the whole profile is shown, because {error}"));
+            Ok(whole)
+        })
+    }
+
     /// Writes each output, even if another cannot be written. Calls `written` for each file.
-    pub fn write_quietly(
+    fn write_each(
         &self,
-        profile: &Profile,
-        mut written: impl FnMut(&Path, &Profile),
+        write: impl Fn(Format, &mut dyn Write) -> io::Result<()>,
+        written: impl Fn(&Path),
     ) -> Result<()> {
-        let shown = profile.view(self.detail);
-        ensure!(!shown.counts.is_empty(), super::no_samples(&shown.about));
-        let labels = Labels::new(&shown, self.detail == Detail::All);
         let results = self.outputs.iter().map(|(output, format)| {
-            output.write(|out| format.write(&shown, &labels, out))?;
+            output.write(|out| write(*format, out))?;
             if let Output::File { given, .. } = output {
-                written(given, &shown);
+                written(given);
             }
             Ok(())
         });
         results.fold(Ok(()), Result::and)
     }
 
-    /// Also tells the user what was written, and the warnings that are new to them.
-    pub fn write(&self, profile: &Profile) -> Result<()> {
-        self.write_quietly(profile, |path, shown| {
-            tell(format_args!("wrote {}: {}", quoted(path), shown.summary()))
-        })?;
+    /// Selects from a new recording and writes that, with no message.
+    pub fn write_quietly(&self, profile: &Profile) -> Result<()> {
+        let shown = self.select_or_warn(profile)?;
+        let labels = Labels::new(&shown, self.selection.has_full_paths());
+        self.write_each(|format, out| format.write(&shown, &labels, self.has_source, out), |_| {})
+    }
+
+    /// Writes what has been [selected](Self::select). Tells the user what was written, where their own code spent
+    /// the most time, and the warnings that are new to them.
+    pub fn write(&self, shown: &Profile) -> Result<()> {
+        let labels = Labels::new(shown, self.selection.has_full_paths());
+        self.write_each(
+            |format, out| format.write(shown, &labels, self.has_source, out),
+            |path| tell(format_args!("wrote {}: {}", quoted(path), shown.summary())),
+        )?;
+        if self.outputs.iter().all(|it| it.0 != Output::Stdout) {
+            tell_hot_lines(shown, &labels);
+        }
+        self.tell_remarks(&shown.about);
+        Ok(())
+    }
+
+    pub fn write_comparison(&self, comparison: &Comparison) -> Result<()> {
+        self.write_each(
+            |format, out| format.write_comparison(comparison, out),
+            |path| tell(format_args!("wrote {}: {}", quoted(path), comparison.summary())),
+        )?;
+        self.tell_remarks(&comparison.profile.about);
+        Ok(())
+    }
+
+    fn tell_remarks(&self, about: &About) {
         // A table ends in the same remarks.
         if !(self.outputs.contains(&(Output::Stdout, Format::Table)) && io::stdout().is_terminal())
         {
             let told = warnings_so_far();
-            let warnings = profile.about.warnings.iter().filter(|it| !told.contains(it));
+            let warnings = about.warnings.iter().filter(|it| !told.contains(it));
             warnings.for_each(|warning| tell(format_args!("warning: {warning}")));
-            profile.about.notes.iter().for_each(tell);
+            about.notes.iter().for_each(tell);
         }
-        Ok(())
+    }
+}
+
+fn tell_hot_lines(profile: &Profile, labels: &Labels) {
+    let lines = profile.hot_lines(labels, HOT_LINES).into_iter().map(|it| {
+        let remark = it.remark.map(|it| format!(", {it}")).unwrap_or_default();
+        format!("{:7.1}%  {}{remark}\n", it.percent, labels.frame(it.frame))
+    });
+    let lines: String = lines.collect();
+    if !lines.is_empty() {
+        let libraries =
+            if profile.about.has_callers { ", with the libraries that it calls" } else { "" };
+        _ = write!(io::stderr(), "The largest shares in your own code{libraries}:\n{lines}");
     }
 }

@@ -1,6 +1,8 @@
 //! The part of pprof's `profile.proto` that we fill in. A field whose tag is 1000 or more is our own
 //! addition, which other readers skip. Text is an index into the string table, and ids count from 1.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 
 /// Concatenated encodings of this message read as one, so a file is written and read a piece at a time.
@@ -49,7 +51,11 @@ pub struct Details {
     #[prost(bool, tag = "6")]
     pub has_tasks: bool,
     #[prost(btree_map = "string, uint64", tag = "7")]
-    pub gil_holders: std::collections::BTreeMap<String, u64>,
+    pub gil_holders: BTreeMap<String, u64>,
+    #[prost(btree_map = "string, uint64", tag = "8")]
+    pub source_checksums: BTreeMap<String, u64>,
+    #[prost(string, optional, tag = "9")]
+    pub my_package: Option<String>,
 }
 
 #[derive(Clone, Message)]

@@ -213,6 +213,8 @@ impl Reader {
                 .map(|(name, &time)| (printable(name), time.min(1 << 50)))
                 .take(10_000)
                 .collect(),
+            source_checksums: details.map(|it| it.source_checksums.clone()).unwrap_or_default(),
+            my_package: details.and_then(|it| it.my_package.clone()),
             has_callers: details.is_some_and(|it| it.has_callers),
             counts_actions: details.is_some_and(|it| it.counts_actions),
             folder: details.map(|it| printable(&it.folder)).unwrap_or_default(),

@@ -132,6 +132,8 @@ fn head(profile: &Profile, labels: &Labels, string: &mut impl FnMut(&str) -> u64
             folder: about.folder.clone(),
             is_wall: about.is_wall,
             has_tasks: about.has_tasks,
+            source_checksums: about.source_checksums.clone(),
+            my_package: about.my_package.clone(),
             gil_holders: about.gil_holders.clone(),
         }),
         ..File::default()

@@ -1,0 +1,78 @@
+//! `perftramp diff`: shows what has changed between two profiles.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail, ensure};
+use clap::ValueHint;
+
+use crate::formats::Format;
+use crate::profile::Comparison;
+use crate::report::{self, OutputOptions, Report};
+use crate::signals;
+use crate::text::{quoted, tell};
+
+#[derive(clap::Args)]
+#[command(after_help = "The formats are table, svg and html.")]
+pub struct Arguments {
+    /// The earlier profile: any file that `perftramp report` reads
+    #[arg(value_hint = ValueHint::FilePath)]
+    before: PathBuf,
+    /// The later profile
+    #[arg(value_hint = ValueHint::FilePath)]
+    after: PathBuf,
+    /// Exit with status 1 if a function's self time, or the total, has grown beyond noise by more than this
+    /// percentage of the earlier total
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    fail_above: Option<f64>,
+    /// The event to compare, if the recordings have several [default: the first]
+    #[arg(short, long)]
+    event: Option<String>,
+    #[command(flatten)]
+    output: OutputOptions,
+}
+
+pub fn run(Arguments { before, after, fail_above, event, output }: Arguments) -> Result<ExitCode> {
+    signals::catch();
+    let report = Report::new(&output, Format::Table, |_| None)?;
+    let selection = &report.selection;
+    ensure!(
+        report.outputs.iter().all(|it| it.1.can_compare()),
+        "a comparison can only be a table, a flame graph or a page; end the file's name in .txt, .svg or .html"
+    );
+    let read = |path: &PathBuf| {
+        ensure!(
+            !report.writes_to(path),
+            "{} is an input and would be overwritten; name another file with -o",
+            quoted(path)
+        );
+        report::read(path, event.as_deref(), selection.detail(), false)
+            .map(|it| selection.view(&it))
+    };
+    let (before, after) = (read(&before)?, read(&after)?);
+    if let Some(mismatch) = selection.mismatch(&[&before, &after]) {
+        bail!(mismatch);
+    }
+    let comparison = Comparison::new(
+        selection.apply(before),
+        selection.apply(after),
+        selection.has_full_paths(),
+    )?;
+    ensure!(!comparison.profile.counts.is_empty(), report::NOTHING_SELECTED);
+    signals::check()?;
+    report.write_comparison(&comparison)?;
+    let Some((name, percent)) = fail_above.and_then(|it| comparison.growth_above(it)) else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    tell(format_args!(
+        "{name} has grown by {percent:.1}% of the earlier total, which is more than --fail-above allows"
+    ));
+    Ok(ExitCode::FAILURE)
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok();
+    number
+        .filter(|it: &f64| it.is_finite() && *it >= 0.0)
+        .ok_or("use a percentage of 0 or more, such as 5")
+}

@@ -1,0 +1,69 @@
+// Making elements. Strings always become text nodes, so no name from a profile can become markup.
+
+/** @import { Profile } from "./profile.js" */
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {string} className
+ * @param {(Node | string)[]} children
+ */
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+/** @param {string} id */
+export function byId(id) {
+  return /** @type {HTMLElement} */ (document.getElementById(id));
+}
+
+/** @param {string} colour */
+export function swatch(colour) {
+  const made = element("span", "swatch");
+  made.style.background = colour;
+  return made;
+}
+
+/**
+ * A click on it selects the function.
+ * @param {Profile} profile
+ * @param {number} id
+ */
+export function functionButton(profile, id) {
+  const { label, kind } = profile.functions[id];
+  const button = element("button", "", swatch(profile.kinds[kind][1]), label);
+  button.dataset.select = String(id);
+  return button;
+}
+
+/**
+ * Gives `target` a bar as its background.
+ * @template {HTMLElement} Target
+ * @param {Target} target
+ * @param {number} percent
+ */
+export function withBar(target, percent) {
+  target.classList.add("heated");
+  target.style.setProperty("--share", `${percent}%`);
+  return target;
+}
+
+/**
+ * @param {Profile} profile
+ * @param {number} weight
+ */
+export function amount(profile, weight) {
+  if (!profile.isTime) return Math.round(weight).toLocaleString("en");
+  return Math.abs(weight) < 1e9 ? `${(weight / 1e6).toFixed(0)} ms` : `${(weight / 1e9).toFixed(2)} s`;
+}
+
+/**
+ * @param {number} part
+ * @param {number} whole
+ */
+export function percentOf(part, whole) {
+  return `${((100 * part) / (whole || 1)).toFixed(1)}%`;
+}

@@ -1,0 +1,74 @@
+// Reading the profile from the page. description.rs and mod.rs write it.
+
+/**
+ * @typedef {{lines?: [number, string][], missing?: string}} Excerpt
+ * @typedef {{label: string, kind: number, source?: Excerpt}} FunctionInfo
+ * @typedef {{frame: number, label: string, percent: number, remark: string | null}} HotLine
+ * @typedef {{frame: number, weights: number[], percents: number[], isNoise: boolean}} Change
+ * @typedef {object} Description
+ * @property {string} title
+ * @property {string} summary
+ * @property {string[]} warnings
+ * @property {string[]} notes
+ * @property {boolean} isTime
+ * @property {[string, string][]} kinds
+ * @property {FunctionInfo[]} functions
+ * @property {[number, number][]} frames
+ * @property {[string, number, number][]} threads
+ * @property {HotLine[]} hotLines
+ * @property {Change[] | null} changes
+ * @typedef {Description & ReturnType<typeof readStacks>} Profile
+ */
+
+/** The order is that of `CodeKind`. */
+export const Kind = { mine: 0, package: 1, standardLibrary: 2, native: 3, kernel: 4, waiting: 5, other: 6 };
+
+/** @param {string} id */
+function unpack(id) {
+  const text = atob(document.getElementById(id)?.textContent ?? "");
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
+}
+
+/**
+ * The stacks form a tree, whose nodes are numbered in depth-first order from the root, 0. So a node's descendants
+ * are the nodes between it and its `end`.
+ *
+ * The data is 32-bit words: the numbers of nodes and of counts; for each node, how many calls return before it, and
+ * its frame; and for each count, the distance of its node from that of the count before, its thread and its weight.
+ *
+ * @param {ArrayBuffer} buffer
+ * @param {Description} description
+ */
+function readStacks(buffer, description) {
+  const [size, counts] = new Uint32Array(buffer, 0, 2);
+  const returns = new Uint32Array(buffer, 8, size);
+  const frameOf = new Uint32Array(buffer, 8 + 4 * size, size);
+  const countNode = new Uint32Array(buffer, 8 + 8 * size, counts);
+  const countThread = new Uint32Array(buffer, 8 + 8 * size + 4 * counts, counts);
+  const countWeight = new Float32Array(buffer, 8 + 8 * size + 8 * counts, counts);
+  const parent = new Uint32Array(size);
+  const end = new Uint32Array(size).fill(size);
+  const functionOf = new Int32Array(size).fill(-1);
+  for (let node = 1; node < size; node++) {
+    let caller = node - 1;
+    for (let left = returns[node]; left > 0; left--) {
+      end[caller] = node;
+      caller = parent[caller];
+    }
+    parent[node] = caller;
+    functionOf[node] = description.frames[frameOf[node]][0];
+  }
+  for (let index = 1; index < counts; index++) countNode[index] += countNode[index - 1];
+  return { size, parent, end, frameOf, functionOf, countNode, countThread, countWeight };
+}
+
+/** @returns {Promise<Profile>} */
+export async function readProfile() {
+  const [description, buffer] = await Promise.all([
+    unpack("description-data").json(),
+    unpack("stack-data").arrayBuffer(),
+  ]);
+  return { ...description, ...readStacks(buffer, description) };
+}

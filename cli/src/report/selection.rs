@@ -1,0 +1,248 @@
+//! The options that choose what of a profile is shown. They apply to every format.
+
+use std::collections::BTreeSet;
+
+use crate::profile::{CodeKind, Detail, Frame, FrameId, Kind, Labels, Profile, Thread, package_of};
+use crate::text::{quoted, some_of};
+
+const SUGGESTIONS: usize = 3;
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "What to show")]
+pub struct Selection {
+    /// Also show the interpreter's own C functions between Python calls, and show full paths
+    #[arg(long, conflicts_with = "python_only")]
+    all_frames: bool,
+    /// Show only Python frames
+    #[arg(long)]
+    python_only: bool,
+    /// Charge the time in libraries to the line of your code that called them. If your code is installed like a
+    /// library, name its package
+    #[arg(long, value_name = "PACKAGE", num_args = 0..=1, require_equals = true)]
+    my_code: Option<Option<String>>,
+    /// Show each package as one frame
+    #[arg(long, value_name = "GROUP")]
+    by: Option<Group>,
+    /// Keep only the stacks through a frame that has TEXT in its label; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    focus: Vec<String>,
+    /// Charge the frames that have TEXT in their label, or are in that package, to their callers; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    hide: Vec<String>,
+    /// Keep only the threads that have NAME in their name, or have that id; may be repeated
+    #[arg(long, value_name = "NAME")]
+    thread: Vec<String>,
+    /// Keep only this process; may be repeated
+    #[arg(long, value_name = "PID")]
+    process: Vec<u32>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Group {
+    Package,
+}
+
+/// The frames of one profile, for matching.
+struct Candidates<'a>(&'a Profile, Labels);
+
+impl Candidates<'_> {
+    fn matching(&self, texts: &[String]) -> Vec<bool> {
+        let Self(profile, labels) = self;
+        let matches = |frame, id| {
+            texts.iter().any(|text| {
+                labels.frame(id).contains(text) || package_of(frame, &profile.about.folder) == text
+            })
+        };
+        profile.frames.iter().zip(0..).map(|(frame, id)| matches(frame, id)).collect()
+    }
+}
+
+fn is_thread_called(thread: &Thread, name: &str) -> bool {
+    thread.name.contains(name)
+        || name.parse() == Ok(thread.tid)
+        || (name == "MainThread" && thread.tid == thread.pid)
+}
+
+impl Selection {
+    pub fn detail(&self) -> Detail {
+        match (self.all_frames, self.python_only) {
+            (true, _) => Detail::All,
+            (_, true) => Detail::Python,
+            _ => Detail::WithoutCallHelpers,
+        }
+    }
+
+    pub fn has_full_paths(&self) -> bool {
+        self.all_frames
+    }
+
+    pub fn shows_my_code(&self) -> bool {
+        self.my_code.is_some()
+    }
+
+    /// The same frames, and no filter.
+    pub fn without_filters(&self) -> Self {
+        Self { all_frames: self.all_frames, python_only: self.python_only, ..Self::default() }
+    }
+
+    fn drops_samples(&self) -> bool {
+        !(self.focus.is_empty() && self.thread.is_empty() && self.process.is_empty())
+    }
+
+    /// The profile in the chosen [`detail`](Self::detail). Pass the result to
+    /// [`mismatch`](Self::mismatch) and [`apply`](Self::apply).
+    pub fn view(&self, profile: &Profile) -> Profile {
+        let mut view = profile.view(self.detail());
+        view.about.my_package = self.my_code.clone().flatten().or(view.about.my_package);
+        view
+    }
+
+    /// Says which filter matches nothing in any of the `views`, if one does not.
+    pub fn mismatch(&self, views: &[&Profile]) -> Option<String> {
+        let (frames, threads) = (
+            || views.iter().flat_map(|it| it.frames.iter()),
+            || views.iter().flat_map(|it| &it.threads),
+        );
+        let packages = || {
+            views
+                .iter()
+                .flat_map(|it| it.frames.iter().map(|frame| package_of(frame, &it.about.folder)))
+        };
+        let texts = self
+            .focus
+            .iter()
+            .map(|it| ("--focus", it))
+            .chain(self.hide.iter().map(|it| ("--hide", it)));
+        for (flag, text) in texts {
+            let matches = |view: &&Profile| {
+                self.candidates(view).matching(std::slice::from_ref(text)).contains(&true)
+            };
+            if !views.iter().any(matches) {
+                let names = frames()
+                    .flat_map(|it| [&*it.name, it.name.rsplit('.').next().unwrap_or_default()]);
+                return Some(format!(
+                    "{flag} {} matches no frame; the nearest are {}",
+                    quoted(text),
+                    nearest(text, names.chain(packages()))
+                ));
+            }
+        }
+        if let Some(name) =
+            self.thread.iter().find(|name| !threads().any(|it| is_thread_called(it, name)))
+        {
+            let names = nearest(name, threads().map(|it| &*it.name));
+            return Some(format!(
+                "--thread {} matches no thread; the nearest are {names}",
+                quoted(name)
+            ));
+        }
+        if let Some(pid) = self.process.iter().find(|&&pid| !threads().any(|it| it.pid == pid)) {
+            let pids = some_of(threads().map(|it| it.pid).collect::<BTreeSet<_>>(), 10);
+            return Some(format!("--process {pid} matches no process; there are {pids}"));
+        }
+        match self.my_code.as_ref()? {
+            Some(name) if !packages().any(|it| it == name) => {
+                Some(format!("--my-code={} matches no package; the nearest are {}", quoted(name), nearest(name, packages())))
+            }
+            _ if !views.iter().any(|it| it.code_kinds().contains(&CodeKind::Mine)) => Some(
+                "--my-code matches no frame, because all the Python code is in installed packages or the standard \
+                 library; name your package, as in --my-code=shop"
+                    .to_owned(),
+            ),
+            _ => None,
+        }
+    }
+
+    fn candidates<'a>(&self, view: &'a Profile) -> Candidates<'a> {
+        Candidates(view, Labels::new(view, self.has_full_paths()))
+    }
+
+    pub fn apply(&self, view: Profile) -> Profile {
+        if !self.drops_samples()
+            && self.hide.is_empty()
+            && self.my_code.is_none()
+            && self.by.is_none()
+        {
+            return view;
+        }
+        let candidates = self.candidates(&view);
+        let (is_focus, is_hidden, labels) =
+            (candidates.matching(&self.focus), candidates.matching(&self.hide), &candidates.1);
+        let mut frames = view.frames.clone();
+        let shown =
+            view.frames.iter().zip(0..).map(|(frame, id): (_, FrameId)| match labels.kind(id) {
+                // Without these, a wait would look like work, and a stack that is cut short would look whole.
+                _ if matches!(frame.kind, Kind::Waiting | Kind::Category) => Some(id),
+                _ if is_hidden[id as usize] => None,
+                CodeKind::Other => {
+                    Some(id).filter(|_| self.my_code.is_none() || frame.kind != Kind::Thread)
+                }
+                kind if self.my_code.is_some() && kind != CodeKind::Mine => None,
+                kind if self.by.is_some() => {
+                    group_of(frame, kind, &view).map(|it| frames.intern(it))
+                }
+                _ => Some(id),
+            });
+        let (shown, ids): (Vec<_>, Vec<_>) =
+            (shown.collect(), (0..).take(view.frames.iter().len()).collect());
+        let rest = frames.intern(Frame::category(if self.my_code.is_some() {
+            "[not my code]"
+        } else {
+            "[hidden frames]"
+        }));
+        let is_kept = |thread: &Thread| {
+            (self.process.is_empty() || self.process.contains(&thread.pid))
+                && (self.thread.is_empty()
+                    || self.thread.iter().any(|name| is_thread_called(thread, name)))
+        };
+        let mut selected = view.rewritten(frames, &ids, is_kept, |frames, stack| {
+            let is_in_focus =
+                self.focus.is_empty() || stack.iter().any(|&id| is_focus[id as usize]);
+            let had_python = stack.iter().any(|&id| frames[id].is_python());
+            stack.retain_mut(|id| shown[*id as usize].map(|new| *id = new).is_some());
+            if self.by.is_some() {
+                stack.dedup();
+            }
+            let has_python = stack.iter().any(|&id| frames[id].is_python());
+            if stack.is_empty() || (!has_python && (had_python || self.my_code.is_some())) {
+                stack.insert(0, rest);
+            }
+            is_in_focus
+        });
+        if self.drops_samples() {
+            let percent =
+                100.0 * selected.total().weight as f64 / view.total().weight.max(1) as f64;
+            selected
+                .about
+                .notes
+                .push(format!("the filters have kept {percent:.1}% of the profile"));
+            selected.about.gil_holders.clear();
+        }
+        selected
+    }
+}
+
+/// The frame that stands for the whole package. The interpreter's and the system's native code has none, unless
+/// there is no caller to take its time.
+fn group_of(frame: &Frame, kind: CodeKind, profile: &Profile) -> Option<Frame> {
+    let kind = if kind == CodeKind::Native && frame.is_in_installed_package() {
+        CodeKind::Package
+    } else {
+        kind
+    };
+    let is_shown =
+        !matches!(kind, CodeKind::Native | CodeKind::Kernel) || !profile.about.has_callers;
+    is_shown
+        .then(|| Frame::new(Kind::Python, package_of(frame, &profile.about.folder), kind.words()))
+}
+
+fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> String {
+    let (text, mut names) = (
+        text.to_lowercase(),
+        Vec::from_iter(names.filter(|it| !it.is_empty()).collect::<BTreeSet<_>>()),
+    );
+    names.sort_by_cached_key(|name| {
+        (-1000.0 * strsim::jaro_winkler(&text, &name.to_lowercase())) as i32
+    });
+    names.into_iter().take(SUGGESTIONS).map(quoted).collect::<Vec<_>>().join(", ")
+}
