@@ -17,6 +17,7 @@ from . import (
     flat,
     growth,
     machine,
+    page,
     recording,
     report,
     requests,
@@ -27,7 +28,7 @@ from . import (
 
 #: The parts that count instructions run first. Those that measure time need an idle machine.
 MODULES = [calls, requests, first_calls, start_up, growth]
-MODULES += [report, sampling, enabled, flat, recording, waiting, flame]
+MODULES += [report, sampling, page, enabled, flat, recording, waiting, flame]
 PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
 
 
