@@ -11,6 +11,7 @@ use crate::intercept::{self, HookProbe, builtin};
 use crate::problem::{self, Kind, Problem};
 use crate::registry::{self, OnFileError, Registry, Summary};
 use crate::settings::{Request, Settings, from_environment};
+use crate::sinks::vtune;
 use crate::sys::{allocator, stderr};
 
 const IN_SUB_INTERPRETER: &str = "in this version of Python, perftramp names functions only in the main interpreter; activate it there";
@@ -135,6 +136,7 @@ fn enable(py: Python, request: Request, occasion: Occasion) -> Result<(), Proble
             .record();
         settings.options.lines = false;
     }
+    vtune::connect();
     registry::lock()?.select(py, settings, on_file_error)?;
     builtin::prepare_c_functions(py, request.backend);
     intercept::enable(py, was_reachable)?;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use elf_image::{Capacity, UnwindRules};
 
 use crate::problem::{Kind, Problem};
-use crate::sinks::{CodeAddress, GdbSymbols, Image, Sink, Symbol};
+use crate::sinks::{CodeAddress, GdbSymbols, Image, Sink, Symbol, vtune};
 use crate::sys::ReservedRange;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,8 +91,8 @@ impl<S: ChunkSource> CodeMemory<S> {
         Ok(self.chunk.as_ref().is_some_and(|chunk| chunk.image.is_some()))
     }
 
-    /// Gives the name in `symbol` a new slot, and tells the chunk's image and gdb. Returns the symbol
-    /// with its address and size, and whether it is in an image.
+    /// Gives the name in `symbol` a new slot, and tells the chunk's image, gdb and VTune. Returns the
+    /// symbol with its address and size, and whether it is in an image.
     pub fn add(
         &mut self,
         symbol: Symbol,
@@ -111,6 +111,7 @@ impl<S: ChunkSource> CodeMemory<S> {
         }
         chunk.next += size;
         chunk.gdb.add(&[symbol])?;
+        vtune::report(&symbol);
         self.slots_in_use += 1;
         let Symbol { address, size, file_start, line, .. } = symbol;
         Ok((Symbol { name: chunk.gdb.last_name(), address, size, file_start, line }, is_in_image))

@@ -34,7 +34,7 @@
 //! 10. `activation`: enabling and disabling names.
 //! 11. `entry`: the Python module, the C API and preloading.
 //!
-//! `unsafe` is allowed in the first layer and the last. Elsewhere it is allowed only in `sinks::gdb`,
+//! `unsafe` is allowed in the first layer and the last. Elsewhere it is allowed only in `sinks::{gdb, vtune}`,
 //! `modes::deep::awaiters` and `intercept::{callbacks, stacks}`.
 
 #![deny(unsafe_code)]

@@ -29,6 +29,8 @@ pub enum Topic {
     NameLimit,
     NodeLimit,
     CopyLimit,
+    #[cfg(target_arch = "x86_64")]
+    VTune,
     /// It is listed by `status()` but never printed, because its cause is normal behaviour of the program.
     StatusOnly,
 }

@@ -1,7 +1,8 @@
 //! The outputs that tell other tools which name belongs to which code. Each is a [`Sink`].
 //!
 //! An image and gdb's symbol files describe one chunk of code memory each. The perf map and the jitdump
-//! describe the whole process; a [`BackendFile`] keeps one of those open and complete.
+//! describe the whole process; a [`BackendFile`] keeps one of those open and complete. VTune has no file, and is
+//! told of each symbol by a call.
 
 mod backend_file;
 #[expect(unsafe_code)]
@@ -9,6 +10,15 @@ mod gdb;
 mod image;
 mod jitdump;
 mod map;
+#[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code)]
+pub mod vtune;
+/// VTune does not run on other processors.
+#[cfg(not(target_arch = "x86_64"))]
+pub mod vtune {
+    pub fn connect() {}
+    pub fn report(_: &super::Symbol) {}
+}
 
 pub use backend_file::BackendFile;
 pub use gdb::GdbSymbols;
