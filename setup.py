@@ -32,8 +32,9 @@ def versions_after(prefix: str) -> List[Tuple[int, int]]:
 
 
 SUPPORTED = versions_after("version:")
-OLDEST, NEWEST = SUPPORTED[0], SUPPORTED[-1]
-SUPPORTED_TEXT = "CPython {}.{}-{}.{}".format(*OLDEST, *NEWEST)
+#: `OLDEST` is the oldest version of Python 3.
+PYTHON_2, OLDEST, NEWEST = SUPPORTED[0], SUPPORTED[1], SUPPORTED[-1]
+SUPPORTED_TEXT = "CPython {}.{} or {}.{}-{}.{}".format(*PYTHON_2, *OLDEST, *NEWEST)
 
 # PEP 829 replaces the import line of perftramp.pth by a .start file. Such a file makes each start
 # of 3.15 import pkgutil and re, so there is none while every supported version runs that line.
@@ -142,7 +143,7 @@ class NativeDistribution(Distribution):
 
 class WheelForEveryPython(bdist_wheel):
     def get_tag(self) -> Tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "py2.py3", "none", super().get_tag()[2]
 
 
 setup(
@@ -160,10 +161,11 @@ setup(
         "Topic :: Software Development :: Debuggers",
         "Typing :: Typed",
     ],
-    python_requires=">={}.{}".format(*OLDEST),
+    python_requires=">={}.{}".format(*PYTHON_2)
+    + "".join(f",!=3.{it}.*" for it in range(OLDEST[1])),
     package_dir={"": "runtime/python"},
     packages=["perftramp"],
-    py_modules=["_perftramp_boot"],
+    py_modules=["_perftramp_boot", "_perftramp_py2"],
     package_data={"perftramp": ["py.typed", "*.pyi"]},
     scripts=["perftramp"],
     zip_safe=False,

@@ -16,15 +16,20 @@ impl Layout {
 
     fn core_fields(&self) -> Vec<(&'static str, usize)> {
         let mut fields = vec![
-            ("offsetof(PyThreadState, next)", THREAD_NEXT),
-            ("offsetof(PyThreadState, interp)", THREAD_INTERPRETER),
+            ("offsetof(PyThreadState, next)", self.thread.next),
+            ("offsetof(PyThreadState, interp)", self.thread.interpreter),
             ("offsetof(Frame, FRAME_CODE)", self.frame_code),
             ("offsetof(PyCodeObject, co_flags)", self.code_flags),
             ("offsetof(PyCodeObject, co_firstlineno)", self.code_first_line),
             ("offsetof(PyCodeObject, co_consts)", self.code_constants),
             ("offsetof(PyCodeObject, co_filename)", self.code_filename),
             ("offsetof(PyCodeObject, co_name)", self.code_name),
-            ("offsetof(PyCodeObject, co_extra)", self.code_extra),
+            match self.interception {
+                Interception::Pep523 => ("offsetof(PyCodeObject, co_extra)", self.code_extra),
+                Interception::EntryPatch => {
+                    ("offsetof(PyCodeObject, co_firstlineno) + sizeof(int)", self.code_extra)
+                }
+            },
             ("offsetof(PyCodeObject, CODE_LINE_TABLE)", self.code_line_table),
             ("offsetof(Frame, FRAME_VARIABLES)", self.frame_variables),
         ];
@@ -49,7 +54,7 @@ impl Layout {
         match self.bytecode {
             Bytecode::InObject { field, .. } => fields.extend([
                 ("offsetof(PyCodeObject, co_code)", field),
-                ("offsetof(PyThreadState, frame)", THREAD_FRAME),
+                ("offsetof(PyThreadState, frame)", self.thread.frame),
                 ("offsetof(Frame, f_back)", self.frame_back),
                 ("offsetof(Frame, f_lasti)", self.frame_position),
             ]),
@@ -67,6 +72,22 @@ impl Layout {
                 ("offsetof(PyFunctionObject, func_code)", function_code),
                 ("offsetof(PyFunctionObject, func_qualname)", function_qualname),
             ]),
+            Qualname::FromNesting(nesting) => fields.extend([
+                ("offsetof(PyFunctionObject, func_code)", nesting.function_code),
+                ("offsetof(PyFunctionObject, func_closure)", nesting.function_closure),
+                ("offsetof(PyClassObject, cl_dict)", nesting.class_dict),
+                ("offsetof(PyClassObject, cl_name)", nesting.class_name),
+                ("offsetof(PyClassObject, cl_bases)", nesting.class_bases),
+                ("offsetof(PyInstanceObject, in_class)", nesting.instance_class),
+            ]),
+        }
+        if let Encoding::Variable { first_with_argument, extended_arg, import_name } = self.encoding
+        {
+            fields.extend([
+                ("HAVE_ARGUMENT", first_with_argument.into()),
+                ("EXTENDED_ARG", extended_arg.into()),
+                ("IMPORT_NAME", import_name.into()),
+            ]);
         }
         fields.extend(
             self.is_initialized.map(|at| ("offsetof(_PyRuntimeState, initialized)", at as usize)),
@@ -144,7 +165,7 @@ impl Lists {
             self.thread_handle.field("PyThreadState, thread_id", "thread_state.thread_id"),
         ];
         match self.gil {
-            Gil::Variables => {}
+            Gil::BehindPointer | Gil::Variables => {}
             Gil::InRuntime(at) => {
                 fields.push(Offset::Fixed(at).field("_PyRuntimeState, ceval.gil", ""))
             }
@@ -169,11 +190,8 @@ impl Objects {
             ("offsetof(PyTypeObject, tp_new)", TYPE_NEW),
             ("offsetof(PyVarObject, ob_size)", OBJECT_SIZE),
             ("offsetof(PyTupleObject, ob_item)", self.tuple_items),
-            ("offsetof(PyBytesObject, ob_sval)", BYTES_DATA),
-            ("offsetof(PyASCIIObject, length)", STR_LENGTH),
-            ("offsetof(PyASCIIObject, state)", STR_STATE),
-            ("sizeof(PyASCIIObject)", self.str_ascii_data),
-            ("sizeof(PyCompactUnicodeObject)", self.str_compact_data),
+            ("offsetof(PyBytesObject, ob_sval)", self.bytes_data),
+            ("offsetof(PyTypeObject, tp_dealloc)", TYPE_DEALLOC),
             ("offsetof(PyTypeObject, tp_name)", TYPE_NAME),
             ("offsetof(PyTypeObject, tp_basicsize)", TYPE_BASIC_SIZE),
             ("offsetof(PyTypeObject, tp_dictoffset)", TYPE_DICT_OFFSET),
@@ -183,16 +201,32 @@ impl Objects {
             ("offsetof(PySetObject, mask)", SET_MASK),
             ("offsetof(PySetObject, table)", SET_TABLE),
             ("offsetof(PyWeakReference, wr_object)", WEAK_REFERENT),
-            ("offsetof(PyDictObject, ma_keys)", DICT_KEYS),
-            ("offsetof(PyDictObject, ma_values)", DICT_VALUES),
         ];
         let mut fields = offsets.map(|(name, usual)| (name, self.at(usual))).to_vec();
         fields.extend([
             ("sizeof(PyObject)", self.header_size),
             ("Py_TPFLAGS_HEAPTYPE", TYPE_IS_HEAP_TYPE as usize),
             ("Py_TPFLAGS_READY", TYPE_IS_READY as usize),
-            ("STR_COMPACT_ASCII", self.str_compact_ascii as usize),
         ]);
+        if !self.str_is_bytes {
+            fields.extend([
+                ("offsetof(PyASCIIObject, length)", self.at(STR_LENGTH)),
+                ("offsetof(PyASCIIObject, state)", self.at(STR_STATE)),
+                ("sizeof(PyASCIIObject)", self.at(self.str_ascii_data)),
+                ("sizeof(PyCompactUnicodeObject)", self.at(self.str_compact_data)),
+                ("STR_COMPACT_ASCII", self.str_compact_ascii as usize),
+            ]);
+        }
+        fields.extend(match self.dict_keys {
+            DictKeys::InTable { mask, table } => [
+                ("offsetof(PyDictObject, ma_mask)", mask),
+                ("offsetof(PyDictObject, ma_table)", table),
+            ],
+            DictKeys::WithSize { .. } | DictKeys::WithKind { .. } => [
+                ("offsetof(PyDictObject, ma_keys)", self.at(DICT_KEYS)),
+                ("offsetof(PyDictObject, ma_values)", self.at(DICT_VALUES)),
+            ],
+        });
         if let Attributes::TwoPointers { type_keys, .. }
         | Attributes::TaggedPointer { type_keys, .. }
         | Attributes::InlineValues { type_keys, .. } = self.attributes
@@ -227,6 +261,7 @@ impl Objects {
 impl Generators {
     fn fields(self, executing_state: u8) -> Vec<(&'static str, usize)> {
         match self {
+            Self::WithoutDelegation => Vec::new(),
             Self::RunningFlag { is_running, frame_generator, frame_values_end } => vec![
                 ("offsetof(PyGenObject, gi_frame)", GENERATOR_FRAME),
                 ("offsetof(PyGenObject, gi_running)", is_running),

@@ -19,7 +19,7 @@ impl Layout {
         let objects = self.objects;
         vec![
             ("free_threaded", IS_FREE_THREADED, self.is_free_threaded().into()),
-            ("thread_state.interp", at.thread_interpreter, THREAD_INTERPRETER),
+            ("thread_state.interp", at.thread_interpreter, self.thread.interpreter),
             ("thread_state.current_frame", at.thread_interpreter + WORD, inlining.current_frame),
             ("interpreter_frame.previous", at.frame_back, self.frame_back),
             ("interpreter_frame.executable", at.frame_back + WORD, self.frame_code),

@@ -2,12 +2,11 @@
 //! behaves. A number is an offset in bytes unless its name says otherwise, and its name is that of the
 //! structure and the field. Offsets do not change within a minor version.
 
+use std::ffi::CStr;
+use std::sync::atomic::AtomicUsize;
+
 use crate::Version;
 
-pub const THREAD_NEXT: usize = 8;
-pub const THREAD_INTERPRETER: usize = 16;
-/// In versions without [`Inlining`].
-pub const THREAD_FRAME: usize = 24;
 /// In versions whose generators point to their frame.
 pub const GENERATOR_FRAME: usize = 16;
 pub const FRAME_OWNED_BY_GENERATOR: u8 = 1;
@@ -22,6 +21,23 @@ pub const TYPE_IS_READY: u32 = 1 << 12;
 /// In versions that have perf support of their own.
 pub const CONFIG_PERF_PROFILING: usize = 40;
 
+/// How the interpreter can be made to call our hook.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Interception {
+    /// It has a frame evaluation hook, and its code objects have `co_extra`.
+    Pep523,
+    /// It has neither. We patch its evaluator's first instructions, and keep a [`CodeTable`].
+    EntryPatch,
+}
+
+#[derive(Clone, Copy)]
+pub struct ThreadState {
+    pub next: usize,
+    pub interpreter: usize,
+    /// In versions without [`Inlining`].
+    pub frame: usize,
+}
+
 /// The basic objects. Each offset counts from the start of an
 /// object whose header has the usual 16 bytes. Use [`Objects::at`] to get the real offset.
 #[derive(Clone, Copy)]
@@ -30,6 +46,9 @@ pub struct Objects {
     pub header_size: usize,
     pub references: References,
     pub tuple_items: usize,
+    pub bytes_data: usize,
+    /// Whether `str` is the type of bytes. The `str_` fields then mean nothing.
+    pub str_is_bytes: bool,
     /// The `compact` and `ascii` bits of a string's state. With both, its text is at `str_ascii_data`.
     pub str_compact_ascii: u32,
     pub str_ascii_data: usize,
@@ -42,6 +61,8 @@ pub struct Objects {
 /// The header of a dictionary's keys. An array of indexes follows it, and then the entries.
 #[derive(Clone, Copy)]
 pub enum DictKeys {
+    /// There are no separate keys. The dictionary points to a hash table of entries, one more than its mask.
+    InTable { mask: usize, table: usize },
     /// It has the number of indexes, from which their width follows. Every entry has a hash.
     WithSize { size: usize, entry_count: usize, indexes: usize },
     /// It has the logarithm of the indexes' size in bytes, and a kind. Only kind 0 has hashes in its entries.
@@ -66,6 +87,8 @@ pub struct Lists {
     pub interpreter_modules: Offset,
     /// The thread state's `pthread_t`.
     pub thread_handle: Offset,
+    /// The attribute in which a `threading.Thread` keeps its name.
+    pub thread_name: &'static str,
     pub gil: Gil,
     pub tasks: Tasks,
     pub tasks_have_names: bool,
@@ -74,6 +97,8 @@ pub struct Lists {
 /// Where the structure of the GIL is.
 #[derive(Clone, Copy)]
 pub enum Gil {
+    /// It is a semaphore on the heap, to which a private variable points. Its holder is `_PyThreadState_Current`.
+    BehindPointer,
     /// It is several private variables. Its holder is `_PyThreadState_Current`.
     Variables,
     InRuntime(usize),
@@ -116,6 +141,8 @@ pub enum Attributes {
 pub enum LineFormat {
     /// `co_lnotab`: where each line starts.
     Starts,
+    /// The same, but lines never decrease, so a change has no sign.
+    RisingStarts,
     /// `co_linetable` as PEP 626 made it: the length of each run of instructions, and its line.
     Ranges,
     /// `co_linetable` with the columns of PEP 657.
@@ -142,6 +169,7 @@ pub const OBJECT_TYPE: usize = 8;
 pub const OBJECT_SIZE: usize = 16;
 pub const TYPE_NAME: usize = 24;
 pub const TYPE_BASIC_SIZE: usize = 32;
+pub const TYPE_DEALLOC: usize = 48;
 pub const TYPE_FLAGS: usize = 168;
 pub const TYPE_DICT: usize = 264;
 pub const TYPE_DICT_OFFSET: usize = 288;
@@ -149,7 +177,6 @@ pub const TYPE_INIT: usize = 296;
 pub const TYPE_ALLOC: usize = 304;
 pub const TYPE_NEW: usize = 312;
 pub const TYPE_MRO: usize = 344;
-pub const BYTES_DATA: usize = 32;
 pub const STR_LENGTH: usize = 16;
 pub const STR_STATE: usize = 32;
 pub const METHOD_FUNCTION: usize = 16;
@@ -174,6 +201,8 @@ impl Objects {
 /// How a generator says that it is running, and where its frame's stack of values ends.
 #[derive(Clone, Copy)]
 pub enum Generators {
+    /// No generator can wait for another, so nothing needs to be known about them.
+    WithoutDelegation,
     /// The generator has a flag, and the frame a pointer past its last value.
     RunningFlag { is_running: usize, frame_generator: usize, frame_values_end: usize },
     /// The frame has a state, a pointer to its values, and their number.
@@ -198,6 +227,41 @@ pub enum Qualname {
     Field(usize),
     /// In the bytecode of the code that defines it, and in its function objects.
     Derived { function_code: usize, function_qualname: usize },
+    /// Nowhere. It follows from which code defines which.
+    FromNesting(Nesting),
+}
+
+/// The fields that lead from a class to the code of its methods.
+#[derive(Clone, Copy)]
+pub struct Nesting {
+    pub function_code: usize,
+    pub function_closure: usize,
+    /// In an old-style class.
+    pub class_dict: usize,
+    pub class_name: usize,
+    pub class_bases: usize,
+    /// In an instance of such a class.
+    pub instance_class: usize,
+}
+
+/// How instructions are encoded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Encoding {
+    /// Each has two bytes.
+    Words,
+    /// Each has one byte, and two more if its opcode is `first_with_argument` or greater. Importing is done
+    /// in C, so only the opcode `import_name` shows that a frame is importing.
+    Variable { first_with_argument: u8, extended_arg: u8, import_name: u8 },
+}
+
+impl Encoding {
+    /// Every instruction starts at a multiple of this many bytes.
+    pub const fn unit(self) -> u64 {
+        match self {
+            Self::Words => 2,
+            Self::Variable { .. } => 1,
+        }
+    }
 }
 
 /// Where a code object keeps its instructions, and so how a frame says which one it is at.
@@ -328,6 +392,7 @@ pub struct Collector {
 }
 
 /// The block that a code object's `co_extra` points to, when perftramp has made it.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct CodeExtra {
     /// CPython's `ce_size`, the number of slots. Zero marks the block as ours.
@@ -344,6 +409,20 @@ pub struct CodeExtra {
     pub identity: u64,
 }
 
+/// Where the array of [`CodeTableEntry`] is, in versions without `co_extra`.
+#[repr(C)]
+pub struct CodeTable {
+    pub start: AtomicUsize,
+    pub length: AtomicUsize,
+}
+
+#[repr(C)]
+pub struct CodeTableEntry {
+    pub extra: CodeExtra,
+    /// The address of the code object, or zero.
+    pub code: usize,
+}
+
 /// One row of the table. A free-threaded build has a row of its own.
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -351,6 +430,12 @@ pub struct Layout {
     pub version: Version,
     /// A symbol that this version exports and earlier ones do not. `None` if it has `Py_Version`.
     pub first_export: Option<&'static str>,
+    pub interception: Interception,
+    /// The symbol of the function that runs a frame's bytecode.
+    pub evaluator: &'static str,
+    /// A built-in module that every start imports before any of the user's code runs.
+    pub early_module: &'static CStr,
+    pub thread: ThreadState,
     /// The `int` behind `Py_IsInitialized`, in versions that keep it in `_PyRuntime`.
     pub is_initialized: Option<u64>,
     pub pending_call_lock: PendingCallLock,
@@ -386,6 +471,7 @@ pub struct Layout {
     /// The array of local variables, which starts with the arguments.
     pub frame_variables: usize,
     pub bytecode: Bytecode,
+    pub encoding: Encoding,
     pub code_flags: usize,
     pub code_first_line: usize,
     pub code_constants: usize,
@@ -393,6 +479,7 @@ pub struct Layout {
     pub code_name: usize,
     pub code_line_table: usize,
     pub line_format: LineFormat,
+    /// Without `co_extra`, four bytes of padding, where we keep an index into the [`CodeTable`].
     pub code_extra: usize,
     pub qualname: Qualname,
     pub jumps: Jumps,

@@ -20,10 +20,13 @@ impl LineTable {
         };
         let pairs = bytes.as_chunks().0.iter().map(|&[length, change]| (length, change as i8));
         match format {
-            LineFormat::Starts => {
+            LineFormat::Starts | LineFormat::RisingStarts => {
                 for (length, change) in pairs {
                     add(length.into(), Some(line));
-                    line += i64::from(change);
+                    line += match format {
+                        LineFormat::RisingStarts => i64::from(change.cast_unsigned()),
+                        _ => i64::from(change),
+                    };
                 }
                 add(u32::MAX.into(), Some(line));
             }
@@ -78,6 +81,12 @@ mod tests {
     fn a_table_of_starts_can_go_backwards_and_has_no_end() {
         let found = lines(LineFormat::Starts, &[0, 1, 6, 2, 4, 0xfe], &[0, 4, 6, 10, 900]);
         assert_eq!(found, [101, 101, 103, 101, 101].map(Some));
+    }
+
+    #[test]
+    fn a_table_of_rising_starts_has_no_negative_changes() {
+        let found = lines(LineFormat::RisingStarts, &[0, 1, 3, 0xfe], &[2, 3]);
+        assert_eq!(found, [101, 355].map(Some));
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! The table of versions: one row for each, which says how it differs from the one before.
+//! The table of versions: one row for each, which says how it differs from the one before. Only 2.7
+//! is described by how it differs from the one after.
 
 use crate::Version;
 use crate::layout::Offset::{Fixed, Published};
@@ -10,9 +11,55 @@ const JUMPS: &[u8] = &[113, 114, 115];
 /// In 3.11, `JUMP_BACKWARD`, `JUMP_BACKWARD_QUICK` and the four `POP_JUMP_BACKWARD_IF_*`.
 const BACKWARD_JUMPS: &[u8] = &[140, 38, 173, 174, 175, 176];
 
+const PY27: Layout = Layout {
+    version: Version::new(2, 7, 0),
+    first_export: Some("_PyInt_AsInt"),
+    interception: Interception::EntryPatch,
+    evaluator: "PyEval_EvalFrameEx",
+    early_module: c"zipimport",
+    thread: ThreadState { next: 0, interpreter: 8, frame: 16 },
+    collector: Some(Collector { entry_sizes: &[32], has_frozen_list: false }),
+    objects: Objects {
+        bytes_data: 36,
+        str_is_bytes: true,
+        dict_keys: DictKeys::InTable { mask: 32, table: 40 },
+        ..PY36.objects
+    },
+    lists: Lists {
+        thread_handle: Fixed(144),
+        thread_name: "_Thread__name",
+        gil: Gil::BehindPointer,
+        ..PY36.lists
+    },
+    interpreter_hook: None,
+    bytecode: Bytecode::InObject { field: 32, position_bytes: 1 },
+    encoding: Encoding::Variable { first_with_argument: 90, extended_arg: 145, import_name: 108 },
+    code_flags: 28,
+    code_first_line: 96,
+    code_constants: 40,
+    code_filename: 80,
+    code_name: 88,
+    code_line_table: 104,
+    line_format: LineFormat::RisingStarts,
+    code_extra: 100,
+    qualname: Qualname::FromNesting(Nesting {
+        function_code: 16,
+        function_closure: 40,
+        class_dict: 24,
+        class_name: 32,
+        class_bases: 16,
+        instance_class: 16,
+    }),
+    generators: Generators::WithoutDelegation,
+    ..PY36
+};
 const PY36: Layout = Layout {
     version: Version::new(3, 6, 0),
     first_export: Some("_PyEval_EvalFrameDefault"),
+    interception: Interception::Pep523,
+    evaluator: "_PyEval_EvalFrameDefault",
+    early_module: c"_codecs",
+    thread: ThreadState { next: 8, interpreter: 16, frame: 24 },
     is_initialized: None,
     pending_call_lock: PendingCallLock::NeverAwaited,
     collector: Some(Collector { entry_sizes: &[24, 32], has_frozen_list: false }),
@@ -20,6 +67,8 @@ const PY36: Layout = Layout {
         header_size: 16,
         references: References::OneCount,
         tuple_items: 24,
+        bytes_data: 32,
+        str_is_bytes: false,
         str_compact_ascii: 0x60,
         str_ascii_data: 48,
         str_compact_data: 72,
@@ -32,6 +81,7 @@ const PY36: Layout = Layout {
         interpreter_threads: Fixed(8),
         interpreter_modules: Fixed(16),
         thread_handle: Fixed(152),
+        thread_name: "_name",
         gil: Gil::Variables,
         tasks: Tasks::InPrivateSet,
         tasks_have_names: false,
@@ -56,6 +106,7 @@ const PY36: Layout = Layout {
     frame_position: 120,
     frame_variables: 376,
     bytecode: Bytecode::InObject { field: 40, position_bytes: 1 },
+    encoding: Encoding::Words,
     code_flags: 32,
     code_first_line: 36,
     code_constants: 48,
@@ -422,6 +473,7 @@ const fn with_mutex_at(interpreters_lock: usize, is_free_threaded: bool) -> Opti
 
 /// The builds that perftramp's own hook supports, oldest first.
 pub const LAYOUTS: &[Layout] = &[
+    PY27,
     PY36,
     PY37,
     PY38,

@@ -25,7 +25,7 @@ pub fn is_interpreter_name(name: &str) -> bool {
 /// Why an interpreter has no [`Layout`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unsupported {
-    /// It is older than any in the table.
+    /// It is an old version that the table has no row for.
     TooOld,
     /// The table has no row for this release or this kind of build. It has perf support of its own.
     Unknown { version: Version, is_free_threaded: bool },
@@ -40,7 +40,7 @@ pub enum Unsupported {
 impl fmt::Display for Unsupported {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match *self {
-            Self::TooOld => write!(out, "a Python older than {:#}", Version::oldest_supported()),
+            Self::TooOld => write!(out, "an old version of Python"),
             Self::Unknown { version, is_free_threaded: false } => write!(out, "Python {version}"),
             Self::Unknown { version, .. } => {
                 write!(out, "a free-threaded build of Python {version}")
@@ -115,7 +115,7 @@ impl Usage {
         }
         let is_running = match layout.map(|layout| layout.is_initialized) {
             Ok(Some(offset)) => read("_PyRuntime", offset).is_some_and(|flag| flag != 0),
-            Ok(None) => read("_Py_Finalizing", 0) == Some(0),
+            Ok(None) => read("_Py_Finalizing", 0).is_none_or(|it| it == 0),
             Err(_) => false,
         };
         Some(if is_running { Self::Running } else { Self::Started })

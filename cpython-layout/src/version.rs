@@ -61,11 +61,6 @@ impl Version {
         layout.subscript_bypass.map(|it| it.fixed_in).filter(|&fixed| self < fixed)
     }
 
-    /// The oldest version that perftramp's hook supports.
-    pub fn oldest_supported() -> Self {
-        LAYOUTS.first().map_or(FIRST_WITH_BUILTIN_MAP, |layout| layout.version)
-    }
-
     pub fn first_with_builtin_map() -> Self {
         FIRST_WITH_BUILTIN_MAP
     }
@@ -89,10 +84,14 @@ impl fmt::Display for Version {
     }
 }
 
-/// The versions that perftramp's hook supports, for messages: `CPython 3.6-3.15`.
+/// The versions that perftramp's hook supports, for messages: `CPython 2.7 or 3.6-3.15`.
 pub fn supported_versions() -> String {
-    let newest = LAYOUTS.last().map_or(Version::oldest_supported(), |layout| layout.version);
-    format!("CPython {:#}-{newest:#}", Version::oldest_supported())
+    let ranges =
+        LAYOUTS.chunk_by(|a, b| a.version.major == b.version.major).map(|rows| match rows {
+            [first, .., last] => format!("{:#}-{:#}", first.version, last.version),
+            _ => rows.iter().map(|only| format!("{:#}", only.version)).collect(),
+        });
+    format!("CPython {}", ranges.collect::<Vec<_>>().join(" or "))
 }
 
 #[cfg(test)]
@@ -102,7 +101,8 @@ mod tests {
     #[test]
     fn each_version_gets_the_support_that_it_has() {
         let support = |text| Version::parse(text).map(|it| it.support(false));
-        assert!(matches!(support("2.7.18 (default)"), Some(Support::None)));
+        assert!(matches!(support("2.7.18 (default)"), Some(Support::Hook(_))));
+        assert!(matches!(support("3.5.10"), Some(Support::None)));
         assert!(
             matches!(support("3.10.0rc1"), Some(Support::Hook(it)) if it.version == Version::new(3, 10, 0))
         );

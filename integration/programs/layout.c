@@ -5,7 +5,9 @@
 #include <frameobject.h>
 #include <opcode.h>
 #include <stddef.h>
-#if PY_MINOR_VERSION == 7
+#if PY_MAJOR_VERSION == 2
+/* It has no internal headers, and otherwise takes the branches for 3.7. */
+#elif PY_MINOR_VERSION == 7
 #include <internal/pystate.h>
 #elif PY_MINOR_VERSION >= 8
 #include <internal/pycore_pystate.h>
@@ -53,8 +55,10 @@ typedef PyFrameObject Frame;
 #endif
 
 int main(void) {
+#if PY_MAJOR_VERSION > 2
     PyASCIIObject text = {.state = {.compact = 1, .ascii = 1}};
     size_t STR_COMPACT_ASCII = *(unsigned int *)&text.state;
+#endif
 #define FIELD(expression) printf("%zu\n", (size_t)(expression));
 #include "fields.h"
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from .matrix import tagged
+from .matrix import PYTHON_2, tagged
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "integration/programs"
@@ -79,11 +79,36 @@ def wheel():
     return path
 
 
+def _python_2_environment(name, folder):
+    """Python 2 has no `venv`. So this copies the interpreter, and links its library beside it."""
+    base = provisioned(f"python/{name}").resolve()
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "bin").mkdir(parents=True)
+    (folder / "lib/python2.7").mkdir(parents=True)
+    shutil.copy(base, folder / "bin/python")
+    for pattern in ["include", "lib/*.so*", "lib/python2.7/*"]:
+        for path in base.parents[1].glob(pattern):
+            if not path.name.endswith("-packages"):
+                (folder / path.relative_to(base.parents[1])).symlink_to(path)
+
+
+def _install_wheel(name, python):
+    pip = [python, "-m", "pip", "install", "--force-reinstall"]
+    if name in PYTHON_2:
+        # Debian's build has no pip of its own.
+        target = run_tool([python, "-c", "import site; print(site.getsitepackages()[0])"]).strip()
+        pip = [provisioned("python/2.7"), *pip[1:], "--upgrade", "--target", target]
+    run_tool([*pip, "--no-index", wheel()])
+
+
 def _environment(name, folder, packages=()):
     """Create a virtual environment with `packages` from PyPI. The caller holds a `file_lock`."""
     python, stamp = folder / "bin/python", folder / "made"
     if not stamp.exists():
-        run_tool([provisioned(f"python/{name}"), "-m", "venv", "--clear", folder])
+        if name in PYTHON_2:
+            _python_2_environment(name, folder)
+        else:
+            run_tool([provisioned(f"python/{name}"), "-m", "venv", "--clear", folder])
         if packages:
             run_tool([python, "-m", "pip", "install", "--upgrade", "pip", "wheel"])
             run_tool([python, "-m", "pip", "install", "--prefer-binary", *packages])
@@ -104,7 +129,7 @@ def python_with_wheel(name, *packages, label=""):
     with file_lock(folder.name):
         python = _environment(name, folder, packages)
         if not stamp.exists() or stamp.read_text() != digest:
-            run_tool([python, "-m", "pip", "install", "--no-index", "--force-reinstall", wheel()])
+            _install_wheel(name, python)
             stamp.write_text(digest)
     return python
 
@@ -132,7 +157,8 @@ def compiled(source, name, *flags, embed=False):
     command += ["-pthread", f"-I{variable('INCLUDEPY')}", source, "-o", output, *flags]
     if embed:
         libraries = variable("LIBDIR")
-        command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", f"-lpython{variable('LDVERSION')}"]
+        version = variable("VERSION" if name in PYTHON_2 else "LDVERSION")
+        command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", f"-lpython{version}"]
     else:
         command += ["-shared", "-fPIC"]
     with file_lock(f"{source.stem}-{name}"):

@@ -31,7 +31,7 @@ def tagged(kind: str, tag: str) -> list[str]:
     return [name for (it, name), row in ROWS.items() if it == kind and tag in row.tags]
 
 
-#: One interpreter for each version that perftramp's hook supports.
+#: One interpreter for each version of Python 3 that perftramp's hook supports.
 VERSIONS = tagged("python", "release")
 #: How messages name those versions.
 SUPPORTED_RANGE = f"{VERSIONS[0]}-{VERSIONS[-1]}"
@@ -40,6 +40,8 @@ INTERPRETERS = VERSIONS + tagged("python", "packaged")
 #: The interpreters that have perf support of their own, and those of them that can write a jitdump.
 BUILTIN_SUPPORT = tagged("python", "builtin")
 BUILTIN_JITDUMP = tagged("python", "jitdump")
+#: The builds of Python 2.7. They cannot run the other tests' programs, and have tests of their own.
+PYTHON_2 = tagged("python", "python-2")
 FREE_THREADED = tagged("python", "free-threaded")
 HAS_SAMPLER = tagged("python", "sampler")
 HAS_JIT = tagged("python", "jit")

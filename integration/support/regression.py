@@ -82,8 +82,15 @@ LEFT_OUT = {"test_monitoring": "test_c_return_count"}
 
 
 @cache
+def _is_python_2(python):
+    return run_tool([python, "-c", "import sys; print(sys.version_info[0])"]) == "2\n"
+
+
+@cache
 def _variables_for_tests(python):
     """Return the variables that give `python` a test package, if it has none of its own."""
+    if _is_python_2(python):
+        return {}
     code = "import sys, importlib.util as it; print('%d.%d' % sys.version_info[:2], end=' ')"
     code += "; print(it.find_spec('test.test_gc') is not None)"
     version, has_tests = run_tool([python, "-c", code]).split()
@@ -109,7 +116,8 @@ def run(python, file, variables):
     env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
     env.update(_variables_for_tests(python))
     command = [ROOT / "integration/programs/isolated.sh", python, "-m", "test", "-v"]
-    command += ["--fail-env-changed", f"--timeout={TIMEOUT}", file]
+    command += [] if _is_python_2(python) else [f"--timeout={TIMEOUT}"]
+    command += ["--fail-env-changed", file]
     command += ["--ignore", LEFT_OUT[file]] if file in LEFT_OUT else []
     # Output goes to a file, because a test may leave a child behind that would keep a pipe open.
     with tempfile.TemporaryFile() as output:

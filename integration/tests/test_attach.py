@@ -315,7 +315,7 @@ def test_processes_that_cannot_be_switched_are_explained_and_left_alone(lab):
     wait = ["-c", "import sys; print(1); sys.stdout.flush(); sys.stdin.read()"]
     cases = [
         (["sh", "-c", "echo; read line; true"], "contains no CPython"),
-        ([base_python("2.7"), *wait], "older than 3.6"),
+        ([base_python("3.5"), *wait], "an old version of Python"),
         (["env", "PERFTRAMP_BUILTIN=1", base_python("3.12"), *wait], "without that variable"),
     ]
     for command, said in cases:

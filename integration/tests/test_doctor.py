@@ -81,8 +81,8 @@ def test_doctor_suggests_run_for_an_interpreter_without_the_package(lab):
 
 
 def test_an_unsupported_interpreter_fails(lab):
-    done = lab.run(perftramp(), "doctor", "--python", provisioned("python/2.7"), status=1)
-    assert re.search("2.7.*use CPython 3", finding(done, "FAIL", "interpreter"))
+    done = lab.run(perftramp(), "doctor", "--python", provisioned("python/3.5"), status=1)
+    assert re.search("3.5.*use CPython 2.7 or 3", finding(done, "FAIL", "interpreter"))
     assert "perf record" not in done.out
 
 

@@ -113,10 +113,10 @@ def test_a_program_with_address_sanitizer_still_starts(lab):
 
 
 def test_an_old_interpreter_keeps_running_with_one_warning(lab):
-    done = run(lab, base_python("2.7"), "-c", "print(6 * 7)")
+    done = run(lab, base_python("3.5"), "-c", "print(6 * 7)")
     assert done.out == "42\n"
     assert re.fullmatch(
-        rf"perftramp: this is Python 2\.7.*{re.escape(SUPPORTED_RANGE)}.*\n", done.err
+        rf"perftramp: this is Python 3\.5.*{re.escape(SUPPORTED_RANGE)}.*\n", done.err
     )
 
 

@@ -55,7 +55,8 @@ def test_our_assembly_has_landing_pads_and_needs_none_in_trampolines():
     functions = re.findall(r"^\w+ <perftramp::arch::(.*)>:\n((?:.+\n)+)", text, re.M)
     hooks = [code for name, code in functions if re.search(r"::hook::hook\b", name)]
     wrappers = [code for name, code in functions if "::wrapped_evaluator" in name]
-    assert len(hooks) == len(VERSIONS) and wrappers
+    # Python 2.7 has one too.
+    assert len(hooks) == len(VERSIONS) + 1 and wrappers
     assert all(code.split()[1] == "endbr64" for code in hooks + wrappers)
     for code in hooks:
         assert re.findall(r"(notrack )?jmp +\*", code) == ["notrack "] * 3

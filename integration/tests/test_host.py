@@ -179,7 +179,7 @@ def with_unpacked_wheel(lab, name, code):
 
 
 @pytest.mark.parametrize(
-    "version, cause", [("2.7", "Python 2.7"), ("pypy", "pypy"), ("trace-refs", "Py_TRACE_REFS")]
+    "version, cause", [("3.5", "Python 3.5"), ("pypy", "pypy"), ("trace-refs", "Py_TRACE_REFS")]
 )
 def test_an_unsupported_interpreter_gets_one_warning(lab, version, cause):
     done = with_unpacked_wheel(lab, version, "print('finished')")

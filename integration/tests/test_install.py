@@ -12,8 +12,8 @@ from support.lab import MAP
 from support.matrix import FREE_THREADED, VERSIONS
 
 
-def test_the_wheel_is_for_every_python_3_and_has_all_its_files():
-    assert wheel().name.endswith("-py3-none-linux_x86_64.whl")
+def test_the_wheel_is_for_every_python_and_has_all_its_files():
+    assert wheel().name.endswith("-py2.py3-none-linux_x86_64.whl")
     names = zipfile.ZipFile(wheel()).namelist()
     assert {"perftramp/_native.so", "perftramp/py.typed", "perftramp.pth"} <= set(names)
     assert "perftramp/_preload.so" in names
@@ -23,7 +23,7 @@ def test_the_wheel_is_for_every_python_3_and_has_all_its_files():
     (metadata,) = [name for name in names if name.endswith("/METADATA")]
     text = zipfile.ZipFile(wheel()).read(metadata).decode()
     assert re.findall(r"Programming Language :: Python :: ([\d.]+)", text) == [
-        it for it in VERSIONS if it not in FREE_THREADED
+        it for it in ["2.7", *VERSIONS] if it not in FREE_THREADED
     ]
 
 

@@ -90,6 +90,20 @@ pub enum Text<'a, I> {
     CodePoints(I),
 }
 
+/// A string of Python 2 as text. It is read as UTF-8, and any other byte becomes a lone surrogate, as it does in
+/// a file name of Python 3.
+pub fn text_of_bytes(bytes: &[u8]) -> Text<'_, impl Iterator<Item = u32>> {
+    if bytes.is_ascii() { Text::Ascii(bytes) } else { Text::CodePoints(code_points_of(bytes)) }
+}
+
+/// The code points that [`text_of_bytes`] gives.
+pub fn code_points_of(bytes: &[u8]) -> impl Iterator<Item = u32> {
+    bytes.utf8_chunks().flat_map(|chunk| {
+        let surrogates = chunk.invalid().iter().map(|&byte| 0xdc00 | u32::from(byte));
+        chunk.valid().chars().map(u32::from).chain(surrogates)
+    })
+}
+
 /// A function's name and first line. Functions that agree in both share a trampoline.
 pub struct Name {
     text: Vec<u8>,

@@ -1,12 +1,15 @@
-"""Imported by perftramp.pth on a Python that is too old, in order to say so.
+"""Imported by perftramp.pth on a Python that is too old for the `perftramp` package.
 
-pip refuses to install the wheel there, but such a Python can still find it through its search path.
+CPython 2.7 has a module of its own. Any other is told that it is not supported: pip refuses to
+install the wheel there, but such a Python can still find it through its search path.
 """
 
 import os
 import sys
 
-if any(os.environ.get(it, "0") != "0" for it in ["PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"]):
+if sys.version_info[:2] == (2, 7) and "__pypy__" not in sys.builtin_module_names:
+    __import__("_perftramp_py2")
+elif any(os.getenv(it, "0") != "0" for it in ["PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"]):
     # setup.py fills in the supported versions.
     sys.stderr.write(
         "perftramp: this is Python %d.%d; use {supported}. "

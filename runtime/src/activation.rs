@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use cpython_layout::layout::Interception;
 use protocol::settings::{BUILTIN, Backend, Mode, is_yes};
 
 use crate::automatic;
@@ -99,7 +100,10 @@ fn advise() {
 
 /// Whether the current interpreter's functions can have names.
 fn is_supported_interpreter(py: Python) -> bool {
-    py.may_run_in_parallel() || py.in_main_interpreter()
+    // A patched evaluator serves every interpreter of the process.
+    py.layout().interception == Interception::EntryPatch
+        || py.may_run_in_parallel()
+        || py.in_main_interpreter()
 }
 
 pub fn require_supported_interpreter(py: Python) -> Result<(), Problem> {
@@ -114,7 +118,7 @@ fn enable(py: Python, request: Request, occasion: Occasion) -> Result<(), Proble
         Occasion::Attach => (OnFileError::Fail, HookProbe::Skip),
     };
     require_supported_interpreter(py)?;
-    py.check_hook_offset()?;
+    intercept::prepare(py)?;
     stderr::remember_identity();
     allocator::reset_ran_out();
     let mut settings = Settings::read(request, py.layout().default_flat_mb, |options| {

@@ -1,7 +1,8 @@
 //! The library that perftramp loads into CPython.
 //!
 //! Every Python function runs in the same C function, so a native profiler cannot tell them apart.
-//! We set the interpreter's frame evaluation hook (PEP 523), and send each call through a few bytes of
+//! We set the interpreter's frame evaluation hook (PEP 523), or on 2.7 patch the evaluator's entry, and
+//! send each call through a few bytes of
 //! machine code that belong to that function alone and do nothing but call the evaluator:
 //!
 //! ```text
@@ -35,7 +36,7 @@
 //! 11. `entry`: the Python module, the C API and preloading.
 //!
 //! `unsafe` is allowed in the first layer and the last. Elsewhere it is allowed only in `sinks::{gdb, vtune}`,
-//! `modes::deep::awaiters` and `intercept::{callbacks, stacks}`.
+//! `modes::deep::awaiters` and `intercept::{callbacks, stacks, mechanism::entry_patch}`.
 
 #![deny(unsafe_code)]
 #![cfg_attr(

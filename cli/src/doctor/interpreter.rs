@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cpython_layout::{Support, Version};
+use cpython_layout::{Support, supported_versions};
 use protocol::settings::{Mode, PYTHON_JIT, asks_for_jit};
 
 use super::findings::Findings;
@@ -13,9 +13,8 @@ pub fn check(findings: &mut Findings, python: &Path, probe: &mut Probe, facts: &
     let (python, version) = (quoted(python), facts.version());
     let description = format!("{python} is {} {version}", facts.implementation);
     if matches!(facts.support(), Support::None) {
-        let oldest = Version::oldest_supported();
         return findings
-            .fail("interpreter", format!("{description}; use CPython {oldest:#} or later"));
+            .fail("interpreter", format!("{description}; use {}", supported_versions()));
     }
     findings.ok("interpreter", description);
     match facts.support() {

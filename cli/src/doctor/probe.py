@@ -11,6 +11,9 @@ import platform
 import sys
 import sysconfig
 
+# The last word of the error for a package that is not installed, in Python 3 and in Python 2.
+ABSENT = [["'perftramp'"], ["perftramp"]]
+
 
 def describe():
     # type: () -> dict
@@ -26,7 +29,7 @@ def describe():
 
         facts["status"] = perftramp.status()
     except Exception as error:
-        if not (isinstance(error, ImportError) and str(error).rstrip("'").endswith(" 'perftramp")):
+        if not (isinstance(error, ImportError) and str(error).split()[-1:] in ABSENT):
             facts["import_error"] = repr(error)
     return facts
 

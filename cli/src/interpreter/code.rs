@@ -10,6 +10,7 @@ use hashbrown::HashMap;
 use rangemap::RangeMap;
 
 use super::heap::{Fields, Heap, MAX_CACHED, PAGE_SIZE};
+use super::method_names;
 
 /// The cache is emptied when its line tables were this large in the process.
 const MAX_CACHED_TABLE_BYTES: u64 = 64 << 20;
@@ -32,6 +33,8 @@ pub struct Code {
     pub is_coroutine: bool,
     /// Where the bytecode is. In a free-threaded build, threads can have copies of it too.
     pub bytecode: Vec<Range<u64>>,
+    /// Every instruction starts at a multiple of this many bytes.
+    pub instruction_unit: u64,
     lines: LineTable,
     identity: Identity,
 }
@@ -57,7 +60,7 @@ impl Code {
     /// The offset of `address` in the bytecode. The address just past its end counts too.
     pub fn offset_of(&self, address: u64) -> Option<u64> {
         let copy = self.bytecode.iter().find(|it| (it.start..=it.end).contains(&address))?;
-        Some(address - copy.start).filter(|it| it.is_multiple_of(2))
+        Some(address - copy.start).filter(|it| it.is_multiple_of(self.instruction_unit))
     }
 
     pub fn line_at(&self, offset: u64) -> Option<u32> {
@@ -85,7 +88,7 @@ impl CodeObjects {
         (fields.word(heap.offset(OBJECT_TYPE)) == self.code_type).then_some(())?;
         let name = match layout.qualname {
             Qualname::Field(offset) => fields.word(offset),
-            Qualname::Derived { .. } => fields.word(layout.code_name),
+            Qualname::Derived { .. } | Qualname::FromNesting(_) => fields.word(layout.code_name),
         };
         let (file, table) =
             (fields.word(layout.code_filename), fields.word(layout.code_line_table));
@@ -111,6 +114,7 @@ impl CodeObjects {
                 first_line,
                 is_coroutine: fields.int(layout.code_flags) as u32 & CODE_IS_ASYNC != 0,
                 bytecode: self.bytecode_ranges(address, bytecode)?,
+                instruction_unit: layout.encoding.unit(),
                 lines: LineTable::decode(
                     layout.line_format,
                     &heap.bytes(table, table_size)?,
@@ -203,8 +207,17 @@ impl CodeObjects {
     /// looks for it once.
     pub(super) fn find_qualified_name(&self, code: &Code, generator: Option<u64>, frame: &Fields) {
         let heap = &self.heap;
-        let Qualname::Derived { function_code, function_qualname } = heap.layout.qualname else {
-            return;
+        let (function_code, function_qualname) = match heap.layout.qualname {
+            Qualname::Derived { function_code, function_qualname } => {
+                (function_code, function_qualname)
+            }
+            Qualname::FromNesting(fields) => {
+                let first = frame.word(heap.layout.frame_variables);
+                let find = || method_names::find(heap, fields, code.address, &code.name, first);
+                code.qualified_name.get_or_init(find);
+                return;
+            }
+            Qualname::Field(_) => return,
         };
         let of_callable = |object: u64| {
             let function = if heap.is_a(object, "method") {

@@ -8,7 +8,7 @@ impl Threads {
     /// The address of each interpreter's GIL. Several interpreters can share one.
     fn gils(&self) -> Vec<u64> {
         match self.heap.layout.lists.gil {
-            Gil::Variables => Vec::new(),
+            Gil::BehindPointer | Gil::Variables => Vec::new(),
             Gil::InRuntime(offset) => vec![self.located.runtime + offset as u64],
             Gil::InInterpreter(offset) => {
                 self.interpreters().into_iter().filter_map(|it| self.follow(it, offset)).collect()
@@ -19,6 +19,8 @@ impl Threads {
     /// Whether a thread that waits for the futex at `address` is waiting for a GIL.
     pub fn is_gil(&self, address: u64) -> bool {
         match self.heap.layout.lists.gil {
+            Gil::BehindPointer => (self.heap.pointer(self.located.gil_pointer, 0))
+                .is_some_and(|gil| address.wrapping_sub(gil) < size_of::<libc::sem_t>() as u64),
             // In these versions, the interpreter allocates all its other locks.
             Gil::Variables | Gil::InRuntime(_) => {
                 self.located.variables.iter().any(|it| it.contains(&address))

@@ -7,7 +7,7 @@ use cpython_layout::Layout;
 use cpython_layout::layout::*;
 use hashbrown::HashMap;
 use loaded_elf::Memory;
-use protocol::names::{Text, escaped};
+use protocol::names::{Text, escaped, text_of_bytes};
 
 use crate::text::printable;
 
@@ -159,6 +159,12 @@ impl Heap {
     /// A string, escaped and shortened as the runtime does it for a function's name.
     pub fn string(&self, object: u64) -> Option<String> {
         let objects = self.layout.objects;
+        if objects.str_is_bytes {
+            // A thread's name is always of this type too.
+            let (start, length) = self.bytes_content(object)?;
+            let bytes = self.bytes(start, length.min(MAX_CHARACTERS))?;
+            return escaped(text_of_bytes(&bytes)).map(printable);
+        }
         let header = self.fields(object, self.offset(STR_STATE))?;
         // The three bits of the character's width come just before the `compact` and `ascii` bits.
         let state = header.int(self.offset(STR_STATE)) as u32
@@ -179,7 +185,7 @@ impl Heap {
     /// Where the content of a `bytes` object is, and its length.
     pub fn bytes_content(&self, object: u64) -> Option<(u64, u64)> {
         Some((
-            object.checked_add(self.offset(BYTES_DATA) as u64)?,
+            object.checked_add(self.offset(self.layout.objects.bytes_data) as u64)?,
             self.word(object, self.offset(OBJECT_SIZE))?,
         ))
     }
@@ -208,16 +214,24 @@ impl Heap {
         }
     }
 
-    /// The entries of a dictionary, in the order in which they were added.
+    /// The entries of a dictionary, in the order in which they were added if it keeps that.
     pub fn dict_entries(&self, dict: u64) -> Option<Vec<Entry>> {
+        if let DictKeys::InTable { .. } = self.layout.objects.dict_keys {
+            return self.entries(dict, None);
+        }
         let header = self.fields(dict, self.offset(DICT_VALUES))?;
         let values = Some(header.word(self.offset(DICT_VALUES))).filter(|&it| it != 0);
         self.entries(header.word(self.offset(DICT_KEYS)), values)
     }
 
-    /// `values` is the separate array of a dictionary that shares its keys.
+    /// `values` is the separate array of a dictionary that shares its keys. In a version without separate keys,
+    /// `keys` is the dictionary itself.
     fn entries(&self, keys: u64, values: Option<u64>) -> Option<Vec<Entry>> {
         let (count, start, has_hashes) = match self.layout.objects.dict_keys {
+            DictKeys::InTable { mask, table } => {
+                let header = self.fields(keys, table)?;
+                (header.word(mask).checked_add(1)?, header.word(table).wrapping_sub(keys), true)
+            }
             DictKeys::WithSize { size, entry_count, indexes } => {
                 let header = self.fields(keys, entry_count)?;
                 let size = header.word(size);
@@ -237,7 +251,7 @@ impl Heap {
         };
         let (count, width) =
             (Some(count).filter(|&it| it <= MAX_ITEMS)?, 2 + usize::from(has_hashes));
-        let words = self.words(keys.checked_add(start)?, count * width as u64)?;
+        let words = self.words(keys.wrapping_add(start), count * width as u64)?;
         let header = match self.layout.objects.attributes {
             Attributes::InlineValues { values_header, .. } => values_header as u64,
             _ => 0,

@@ -6,6 +6,7 @@
 mod code;
 mod gil;
 mod heap;
+mod method_names;
 mod task_list;
 mod tasks;
 mod threads;
@@ -165,7 +166,7 @@ mod tests {
             bytes.extend(NAMES.iter().flat_map(|name| name.bytes().chain([0; 64]).take(64)));
             bytes.resize(3 * 4096, 0);
             let (reads, layout) = (Rc::default(), &LAYOUTS[row]);
-            let located = Located { layout, runtime: START, first_interpreter: START, current_thread: START, code_type: START, variables: Vec::new() };
+            let located = Located { layout, runtime: START, first_interpreter: START, current_thread: START, gil_pointer: START, code_type: START, variables: Vec::new() };
             let Interpreter { mut code, mut threads, mut tasks, .. } = Interpreter::new(0, Box::new(Noise(bytes, Rc::clone(&reads))), &located);
             for tid in threads.gil_holders().into_iter().chain([START as u32, 0]) {
                 _ = (threads.stack(tid, &mut code), threads.names(), threads.is_gil(START));

@@ -237,6 +237,7 @@ fn suspended_frame(heap: &Heap, generator: u64) -> Option<(u64, u64)> {
     };
     let size = |frame, count| Some(8 * u64::try_from(heap.word(frame, count)? as i32).ok()?);
     let (frame, values_end) = match layout.generators {
+        Generators::WithoutDelegation => return None,
         Generators::RunningFlag { is_running, frame_values_end, .. } => {
             let frame = heap
                 .pointer(generator, GENERATOR_FRAME)

@@ -94,7 +94,7 @@ impl Threads {
     pub(super) fn all_states(&self) -> Vec<u64> {
         let of_interpreter = |interpreter| {
             let first = self.follow(interpreter, self.heap.layout.lists.interpreter_threads);
-            chain(first, MAX_THREADS, |it| self.heap.pointer(it, THREAD_NEXT))
+            chain(first, MAX_THREADS, |it| self.heap.pointer(it, self.heap.layout.thread.next))
         };
         self.interpreters().into_iter().flat_map(of_interpreter).take(MAX_THREADS).collect()
     }
@@ -152,7 +152,7 @@ impl Threads {
 
     fn current_frame(&self, state: u64) -> Option<u64> {
         match self.heap.layout.inlining {
-            None => self.heap.word(state, THREAD_FRAME),
+            None => self.heap.word(state, self.heap.layout.thread.frame),
             Some(Inlining { thread_cframe: Some(cframe), current_frame, .. }) => {
                 self.heap.word(self.heap.word(state, cframe)?, current_frame)
             }
@@ -191,12 +191,12 @@ impl Threads {
         let layout = self.heap.layout;
         let mut code =
             objects.at(frame.word(layout.frame_code) & !(layout.reference_flags as u64))?;
-        if let Generators::RunningFlag { frame_generator, .. }
-        | Generators::StateInFrame { frame_generator, .. } = layout.generators
-        {
-            let generator = Some(frame.word(frame_generator)).filter(|&it| it != 0);
-            objects.find_qualified_name(&code, generator, frame);
-        }
+        let generator = match layout.generators {
+            Generators::RunningFlag { frame_generator, .. }
+            | Generators::StateInFrame { frame_generator, .. } => frame.word(frame_generator),
+            _ => 0,
+        };
+        objects.find_qualified_name(&code, Some(generator).filter(|&it| it != 0), frame);
         let offset = match layout.bytecode {
             Bytecode::InObject { position_bytes, .. } => {
                 u64::try_from(frame.int(layout.frame_position))
@@ -239,7 +239,7 @@ impl Threads {
     }
 
     fn name_of(&self, thread: u64) -> Option<String> {
-        self.heap.string(self.heap.attribute(thread, "_name")?)
+        self.heap.string(self.heap.attribute(thread, self.heap.layout.lists.thread_name)?)
     }
 
     /// The name of the thread's `threading.Thread`.

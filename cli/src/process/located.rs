@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
+use cpython_layout::layout::Gil;
 use cpython_layout::{BUILTIN_SUPPORT_SYMBOL, INTERPRETER_SYMBOL, Layout, Usage};
 use protocol::settings::PERF_SUPPORT;
 
@@ -21,6 +22,8 @@ pub struct Located {
     pub first_interpreter: u64,
     /// In such a version, the variable that points to the thread state that holds the GIL.
     pub current_thread: u64,
+    /// The variable of [`Gil::BehindPointer`], or zero.
+    pub gil_pointer: u64,
     /// `PyCode_Type`.
     pub code_type: u64,
     /// `_PyRuntime`, or else all of the interpreter's variables.
@@ -33,9 +36,7 @@ pub fn locate_interpreter(process: &Process) -> Result<Located> {
     let (usage, python, layout) = find(process, &objects)?;
     ensure!(usage != Usage::Unused, NoInterpreter::NotInitialized(process.pid));
     let address = |name| variable(&objects, python, name).map_or(0, |it| it.start);
-    let first_interpreter = python.address_of("PyInterpreterState_Head").and_then(|function| {
-        arch::variable_returned_by(function, &python.elf.read::<[u8; 32]>(function)?)
-    });
+    let first_interpreter = variable_loaded_by(python, "PyInterpreterState_Head");
     Ok(Located {
         layout,
         runtime: address("_PyRuntime"),
@@ -45,8 +46,21 @@ pub fn locate_interpreter(process: &Process) -> Result<Located> {
             Some(runtime) => vec![runtime],
             None => python.elf.segments().map(|segment| segment.addresses).collect(),
         },
+        gil_pointer: gil_pointer(python, layout).unwrap_or(0),
         code_type: address("PyCode_Type"),
     })
+}
+
+/// The private variable that one of the interpreter's small functions starts by loading.
+fn variable_loaded_by(python: &LoadedObject, function: &str) -> Option<u64> {
+    let function = python.address_of(function)?;
+    arch::variable_returned_by(function, &python.elf.read::<[u8; 32]>(function)?)
+}
+
+/// The variable of [`Gil::BehindPointer`].
+pub(super) fn gil_pointer(python: &LoadedObject, layout: &Layout) -> Option<u64> {
+    matches!(layout.lists.gil, Gil::BehindPointer)
+        .then(|| variable_loaded_by(python, "PyEval_ReleaseLock"))?
 }
 
 /// A program that refers to one of the interpreter's variables has the copy of it that is in use.

@@ -114,6 +114,7 @@ impl<'a> Mailbox<'a> {
         if self.helper_thread()? != HelperThread::Waiting {
             self.forget_helper_thread()?;
         }
+        self.set(at!(gil_holder_variable), target.gil_holder_variable)?;
         self.set(at!(cannot_load), 0)?;
         self.set(at!(wants_temporary), message.is_temporary.into())?;
         self.set(at!(entry_point), target.library_entry_point.unwrap_or(0))?;

@@ -43,6 +43,8 @@ pub struct Layout {
     pub reply: [u8; TEXT_SIZE],
     /// How many requests have disabled the names. Only the command uses this.
     pub times_disabled: u64,
+    /// If this is not zero, the stub reads this address instead of calling [`Function::GilHolderState`].
+    pub gil_holder_variable: u64,
 }
 
 /// The state of the thread that the stub starts to wait for the GIL.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use cpython_layout::layout::PendingCallLock;
+use cpython_layout::layout::{Interception, PendingCallLock};
 use protocol::attach::ENTRY_POINT;
 
 use super::arch::{PAGE_SIZE, SystemCall};
@@ -19,12 +19,16 @@ use super::thread::StoppedThread;
 
 /// This ends the walk through a list of interpreters that changes while it is being read.
 const MAX_INTERPRETERS: usize = 1 << 10;
+/// Python 2 has no function that returns this variable without checking it.
+const GIL_HOLDER_VARIABLE: &str = "_PyThreadState_Current";
 
 /// Addresses in the process.
 pub struct Target {
     pub mmap: u64,
     pub errno_location: u64,
     pub functions: Vec<(Function, u64)>,
+    /// The variable to read in place of [`Function::GilHolderState`], or zero if that function exists.
+    pub gil_holder_variable: u64,
     /// The entry point of the library, if the process has loaded it.
     pub library_entry_point: Option<u64>,
     /// `_PyRuntime`, or zero in a version that does not have it.
@@ -70,10 +74,19 @@ impl Target {
         let may_hold_lock = |object: &LoadedObject| {
             object.is_c_library() || object.is_loader() || object.address_of("malloc").is_some()
         };
+        let gil_holder_variable = located::variable(&objects, python, GIL_HOLDER_VARIABLE)
+            .filter(|_| layout.interception == Interception::EntryPatch);
+        let gil_on_heap = located::gil_pointer(python, layout)
+            .and_then(|pointer| process.read_word(pointer).ok())
+            .map(|gil| gil..gil.saturating_add(size_of::<libc::sem_t>() as u64));
+        let is_needed = |(function, _): &(Function, &str)| {
+            gil_holder_variable.is_none() || !matches!(function, Function::GilHolderState)
+        };
         Ok(Self {
+            gil_holder_variable: gil_holder_variable.as_ref().map_or(0, |it| it.start),
             mmap: address_of("mmap")?,
             errno_location: address_of("__errno_location")?,
-            functions: (Function::SYMBOLS.into_iter())
+            functions: (Function::SYMBOLS.into_iter().filter(is_needed))
                 .map(|(function, name)| {
                     let renamed = function.newer_name().and_then(|name| python.address_of(name));
                     Ok((function, renamed.map_or_else(|| address_of(name), Ok)?))
@@ -87,10 +100,10 @@ impl Target {
                 .collect(),
             gil_addresses: match runtime {
                 Some(runtime) => vec![runtime],
-                None => python.elf.segments().map(|segment| segment.addresses).collect(),
+                None => python.elf.segments().map(|it| it.addresses).chain(gil_on_heap).collect(),
             },
             interpreter_code: python.code().collect(),
-            evaluator: python.elf.export("_PyEval_EvalFrameDefault").unwrap_or_default(),
+            evaluator: python.elf.export(layout.evaluator).unwrap_or_default(),
             loader_code: loader().flat_map(LoadedObject::code).collect(),
             code_without_libc_locks: (objects.iter().filter(|object| !may_hold_lock(object)))
                 .flat_map(LoadedObject::code)

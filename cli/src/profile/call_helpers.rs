@@ -4,7 +4,7 @@
 
 use cpython_layout::is_interpreter_name;
 
-use super::frame::{EVALUATOR, Frame, Kind, UNKNOWN};
+use super::frame::{Frame, Kind, UNKNOWN};
 
 /// How the symbols of the runtime's own functions start.
 const RUNTIME_PREFIX: &str = "perftramp::";
@@ -114,7 +114,7 @@ fn is_runtime_call_helper(frame: &Frame) -> bool {
 
 /// Whether a stack, innermost frame first, was taken while the runtime was giving a function its name.
 pub fn is_naming_a_function<'a>(stack: impl Iterator<Item = &'a Frame>) -> bool {
-    let mut below_python = stack.take_while(|it| !it.is_python() && it.name != EVALUATOR);
+    let mut below_python = stack.take_while(|it| !it.is_python() && !it.is_evaluator());
     below_python.any(|it| it.name.trim_start_matches('<').starts_with(RUNTIME_PREFIX))
 }
 

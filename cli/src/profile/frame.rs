@@ -10,6 +10,8 @@ use crate::text::printable;
 
 /// The interpreter's function that runs bytecode.
 pub const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
+/// The evaluator of Python 2. Python 3 has a few instructions of this name, which call its evaluator.
+const PYTHON_2_EVALUATOR: &str = "PyEval_EvalFrameEx";
 /// The name of a symbol or a file that is not known.
 pub const UNKNOWN: &str = "[unknown]";
 /// The outermost frame of a stack that is cut short.
@@ -98,7 +100,7 @@ impl Frame {
 
     /// Whether this is the interpreter's own evaluator, or a part that the compiler has split from it.
     pub fn is_evaluator(&self) -> bool {
-        self.name.starts_with(EVALUATOR)
+        self.name.starts_with(EVALUATOR) || self.name.starts_with(PYTHON_2_EVALUATOR)
     }
 
     pub fn is_python(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
-use cpython_layout::{Support, Version, supported_versions};
+use cpython_layout::{Support, supported_versions};
 use protocol::settings::{BUILTIN, Mode, PYTHON_JIT, asks_for_jit, is_yes};
 
 use super::interpreter::Interpreter;
@@ -118,7 +118,7 @@ fn plan_for_process(pid: u32, options: &Options) -> (Plan, Advice, TemporaryName
 fn plan_for_command(options: &Options) -> (Plan, Advice, TemporaryNames) {
     let interpreter = Interpreter::of(&options.target.command[0]);
     let plan = Plan::for_command(interpreter.as_ref(), options.mode);
-    let supported = format!("CPython {:#} or later", Version::oldest_supported());
+    let supported = supported_versions();
     let mut advice =
         advice_for(plan, format!("the command must run {supported}, and pass LD_PRELOAD on to it"));
     advice.wants_lines = options.lines;

@@ -15,7 +15,7 @@ use super::symbols::{Symbols, debug_file_paths};
 use super::unwind_table::{End, ReadWord, Rule, UnwindTable};
 use crate::elf::Elf;
 use crate::process::in_root_of;
-use crate::profile::{Frame, FrameId, Frames, Kind, UNKNOWN};
+use crate::profile::{EVALUATOR, Frame, FrameId, Frames, Kind, UNKNOWN};
 use crate::source::{Mapping, Registers};
 
 /// What some code means for a stack.
@@ -151,7 +151,10 @@ impl ObjectFile {
         match &self.names {
             Names::Library(symbols) => {
                 frame = Frame::new(Kind::Native, symbols.name_around(address?)?, &self.path);
-                role = Role::of_native(&frame);
+                let only_calls_evaluator = frame.is_evaluator()
+                    && !frame.name.starts_with(EVALUATOR)
+                    && symbols.address_of(EVALUATOR.as_bytes()).is_some();
+                role = if only_calls_evaluator { Role::Other } else { Role::of_native(&frame) };
             }
             Names::Image(symbols) => {
                 let symbol = symbols.borrow_mut().around(&self.elf, address?)?;

@@ -95,8 +95,9 @@ impl EvaluatorWords {
     /// Each place that points into `code`, and the line of the instruction before that one. A pointer to the
     /// first instruction is only the base for jumps.
     fn lines_in(&self, code: &Code) -> impl Iterator<Item = (Place, Option<u32>)> {
-        self.offsets_in(code)
-            .filter_map(|(place, offset)| Some((place, code.line_at(offset.checked_sub(2)?))))
+        self.offsets_in(code).filter_map(|(place, offset)| {
+            Some((place, code.line_at(offset.checked_sub(code.instruction_unit)?)))
+        })
     }
 
     /// Whether any place points to that `line`.

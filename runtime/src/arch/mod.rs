@@ -5,14 +5,21 @@
 compile_error!("perftramp supports only Linux on x86-64");
 
 pub mod fast_path;
+#[cfg(not(target_arch = "x86_64"))]
+mod no_entry_patch;
 mod x86_64;
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use elf_image::UnwindRules;
 use loaded_elf::this_process::PinnedObject;
+#[cfg(not(target_arch = "x86_64"))]
+pub use no_entry_patch::{EntryPatch, announce_changed_code};
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::entry_patch::{EntryPatch, announce_changed_code};
 pub use x86_64::{
     CopyPlan, HEAP_ADDRESSES, MACHINE, TRAP, deep_trampoline, hook_for, plain_trampoline,
     saved_by_deep_trampoline, sets_up_frame_pointer, thread_pointer, wrapped_evaluator,
@@ -66,6 +73,30 @@ pub struct Callee {
     pub stack_top: usize,
 }
 
+/// A function that takes an evaluator's arguments.
+pub type Function = unsafe extern "C" fn(usize, usize, usize) -> usize;
+
+/// Why there is no [`EntryPatch`] for a function.
+#[derive(Debug, PartialEq, Eq)]
+#[expect(dead_code, reason = "no architecture gives all of these")]
+pub enum UnknownEntry {
+    Architecture,
+    Breakpoint,
+    /// The bytes with which it starts.
+    Instructions(Vec<u8>),
+}
+
+/// The address of the function whose entry may be patched, and its code without the patch.
+static UNPATCHED: OnceLock<(u64, Vec<u8>)> = OnceLock::new();
+
+/// From now on, [`Module::read`] gives `code` for the function at `entry`. `None` if there is no memory.
+pub fn remember_unpatched(entry: u64, code: &[u8]) -> Option<()> {
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(code.len()).ok()?;
+    copy.extend_from_slice(code);
+    UNPATCHED.set((entry, copy)).ok()
+}
+
 /// The loaded program or library that holds the evaluator.
 pub trait Module {
     /// From the start of its first segment to the end of its last.
@@ -88,6 +119,9 @@ impl Module for PinnedObject {
     }
 
     fn read(&self, address: u64, max_length: usize) -> Option<&[u8]> {
+        if let Some((_, code)) = UNPATCHED.get().filter(|(entry, _)| *entry == address) {
+            return code.get(..max_length.min(code.len()));
+        }
         // SAFETY: `CopyPlan` and the test for frame pointers keep only code and unwind tables. Of other
         // data, `CopyPlan` copies one word at a time, to see whether it is part of a jump table.
         unsafe { self.bytes(address, max_length) }

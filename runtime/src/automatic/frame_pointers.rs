@@ -5,10 +5,10 @@ use loaded_elf::this_process::find_object;
 use crate::arch::{self, Module};
 use crate::cpython::Python;
 
-/// Large functions that every version exports. The evaluator alone proves too little: a compiler also
+/// Large functions of which every version exports two or three. The evaluator alone proves too little: a compiler also
 /// keeps a frame pointer in any one function that aligns its stack or calls `alloca`.
-const OTHER_FUNCTIONS: [&str; 3] =
-    ["PyImport_ImportModuleLevelObject", "PyType_Ready", "PyUnicode_Format"];
+const OTHER_FUNCTIONS: [&str; 4] =
+    ["PyImport_ImportModuleLevelObject", "PyType_Ready", "PyUnicode_Format", "PyString_Format"];
 /// A function may test for its simple cases before it sets up a frame.
 const BYTES_TO_SEARCH: usize = 256;
 
@@ -25,5 +25,5 @@ pub fn interpreter_has_frame_pointers(py: Python) -> bool {
         object.contains(evaluator).then(|| with_frame_pointer.count())
     });
     // One of them may have been compiled to a single jump.
-    others_that_do >= Some(OTHER_FUNCTIONS.len() - 1) && keeps_one(evaluator, BYTES_TO_SEARCH)
+    others_that_do >= Some(2) && keeps_one(evaluator, BYTES_TO_SEARCH)
 }

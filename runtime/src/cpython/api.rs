@@ -30,8 +30,9 @@ pub fn version() -> Option<&'static CStr> {
     }
 }
 
+/// A name after `or` is that of the symbol which serves the same purpose in Python 2.
 macro_rules! api {
-    (required { $($name:ident: $type:ty,)* } optional { $($extra:ident: $extra_type:ty,)* }) => {
+    (required { $($name:ident $(or $older:ident)?: $type:ty,)* } optional { $($extra:ident: $extra_type:ty,)* }) => {
         #[allow(non_snake_case)]
         pub struct Api {
             $(pub $name: $type,)*
@@ -45,9 +46,10 @@ macro_rules! api {
                 let exports = Exports::of_running_interpreter();
                 Ok(Self {
                     $($name: {
-                        let name = name(concat!(stringify!($name), "\0"));
+                        let names = [concat!(stringify!($name), "\0") $(, concat!(stringify!($older), "\0"))?];
+                        let names @ [newest, ..] = names.map(name);
                         // SAFETY: the types below are those of CPython's headers.
-                        unsafe { exports.find(name) }.ok_or(name)?
+                        names.into_iter().find_map(|it| unsafe { exports.find(it) }).ok_or(newest)?
                     },)*
                     // SAFETY: as above.
                     $($extra: unsafe { exports.find(name(concat!(stringify!($extra), "\0"))) },)*
@@ -60,12 +62,12 @@ macro_rules! api {
 api! {
     required {
         // The addresses of objects.
-        PyAsyncGen_Type: usize,
+        PyAsyncGen_Type or PyGen_Type: usize,
         PyBaseObject_Type: usize,
-        PyBytes_Type: usize,
+        PyBytes_Type or PyString_Type: usize,
         PyCFunction_Type: usize,
         PyCode_Type: usize,
-        PyCoro_Type: usize,
+        PyCoro_Type or PyGen_Type: usize,
         PyFunction_Type: usize,
         PyGen_Type: usize,
         PyModule_Type: usize,
@@ -75,11 +77,10 @@ api! {
         _Py_NoneStruct: usize,
         _Py_TrueStruct: usize,
         PyExc_MemoryError: usize,
-        PyExc_RecursionError: usize,
+        PyExc_RecursionError or PyExc_RuntimeError: usize,
 
-        _PyEval_EvalFrameDefault: Evaluator,
+        _PyEval_EvalFrameDefault or PyEval_EvalFrameEx: Evaluator,
         Py_AddPendingCall: unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void) -> c_int,
-        Py_CompileStringExFlags: unsafe extern "C" fn(*const c_char, *const c_char, c_int, *mut c_void, c_int) -> RawObject,
         Py_DecRef: unsafe extern "C" fn(RawObject),
         Py_IncRef: unsafe extern "C" fn(RawObject),
         PyArg_ParseTuple: unsafe extern "C" fn(RawObject, *const c_char, ...) -> c_int,
@@ -102,8 +103,6 @@ api! {
         PyLong_FromSize_t: unsafe extern "C" fn(usize) -> RawObject,
         PyMem_Free: unsafe extern "C" fn(*mut c_void),
         PyMem_Malloc: unsafe extern "C" fn(usize) -> *mut c_void,
-        PyModuleDef_Init: unsafe extern "C" fn(*mut c_void) -> RawObject,
-        PyModule_GetDef: unsafe extern "C" fn(RawObject) -> *mut c_void,
         PyModule_GetDict: unsafe extern "C" fn(RawObject) -> RawObject,
         PyObject_CallMethod: unsafe extern "C" fn(RawObject, *const c_char, *const c_char, ...) -> RawObject,
         PyThreadState_Get: unsafe extern "C" fn() -> *mut c_void,
@@ -111,14 +110,21 @@ api! {
         PyType_GenericAlloc: unsafe extern "C" fn(RawObject, isize) -> RawObject,
         PyType_Modified: unsafe extern "C" fn(RawObject),
         PyType_IsSubtype: unsafe extern "C" fn(usize, usize) -> c_int,
-        PyUnicode_DecodeFSDefaultAndSize: unsafe extern "C" fn(*const u8, isize) -> RawObject,
-        PyUnicode_FromString: unsafe extern "C" fn(*const c_char) -> RawObject,
-        PyUnicode_GetLength: unsafe extern "C" fn(RawObject) -> isize,
-        PyUnicode_ReadChar: unsafe extern "C" fn(RawObject, isize) -> u32,
+        PyUnicode_DecodeFSDefaultAndSize or PyString_FromStringAndSize: unsafe extern "C" fn(*const u8, isize) -> RawObject,
+        PyUnicode_FromString or PyString_FromString: unsafe extern "C" fn(*const c_char) -> RawObject,
         PyWeakref_GetObject: unsafe extern "C" fn(RawObject) -> RawObject,
         PyWeakref_NewRef: unsafe extern "C" fn(RawObject, RawObject) -> RawObject,
     }
     optional {
+        // Only Python 2 has this.
+        Py_InitModule4_64: unsafe extern "C" fn(*const c_char, *mut c_void, *const c_char, RawObject, c_int) -> RawObject,
+        // Only Python 3 has these.
+        Py_CompileStringExFlags: unsafe extern "C" fn(*const c_char, *const c_char, c_int, *mut c_void, c_int) -> RawObject,
+        PyModuleDef_Init: unsafe extern "C" fn(*mut c_void) -> RawObject,
+        PyModule_GetDef: unsafe extern "C" fn(RawObject) -> *mut c_void,
+        PyUnicode_GetLength: unsafe extern "C" fn(RawObject) -> isize,
+        PyUnicode_ReadChar: unsafe extern "C" fn(RawObject, isize) -> u32,
+        // Later versions have added these.
         PyGC_Disable: unsafe extern "C" fn() -> c_int,
         PyGC_Enable: unsafe extern "C" fn() -> c_int,
         PyInterpreterState_Main: unsafe extern "C" fn() -> *mut c_void,

@@ -44,6 +44,25 @@ impl Code {
     }
 }
 
+/// All but the `extended_arg` prefixes, in versions whose instructions have one byte or three.
+pub fn variable_instructions(
+    bytecode: &[u8],
+    first_with_argument: u8,
+    extended_arg: u8,
+) -> impl Iterator<Item = Instruction> {
+    let (mut next, mut extended) = (0, 0);
+    let all = std::iter::from_fn(move || {
+        let (offset, opcode) = (next, *bytecode.get(next)?);
+        next += if opcode < first_with_argument { 1 } else { 3 };
+        let own =
+            bytecode.get(offset + 1..next)?.first_chunk().map_or(0, |&it| u16::from_le_bytes(it));
+        let argument = extended | usize::from(own);
+        extended = if opcode == extended_arg { argument << 16 } else { 0 };
+        Some(Instruction { offset, opcode, argument })
+    });
+    all.filter(move |it| it.opcode != extended_arg)
+}
+
 /// All but the `EXTENDED_ARG` prefixes. This knows the opcode of that prefix only up to 3.12.
 pub fn instructions(bytecode: &[u8]) -> impl Iterator<Item = Instruction> {
     let mut extended = 0;

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use protocol::names::Name;
 
 use super::layout::Qualname;
-use super::{Object, qualname};
+use super::{Object, nesting, qualname};
 
 const CO_OPTIMIZED: c_int = 1;
 /// `CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`.
@@ -31,6 +31,7 @@ impl Code {
             // SAFETY: the layout gives this field of a code object.
             Qualname::Field(at) => name.push(unsafe { self.0.field(at) }?.as_text()?),
             Qualname::Derived { .. } => qualname::push(self, &mut name)?,
+            Qualname::FromNesting(fields) => nesting::push(self, fields, &mut name)?,
         }
         Some(name.finish(self.filename()?.as_text()?, self.first_line()))
     }
@@ -55,7 +56,7 @@ impl Code {
         unsafe { self.0.read::<c_int>(self.0.py.layout().code_first_line) }.max(1).unsigned_abs()
     }
 
-    fn flags(self) -> c_int {
+    pub(super) fn flags(self) -> c_int {
         // SAFETY: the layout gives this field of a code object.
         unsafe { self.0.read(self.0.py.layout().code_flags) }
     }

@@ -12,13 +12,15 @@
 //! Without a GIL, a tool can replace the block while another thread reads it. From 3.14 on, CPython frees
 //! the old one only when no thread can be. 3.13 frees it at once, so there we share the race that every
 //! user of `co_extra` has with every other.
+//!
+//! Versions without `co_extra` have the block in our [`code_table`] instead.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-use cpython_layout::layout::CodeExtra;
+use cpython_layout::layout::{CodeExtra, Interception};
 
-use super::{Code, builtin_support};
+use super::{Code, builtin_support, code_table};
 
 /// Says which settings a cached target is for, and so which field of the block holds it.
 #[derive(Clone, Copy)]
@@ -35,6 +37,9 @@ impl Code {
     }
 
     fn extra_with_tag(self, tag: u32) -> Option<CodeExtra> {
+        if self.0.py.layout().interception == Interception::EntryPatch {
+            return code_table::get(self, |extra, _| *extra).filter(|it| it.identity as u32 == tag);
+        }
         let extra = self.extra_field().load(Acquire);
         // SAFETY: CPython starts each block with its number of slots, and never makes one without any.
         // So a block with none is one that `cache_target` has written, and the callers of both
@@ -60,8 +65,14 @@ impl Code {
     /// Stores the address for the hook to jump to, unless the block is another tool's or there is no
     /// memory. `serial` tells this code object from all others, including freed ones.
     pub fn cache_target(self, key: CacheKey, serial: u32, target: usize) {
-        let (py, old) = (self.0.py, self.extra_field().load(Acquire));
         let identity = u64::from(serial) << 32 | u64::from(key.tag);
+        if self.0.py.layout().interception == Interception::EntryPatch {
+            code_table::update(self, |extra, _| {
+                *extra = CodeExtra { target, deep_target: target, identity, ..*extra };
+            });
+            return;
+        }
+        let (py, old) = (self.0.py, self.extra_field().load(Acquire));
         // SAFETY: as in `extra_with_tag`.
         match (!old.is_null()).then(|| unsafe { (*old).slot_count }) {
             // SAFETY: the block is ours. The hook may be reading it on another thread, and reads the identity

@@ -87,7 +87,11 @@ impl Collector {
     }
 
     fn list_heads(self) -> impl Iterator<Item = *mut ListEntry> {
-        let alignment = if self.entry_size == 32 { 16 } else { 8 };
+        // Entries of 32 bytes are aligned to 16, except in late releases of 2.7.
+        // SAFETY: this word is either the first generation's padding, which CPython leaves zero, or the
+        // second one's `next`.
+        let is_padded = || unsafe { self.youngest.byte_add(40).cast::<usize>().read() } == 0;
+        let alignment = if self.entry_size == 32 && is_padded() { 16 } else { 8 };
         let generation_size =
             (self.entry_size + 2 * size_of::<c_int>()).next_multiple_of(alignment);
         let generation = move |index| self.youngest.wrapping_byte_add(index * generation_size);

@@ -2,14 +2,15 @@
 //! checking for the GIL, and registering a fork handler.
 //!
 //! Calls inside a static interpreter cannot be interposed, and audit hooks came only with 3.8. But every
-//! start, however isolated, imports the built-in module `_codecs` before any of the user's code, and
+//! start, however isolated, imports a built-in module, such as `_codecs`, before any of the user's code, and
 //! finds its initialiser in a writable table. So we put a function of ours there. The table outlives
 //! `Py_Finalize`, and a program that extends it copies our entry along.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null_mut;
 
-use loaded_elf::this_process::symbol_in_object_exporting;
+use cpython_layout::{INTERPRETER_SYMBOL, Layout};
+use loaded_elf::this_process::{find_object, symbol_in_object_exporting};
 
 use super::api::find;
 use super::object::Owned;
@@ -35,12 +36,14 @@ struct BuiltinModule {
 /// The caller knows that the interpreter's object is relocated, and that no other thread is changing its
 /// table of modules.
 pub unsafe fn intercept_start(ours: ModuleInitialiser) -> Option<usize> {
-    let table = symbol_in_object_exporting(cpython_layout::INTERPRETER_SYMBOL, "PyImport_Inittab")?
+    let table = symbol_in_object_exporting(INTERPRETER_SYMBOL, "PyImport_Inittab")?
         as *const *mut BuiltinModule;
+    let layout = find_object(|_, it| it.export(INTERPRETER_SYMBOL).map(|_| Layout::of(&it)))?;
+    let early_module = layout.map_or(c"_codecs", |layout| layout.early_module);
     // SAFETY: CPython points the variable to a writable array, which ends with a null name.
     unsafe {
         let mut module = table.read();
-        while CStr::from_ptr(module.as_ref()?.name.as_ref()?) != c"_codecs" {
+        while CStr::from_ptr(module.as_ref()?.name.as_ref()?) != early_module {
             module = module.add(1);
         }
         let earlier = std::mem::replace(&mut (*module).initialiser, ours as usize);
@@ -69,9 +72,15 @@ pub fn may_be_initialised() -> bool {
 }
 
 pub fn may_hold_gil() -> bool {
-    // SAFETY: the function takes nothing, and may be called at any time.
+    type Holder = *const RawObject;
+    // SAFETY: the function takes nothing, and may be called at any time. Python 2 lacks it, and has a
+    // variable that is null while no thread holds the GIL.
     unsafe {
-        find::<unsafe extern "C" fn() -> c_int>(c"PyGILState_Check").is_none_or(|it| it() != 0)
+        match find::<unsafe extern "C" fn() -> c_int>(c"PyGILState_Check") {
+            Some(check) => check() != 0,
+            None => find::<Holder>(c"_PyThreadState_Current")
+                .is_none_or(|it| !it.read_volatile().is_null()),
+        }
     }
 }
 

@@ -47,6 +47,7 @@ impl Awaiter {
             usize::try_from(c_int::from_ne_bytes(read_bytes(memory, base, offset)?)).ok()
         };
         let (frame, values_end) = match py.layout().generators {
+            Generators::WithoutDelegation => return None,
             Generators::RunningFlag { is_running, frame_values_end, .. } => {
                 byte(address, is_running).filter(|&flag| flag == 1)?;
                 let frame = word(address, GENERATOR_FRAME)?;
@@ -98,6 +99,7 @@ impl Frame {
         // the frame is in use.
         unsafe {
             let generator = match self.py.layout().generators {
+                Generators::WithoutDelegation => return None,
                 Generators::RunningFlag { frame_generator, .. }
                 | Generators::StateInFrame { frame_generator, .. } => self.read(frame_generator),
                 // Calling a generator function first runs its code in a frame that the thread owns.
@@ -131,6 +133,7 @@ impl Frame {
         self.code().is_some_and(|code| code.is_resumable())
             && unsafe {
                 match self.py.layout().generators {
+                    Generators::WithoutDelegation => false,
                     // While the evaluator runs a frame, it sets the saved top of the value stack to null or -1.
                     Generators::RunningFlag { frame_values_end, .. } => {
                         self.read::<usize>(frame_values_end) != 0

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Release};
 use cpython_layout::Layout;
 
 use super::api::Api;
-use super::{Python, UnsupportedInterpreter, layout};
+use super::{Python, UnsupportedInterpreter};
 
 /// A PEP 523 evaluator. Its arguments differ between versions, and we only pass them on: up to three
 /// words in, and an object out.
@@ -62,7 +62,10 @@ impl Python {
     pub(super) fn current_interpreter(self) -> *mut c_void {
         // SAFETY: a thread state points to its interpreter.
         unsafe {
-            self.thread_state().byte_add(layout::THREAD_INTERPRETER).cast::<*mut c_void>().read()
+            self.thread_state()
+                .byte_add(self.layout().thread.interpreter)
+                .cast::<*mut c_void>()
+                .read()
         }
     }
 

@@ -3,8 +3,8 @@
 
 use protocol::names::Text;
 
-use super::bytecode::instructions;
-use super::layout::Jumps;
+use super::bytecode::{Instruction, instructions, variable_instructions};
+use super::layout::{Encoding, Jumps};
 use super::{Code, Frame};
 
 const IMPORTER: &[u8] = b"<frozen importlib._bootstrap>";
@@ -15,9 +15,18 @@ impl Code {
     pub fn has_loop(self) -> bool {
         self.with_bytecode(|bytecode| match self.0.py.layout().jumps {
             Jumps::Backward(opcodes) => bytecode.iter().step_by(2).any(|it| opcodes.contains(it)),
-            Jumps::Absolute { opcodes, bytes } => instructions(bytecode).any(|it| {
-                opcodes.contains(&it.opcode) && it.argument.saturating_mul(bytes) <= it.offset
-            }),
+            Jumps::Absolute { opcodes, bytes } => {
+                let goes_back = |it: Instruction| {
+                    opcodes.contains(&it.opcode) && it.argument.saturating_mul(bytes) <= it.offset
+                };
+                match self.0.py.layout().encoding {
+                    Encoding::Words => instructions(bytecode).any(goes_back),
+                    Encoding::Variable { first_with_argument, extended_arg, .. } => {
+                        variable_instructions(bytecode, first_with_argument, extended_arg)
+                            .any(goes_back)
+                    }
+                }
+            }
         })
     }
 }
@@ -25,8 +34,16 @@ impl Code {
 impl Frame {
     /// Whether an import statement is among the callers of the frame that the hook has just been given.
     pub fn is_in_import(self) -> bool {
-        self.callers_before_start()
-            .filter_map(|frame| frame.code()?.filename())
-            .any(|file| matches!(file.as_text(), Some(Text::Ascii(IMPORTER))))
+        self.callers_before_start().any(|frame| frame.is_importing() == Some(true))
+    }
+
+    fn is_importing(self) -> Option<bool> {
+        let code = self.code()?;
+        Some(match self.py.layout().encoding {
+            Encoding::Words => matches!(code.filename()?.as_text(), Some(Text::Ascii(IMPORTER))),
+            Encoding::Variable { import_name, .. } => {
+                code.with_bytecode(|it| it.get(self.position() as usize) == Some(&import_name))
+            }
+        })
     }
 }

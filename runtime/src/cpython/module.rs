@@ -12,6 +12,7 @@ use super::object::Owned;
 use super::{CFunction, Object, Python, RawObject, api};
 
 const METH_VARARGS: c_int = 1;
+const PYTHON_2_API_VERSION: c_int = 1013;
 /// The slots by which a module says that it works in interpreters with their own GIL, and without a GIL.
 const SUPPORTS_OWN_GIL: [usize; 2] = [3, 2];
 const NEEDS_NO_GIL: [usize; 2] = [4, 1];
@@ -45,9 +46,17 @@ pub struct ModuleDefinition {
 
 impl ModuleDefinition {
     /// Returns what a module's init function is to return, so that each interpreter makes a module of its
-    /// own. CPython keeps pointers to the definition for good, so it is leaked.
+    /// own. CPython keeps pointers to the definition for good, so it is leaked. Python 2 has no definitions, and
+    /// there this makes the module itself.
     pub fn create(py: Python, name: &'static CStr, mut methods: Vec<Method>) -> RawObject {
         methods.push(Method { name: null(), function: None, flags: 0, doc: null() });
+        if let Some(create) = py.api().Py_InitModule4_64 {
+            let methods = methods.leak().as_mut_ptr().cast();
+            // SAFETY: the name and the methods are never freed, and the last method is empty.
+            return unsafe {
+                create(name.as_ptr(), methods, null(), null_mut(), PYTHON_2_API_VERSION)
+            };
+        }
         let parallelism = py.layout().parallelism;
         let slots = [
             parallelism.map(|_| SUPPORTS_OWN_GIL),
@@ -72,7 +81,7 @@ impl ModuleDefinition {
             let before_type = py.object_field(OBJECT_TYPE);
             start.copy_from_nonoverlapping(py.api()._Py_NoneStruct as RawObject, before_type);
             start.byte_add(header_size).cast::<Self>().write(definition);
-            (py.api().PyModuleDef_Init)(start)
+            py.api().PyModuleDef_Init.map_or(null_mut(), |initialise| initialise(start))
         }
     }
 }
@@ -82,7 +91,7 @@ pub(super) fn methods_of(module: Object) -> Option<*mut Method> {
     let py = module.py;
     // SAFETY: the function returns a static definition or null, and raises nothing for a module.
     unsafe {
-        let definition = std::ptr::NonNull::new((py.api().PyModule_GetDef)(module.raw()))?;
+        let definition = std::ptr::NonNull::new(py.api().PyModule_GetDef?(module.raw()))?;
         let definition =
             definition.byte_add(py.layout().objects.header_size).cast::<ModuleDefinition>();
         Some(definition.as_ref().methods).filter(|it| !it.is_null())

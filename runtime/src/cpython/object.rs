@@ -3,7 +3,7 @@
 
 use std::ptr::NonNull;
 
-use protocol::names::Text;
+use protocol::names::{Text, code_points_of};
 
 use super::layout::References;
 use super::{Python, RawObject, layout};
@@ -123,20 +123,28 @@ impl Object {
         // SAFETY: a bytes object holds its size and then its data, which never changes.
         self.is_a(self.py.api().PyBytes_Type).then(|| unsafe {
             std::slice::from_raw_parts(
-                self.field_pointer(self.py.object_field(layout::BYTES_DATA)),
+                self.field_pointer(self.py.object_field(self.py.layout().objects.bytes_data)),
                 self.read(self.py.object_field(layout::OBJECT_SIZE)),
             )
         })
     }
 
     /// The characters of a string, lone surrogates included.
-    pub(super) fn as_text(&self) -> Option<Text<'_, impl Iterator<Item = u32>>> {
+    pub(super) fn as_text<'a>(&'a self) -> Option<Text<'a, impl Iterator<Item = u32>>> {
         let (api, objects, raw) = (self.py.api(), self.py.layout().objects, self.raw());
-        if !self.is_a(api.PyUnicode_Type) {
+        // One of the two parts is empty.
+        let code_points = |bytes: &'a [u8], length: isize| {
+            // SAFETY: a length is given only for a string. For an index in range the function only reads.
+            let read = move |index| Some(unsafe { api.PyUnicode_ReadChar?(raw, index) });
+            Text::CodePoints(code_points_of(bytes).chain((0..length).map_while(read)))
+        };
+        if objects.str_is_bytes {
+            let bytes = self.as_bytes()?;
+            return Some(if bytes.is_ascii() { Text::Ascii(bytes) } else { code_points(bytes, 0) });
+        } else if !self.is_a(api.PyUnicode_Type) {
             return None;
         }
-        // SAFETY: it is a string, and its state says whether its data is inline. For an index in
-        // range the two functions only read.
+        // SAFETY: it is a string, and its state says whether its data is inline. The function only reads.
         unsafe {
             if self.read::<u32>(self.py.object_field(layout::STR_STATE)) & objects.str_compact_ascii
                 == objects.str_compact_ascii
@@ -147,8 +155,7 @@ impl Object {
                 );
                 return Some(Text::Ascii(std::slice::from_raw_parts(data, length)));
             }
-            let indexes = 0..(api.PyUnicode_GetLength)(raw);
-            Some(Text::CodePoints(indexes.map(move |index| (api.PyUnicode_ReadChar)(raw, index))))
+            Some(code_points(&[], api.PyUnicode_GetLength?(raw)))
         }
     }
 }

@@ -22,7 +22,7 @@ impl Python {
         self.with_exception_saved(|| unsafe {
             let globals = Owned::new(self, (api.PyDict_New)())?;
             let (source, file) = (c"None".as_ptr(), c"<perftramp>".as_ptr());
-            let code = (api.Py_CompileStringExFlags)(source, file, PY_EVAL_INPUT, null_mut(), -1);
+            let code = api.Py_CompileStringExFlags?(source, file, PY_EVAL_INPUT, null_mut(), -1);
             let (code, names) = (Owned::new(self, code)?, globals.0.raw());
             let has_failed =
                 Owned::new(self, (api.PyEval_EvalCode)(code.0.raw(), names, names)).is_none();

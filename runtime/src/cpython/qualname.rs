@@ -58,10 +58,14 @@ pub fn request_heap_scan() {
     HAS_UNSEEN_CODE.store(true, Relaxed);
 }
 
+pub fn take_heap_scan_request() -> bool {
+    HAS_UNSEEN_CODE.swap(false, Relaxed)
+}
+
 /// Appends the qualified name of `code` to `name`, and learns those of its children.
 pub fn push(code: Code, name: &mut NameBuilder) -> Option<()> {
     let is_unknown = || with_table(|table| table.get(code).is_none()) == Some(true);
-    if code.is_function() && is_unknown() && HAS_UNSEEN_CODE.swap(false, Relaxed) {
+    if code.is_function() && is_unknown() && take_heap_scan_request() {
         walk_heap(code.0.py);
     }
     let found = with_table(|table| {

@@ -26,6 +26,16 @@ macro_rules! methods {
     };
 }
 
+/// The name under which Python 2 looks for [`PyInit__native`].
+///
+/// # Safety
+/// Only CPython's import system calls this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn init_native() {
+    // SAFETY: our caller is the import system. There the result is a borrowed reference.
+    unsafe { PyInit__native() };
+}
+
 /// # Safety
 /// Only CPython's import system calls this.
 #[unsafe(no_mangle)]

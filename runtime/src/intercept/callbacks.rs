@@ -8,8 +8,8 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use super::hook::{self, ENTRY_POINTS, Snapshot};
-use super::stacks;
 use super::state::{Event, MAX_POSITIONS};
+use super::{mechanism, stacks};
 use crate::arch::fast_path::{Dispatch, FAST_PATH};
 use crate::arch::{self, Callee, SlowPath, Wrapper, wrapped_evaluator};
 use crate::cpython::{BuiltinMethod, Evaluator, Frame, Python, RawObject, SetHook};
@@ -95,7 +95,8 @@ pub fn watch_for_new_interpreters(py: Python) {
 
 /// The evaluator that frames go on to after us.
 pub fn next_evaluator(py: Python, hook: &Snapshot) -> usize {
-    hook.state.next_tool().map_or(py.default_evaluator(), |_| through_other_tool) as usize
+    hook.state.next_tool().map_or(mechanism::of(py).default_evaluator(py), |_| through_other_tool)
+        as usize
 }
 
 fn stay_on_stack(evaluator: usize) -> Callee {

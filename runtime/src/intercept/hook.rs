@@ -5,6 +5,7 @@
 
 use std::sync::OnceLock;
 
+use super::mechanism;
 use super::state::{Activity, Event, HookState, Installed, MAX_POSITIONS};
 use crate::arch::fast_path::FAST_PATH;
 use crate::cpython::{Evaluator, Python, SetHook};
@@ -70,7 +71,9 @@ pub fn apply(py: Python, event: Event) -> Snapshot {
 }
 
 pub fn apply_with(py: Python, event: Event, how: SetHook) -> Snapshot {
-    let (default, ours) = (py.default_evaluator(), ENTRY_POINTS.get().map_or(&[][..], |it| it));
+    let mechanism = mechanism::of(py);
+    let (default, ours) =
+        (mechanism.default_evaluator(py), ENTRY_POINTS.get().map_or(&[][..], |it| it));
     // If the lock cannot be had, frames go to the default evaluator.
     let Some(mut stored) = STATE.lock() else {
         return Snapshot {
@@ -79,7 +82,7 @@ pub fn apply_with(py: Python, event: Event, how: SetHook) -> Snapshot {
             installed: Installed::Default,
         };
     };
-    let hook = py.hook().unwrap_or(default);
+    let hook = mechanism.hook(py).unwrap_or(default);
     let found = match ours.iter().position(|&it| it as usize == hook as usize) {
         Some(position) => Installed::Ours(position),
         None if hook as usize == default as usize => Installed::Default,
@@ -93,7 +96,7 @@ pub fn apply_with(py: Python, event: Event, how: SetHook) -> Snapshot {
         Installed::Other(tool) => tool,
     };
     if wanted as usize != hook as usize {
-        py.set_hook(wanted, how);
+        mechanism.set_hook(py, wanted, how);
     }
     if matches!(event, Event::Enable { .. } | Event::Disable | Event::StartProbe) {
         FAST_PATH.disable();

@@ -7,6 +7,7 @@ pub mod builtin;
 #[expect(unsafe_code)]
 mod callbacks;
 mod hook;
+mod mechanism;
 mod sensitive_libraries;
 #[expect(unsafe_code)]
 mod stacks;
@@ -179,11 +180,17 @@ pub fn handle_fork(py: Python) {
     }
 }
 
+/// Checks that the hook can be installed in this interpreter. Call this before [`enable`].
+pub fn prepare(py: Python) -> Result<(), Problem> {
+    mechanism::of(py).prepare(py)
+}
+
 /// Installs the hook for the registry's settings. `was_reachable` is what [`is_reachable`] said before
 /// those were selected. This runs no Python code, because no call may arrive while the mode is changing.
 pub fn enable(py: Python, was_reachable: bool) -> Result<(), Problem> {
     let unsupported = || UnsupportedInterpreter("perftramp has no hook for this version".into());
     callbacks::register(py).ok_or_else(unsupported)?;
+    mechanism::of(py).connect()?;
     set_failure(None);
     let order = hook::apply(py, Event::Enable { was_reachable }).order();
     registry::lock()?.current(py)?.0.on_enabled(order);

@@ -17,6 +17,8 @@ const STACK_SYMBOLS: &[&CStr] = &[
     // These take the stack's place from the stack pointer: greenlet, Go, QuickJS and PostgreSQL.
     c"PyInit__greenlet",
     c"PyInit_greenlet",
+    c"init_greenlet",
+    c"initgreenlet",
     c"crosscall2",
     c"JS_NewRuntime",
     c"stack_is_too_deep",

@@ -12,6 +12,7 @@ pub mod limits;
 mod lock;
 mod mapped_file;
 mod owned_file;
+pub mod patch;
 mod per_thread;
 mod reserve;
 mod space;

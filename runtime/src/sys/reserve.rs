@@ -46,7 +46,10 @@ pub fn reserve(cells: &Cells, within: Option<&Range<usize>>) -> io::Result<Reser
     Ok(unsafe { ReservedRange::new(start..start + cells.length()) })
 }
 
-fn find_free_range(length: usize, within: Option<&Range<usize>>) -> io::Result<Reservation> {
+pub(super) fn find_free_range(
+    length: usize,
+    within: Option<&Range<usize>>,
+) -> io::Result<Reservation> {
     let Some(within) = within else { return Reservation::near(0, length, 0) };
     let highest = within.end.saturating_sub(length) / page_size() * page_size();
     let hints = (within.start..=highest).rev().step_by(SEARCH_STEP);

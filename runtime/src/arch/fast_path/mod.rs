@@ -10,6 +10,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 
+use cpython_layout::layout::CodeTable;
+
 pub use self::deep_tables::*;
 pub use self::threads::*;
 
@@ -68,6 +70,10 @@ pub struct FastPathState {
 
 // SAFETY: zero is a valid value for each atomic.
 pub static FAST_PATH: FastPathState = unsafe { std::mem::zeroed() };
+
+/// In versions without `co_extra`, where the hook finds each code object's target.
+pub static CODE_TABLE: CodeTable =
+    CodeTable { start: AtomicUsize::new(0), length: AtomicUsize::new(0) };
 
 impl FastPathState {
     /// `evaluator` is what the trampolines call. Only one thread at a time may call this.

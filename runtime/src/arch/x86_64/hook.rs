@@ -10,12 +10,15 @@
 use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
-use cpython_layout::layout::{CodeExtra, FIRST_ENTRY_FRAME_OWNER, Inlining, RecursionCheck};
+use cpython_layout::layout::{
+    CodeExtra, CodeTable, CodeTableEntry, FIRST_ENTRY_FRAME_OWNER, Inlining, Interception,
+    RecursionCheck,
+};
 use cpython_layout::{LAYOUTS, Layout};
 
 use crate::arch::SlowPath;
 use crate::arch::fast_path::{
-    CALL_SITES_MASK, CALL_SITES_START, CallSite, Dispatch, FAST_PATH, FastPathState,
+    CALL_SITES_MASK, CALL_SITES_START, CODE_TABLE, CallSite, Dispatch, FAST_PATH, FastPathState,
     HASH_MULTIPLIER, RUNNING_FRAME_COUNT, RUNNING_FRAME_SHIFT, RUNNING_FRAMES, RunningFrame,
     SLOTS_TO_SEARCH, THREAD_HASH_BITS, THREAD_HASH_MULTIPLIER,
 };
@@ -78,7 +81,7 @@ pub fn thread_pointer() -> usize {
 const _: () = assert!(
     size_of::<RunningFrame>() == 2 << RUNNING_FRAME_SHIFT && offset_of!(RunningFrame, frame) == 0
 );
-const _: () = assert!(size_of::<Dispatch>() == 32);
+const _: () = assert!(size_of::<Dispatch>() == 32 && offset_of!(CodeTableEntry, extra) == 0);
 
 #[unsafe(naked)]
 unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: usize) -> usize {
@@ -117,11 +120,22 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         ".if {reference_flags}",
         "and r10, ~{reference_flags}",
         ".endif",
+        ".if {has_code_table}",
+        // There is no `co_extra`. The code has an index, which counts if that entry of our table names it.
+        "mov ecx, [r10 + {code_extra}]",
+        "cmp rcx, [rip + {code_table} + {table_length}]",
+        "jae 9f",
+        "imul rcx, rcx, {entry_size}",
+        "add rcx, [rip + {code_table} + {table_start}]",
+        "cmp r10, [rcx + {entry_code}]",
+        "jne 9f",
+        ".else",
         "mov rcx, [r10 + {code_extra}]",
         "jrcxz 8f",
         // Our block claims to have no slots. Any other count means that it is another tool's.
         "cmp qword ptr [rcx + {extra_slot_count}], 0",
         "jne 9f",
+        ".endif",
         // The low half of the identity is the tag.
         "mov eax, [rcx + {extra_identity}]",
         "cmp eax, [rip + {state} + {tag_for_direct_jump}]",
@@ -310,6 +324,12 @@ unsafe extern "C" fn hook<S: SlowPath, const ROW: usize>(_: usize, _: usize, _: 
         frame_back = const row::<ROW>().frame_back,
         frame_position = const row::<ROW>().frame_position,
         code_extra = const row::<ROW>().code_extra,
+        has_code_table = const matches!(row::<ROW>().interception, Interception::EntryPatch) as u8,
+        code_table = sym CODE_TABLE,
+        table_start = const offset_of!(CodeTable, start),
+        table_length = const offset_of!(CodeTable, length),
+        entry_size = const size_of::<CodeTableEntry>(),
+        entry_code = const offset_of!(CodeTableEntry, code),
         extra_slot_count = const offset_of!(CodeExtra, slot_count),
         extra_identity = const offset_of!(CodeExtra, identity),
         extra_target = const offset_of!(CodeExtra, target),

@@ -2,6 +2,7 @@
 
 mod copy;
 mod deep;
+pub mod entry_patch;
 mod frame;
 mod frame_pointer;
 mod hook;

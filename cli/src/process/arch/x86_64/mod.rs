@@ -24,10 +24,11 @@ pub fn why_unsupported(status: &str) -> Option<&'static str> {
     (!is_x86_feature_detected!("xsave")).then_some("this processor has no XSAVE instruction")
 }
 
-/// The variable that a function with this `code` returns, if it does nothing else: it has a
-/// `mov rax, [rip + distance]`, perhaps after a prologue.
+/// The variable that a function with this `code` returns or passes on, if it does nothing else: it has a
+/// `mov rax, [rip + distance]` or the same for `rdi`, perhaps after a prologue.
 pub fn variable_returned_by(function: u64, code: &[u8]) -> Option<u64> {
-    let after_opcode = code.windows(3).position(|bytes| bytes == [0x48, 0x8b, 0x05])? + 3;
+    let after_opcode =
+        code.windows(3).position(|bytes| matches!(bytes, [0x48, 0x8b, 0x05 | 0x3d]))? + 3;
     let distance = i32::from_le_bytes(*code[after_opcode..].first_chunk()?);
     (function + after_opcode as u64 + 4).checked_add_signed(distance.into())
 }

@@ -200,11 +200,19 @@ perftramp_stub_direct:
     call [rbx + {this_thread_state}]
     test rax, rax
     jz .Lreturn
-    push rax
-    push rax
+    mov rcx, rax
+    mov rax, [rbx + {gil_holder_variable}]
+    test rax, rax
+    jz .Lask_for_gil_holder
+    mov rax, [rax]
+    jmp .Lhas_gil_holder
+.Lask_for_gil_holder:
+    push rcx
+    push rcx
     call [rbx + {gil_holder_state}]
     pop rcx
     pop rcx
+.Lhas_gil_holder:
     test rax, rax
     jz .Ltake_gil_and_serve
     // Any other holder is a sub-interpreter, or a thread that a fork has left behind.
@@ -389,6 +397,7 @@ perftramp_stub_end:
     is_initialized = const Function::IsInitialized.offset(),
     this_thread_state = const Function::ThisThreadState.offset(),
     gil_holder_state = const Function::GilHolderState.offset(),
+    gil_holder_variable = const offset_of!(Layout, gil_holder_variable),
     has_gil = const Function::HasGil.offset(),
     take_gil = const Function::TakeGil.offset(),
     release_gil = const Function::ReleaseGil.offset(),
