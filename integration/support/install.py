@@ -21,6 +21,8 @@ CACHE = Path(
     os.environ.get("PERFTRAMP_TEST_CACHE")
     or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perftramp-dev"
 )
+#: In the aarch64 virtual machine, a folder into which the wheel has been installed beforehand.
+PREINSTALLED = os.environ.get("PERFTRAMP_TEST_PREINSTALLED")
 
 
 def need(condition, what):
@@ -70,6 +72,8 @@ def build_wheel():
 
 def build():
     """Build the wheel and the helper programs."""
+    if PREINSTALLED:
+        return
     build_wheel()
     run_tool(["cargo", "build", "--locked", "-p", "perftramp-integration"], cwd=ROOT)
 
@@ -116,6 +120,15 @@ def _environment(name, folder, packages=()):
     return python
 
 
+def _environment_without_pip(name, folder):
+    """Create a virtual environment with a copy of PREINSTALLED. pip is too slow under emulation."""
+    run_tool([provisioned(f"python/{name}"), "-m", "venv", "--clear", "--without-pip", folder])
+    (packages,) = folder.glob("lib/*/site-packages")
+    shutil.copytree(PREINSTALLED, packages, dirs_exist_ok=True)
+    shutil.move(packages / "bin/perftramp", folder / "bin")
+    return folder / "bin/python"
+
+
 def python_without_wheel(name):
     with file_lock(f"bare-{name}"):
         return _environment(name, WORK / "envs" / f"bare-{name}")
@@ -125,6 +138,9 @@ def python_without_wheel(name):
 def python_with_wheel(name, *packages, label=""):
     """Return the interpreter of an environment that has the wheel, and `packages` from PyPI."""
     folder = WORK / "envs" / (label + "+".join([name, *packages]))
+    if PREINSTALLED:
+        need(not packages, "a network, which the virtual machine does not have")
+        return _environment_without_pip(name, folder)
     stamp, digest = folder / "installed-wheel", hashlib.sha256(wheel().read_bytes()).hexdigest()
     with file_lock(folder.name):
         python = _environment(name, folder, packages)

@@ -15,7 +15,7 @@
 //!                                      PyEval_EvalCode
 //! ```
 //!
-//! Every call runs `arch/x86_64/hook.rs`. A function's first call goes on to `intercept/mod.rs`, and gets
+//! Every call runs `arch/*/hook.rs`. A function's first call goes on to `intercept/mod.rs`, and gets
 //! its trampoline in `naming/mod.rs`, which has `code_memory.rs` and `sinks/` write its name.
 //!
 //! This code runs in other people's processes. It never panics, starts no thread, handles no signal,

@@ -1,7 +1,20 @@
 //! What reading samples needs to know about the processor. The layout of trampolines is in
 //! `protocol::arch`, and the machine code for attaching is in `process::arch`.
 
+mod frame;
+pub use frame::*;
+
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
+
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+#[cfg(target_arch = "aarch64")]
+pub use aarch64::*;
+
+/// The size of a page. On aarch64 it depends on the kernel.
+pub fn page_size() -> u64 {
+    procfs::page_size()
+}

@@ -12,8 +12,6 @@ use crate::{arch, kernel, process};
 /// Room for one sample with the largest copy of the stack. All sizes here are for one buffer.
 const SMALLEST_KILOBYTES: u64 = 128;
 const MOST_KILOBYTES_ON_ALL_CPUS: u64 = 256 << 10;
-/// The page that comes before each buffer.
-const HEADER_KILOBYTES: u64 = arch::PAGE_KILOBYTES;
 
 /// The error when the kernel refuses even the smallest buffers, or those that the user asked for.
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +33,8 @@ pub fn largest_kilobytes(is_clock: bool) -> u64 {
     } else {
         let for_user = kernel::sysctl("perf_event_mlock_kb").unwrap_or(0);
         let (for_process, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
-        (for_user + (for_process >> 10) / cpus).saturating_sub(HEADER_KILOBYTES)
+        // A page comes before each buffer.
+        (for_user + (for_process >> 10) / cpus).saturating_sub(arch::page_size() >> 10)
     };
     // The kernel accepts only powers of two.
     1 << useful.min(lockable).max(SMALLEST_KILOBYTES).ilog2()
@@ -54,7 +53,7 @@ pub fn flag(kilobytes: u64) -> String {
 pub fn parse_kilobytes(value: &str) -> Option<u64> {
     let with_unit = |unit, factor| Some((value.strip_suffix(unit)?, factor));
     let (digits, factor) =
-        with_unit('K', 1).or(with_unit('M', 1 << 10)).unwrap_or((value, arch::PAGE_KILOBYTES));
+        with_unit('K', 1).or(with_unit('M', 1 << 10)).unwrap_or((value, arch::page_size() >> 10));
     let kilobytes = u64::from(digits.parse::<u32>().ok()?) * factor;
     (SMALLEST_KILOBYTES..=MOST_KILOBYTES_ON_ALL_CPUS)
         .contains(&kilobytes)

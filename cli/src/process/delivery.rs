@@ -150,6 +150,9 @@ impl<'a> RequestSender<'a> {
             (_, Some(Obstacle::RestartableSequence)) => {
                 "it stays inside a restartable sequence (rseq)"
             }
+            (_, Some(Obstacle::UnsupportedRegisters)) => {
+                "it uses a guarded control stack, the matrix extension (SME) or very long vectors"
+            }
             _ if effects.contains(&StopEffect::LosesData) => {
                 "it is blocked in a system call, such as a write or a read with a minimum count, that \
                  would lose data if it were interrupted"

@@ -21,15 +21,19 @@ use std::ffi::CStr;
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::atomic::{
+    Ordering::{Acquire, Release, SeqCst},
+    fence,
+};
 
 use anyhow::{Result, ensure};
 use protocol::attach::{ENTRY_POINT, Request};
 
-use super::arch::{self, PAGE_SIZE};
+use super::arch;
 use super::handle::Process;
 use super::mailbox_layout::{ADDRESS, HelperThread, Layout, TEXT_SIZE};
 use super::target::Target;
+use crate::arch::page_size;
 
 /// The first bytes of the mailbox, in every version of perftramp.
 const MAGIC: [u8; 4] = *b"pftr";
@@ -76,7 +80,7 @@ impl<'a> Mailbox<'a> {
             "another version of perftramp has attached to process {pid}; use that version, or restart \
              the process"
         );
-        let is_new = version == Some(0) && found.end == end.next_multiple_of(PAGE_SIZE);
+        let is_new = version == Some(0) && found.end == end.next_multiple_of(page_size());
         ensure!(
             version == Some(ours) || is_new,
             "process {pid} uses the address {ADDRESS:#x}, which attaching needs; start it with \
@@ -118,6 +122,7 @@ impl<'a> Mailbox<'a> {
         self.set(at!(cannot_load), 0)?;
         self.set(at!(wants_temporary), message.is_temporary.into())?;
         self.set(at!(entry_point), target.library_entry_point.unwrap_or(0))?;
+        fence(Release);
         self.set(at!(posted), self.0.read_word(at!(started))? + 1)
     }
 
@@ -138,7 +143,8 @@ impl<'a> Mailbox<'a> {
     }
 
     pub fn served_count(&self) -> Result<u64> {
-        self.0.read_word(at!(finished))
+        // The reply must not be read before this.
+        self.0.read_word(at!(finished)).inspect(|_| fence(Acquire))
     }
 
     pub fn has_pending_call(&self) -> Result<bool> {

@@ -1,7 +1,7 @@
 //! Other processes: what `/proc` says about them, and enabling or disabling Python function names in one
 //! that is already running.
 //!
-//! To attach, the command copies a stub of less than a kilobyte of machine code (`arch`) into the target
+//! To attach, the command copies a stub of about a kilobyte of machine code (`arch`) into the target
 //! process, and writes a request into a `mailbox` there. It then stops one `thread` for a moment and sends
 //! it on a detour through the stub, so that the request is served at a safe point of the interpreter
 //! (`delivery`, `routes`). The stub loads the library, which does the rest.
@@ -9,7 +9,7 @@
 //! A *detour* is a stopped thread's run through the stub, after which it restores its own registers and
 //! continues. A *safe point* is a moment at which a thread holds the GIL and may call any of the C API.
 //!
-//! Only `sys` and the stub contain `unsafe` code.
+//! Only `sys` and `arch` contain `unsafe` code.
 
 mod arch;
 mod connection;

@@ -14,7 +14,6 @@ use nix::sys::ptrace::{self, Options};
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, gettid};
 
-use super::arch::Registers;
 use super::deadline::{POLL_INTERVAL, wait};
 use super::handle::access_denied;
 use super::info;
@@ -56,16 +55,7 @@ impl Tracee {
         }
     }
 
-    /// Like the other methods, this returns `None` if the thread has been killed.
-    pub fn registers(&self) -> Option<Registers> {
-        ptrace::getregs(as_pid(self.id)).ok().map(Registers)
-    }
-
-    pub fn set_registers(&self, registers: Registers) -> Option<()> {
-        ptrace::setregs(as_pid(self.id), registers.0).ok()
-    }
-
-    /// Only a tracer may write to another process's code.
+    /// Only a tracer may write to another process's code. `None` if the thread has been killed.
     pub fn write_code(&self, address: u64, word: u64) -> Option<()> {
         ptrace::write(as_pid(self.id), address as ptrace::AddressType, word as libc::c_long).ok()
     }

@@ -5,10 +5,11 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use libc::{PTRACE_GET_RSEQ_CONFIGURATION, c_int};
+use libc::c_int;
 use nix::errno::Errno;
 
 const KCMP_VM: c_int = 1;
+const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
 
 /// What a traced thread is doing.
 pub enum TraceeState {

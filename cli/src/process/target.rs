@@ -9,13 +9,14 @@ use anyhow::{Context, Result, ensure};
 use cpython_layout::layout::{Interception, PendingCallLock};
 use protocol::attach::ENTRY_POINT;
 
-use super::arch::{PAGE_SIZE, SystemCall};
+use super::arch::SystemCall;
 use super::error::NoInterpreter;
 use super::handle::Process;
 use super::located;
 use super::mailbox_layout::Function;
 use super::objects::{LoadedObject, loaded_objects};
 use super::thread::StoppedThread;
+use crate::arch::page_size;
 
 /// This ends the walk through a list of interpreters that changes while it is being read.
 const MAX_INTERPRETERS: usize = 1 << 10;
@@ -96,7 +97,7 @@ impl Target {
             runtime: runtime.as_ref().map_or(0, |runtime| runtime.start),
             pending_call_lock: layout.pending_call_lock,
             unused_code_space: (never_unloaded.flat_map(LoadedObject::code))
-                .map(|code| code.end..code.end.next_multiple_of(PAGE_SIZE))
+                .map(|code| code.end..code.end.next_multiple_of(page_size()))
                 .collect(),
             gil_addresses: match runtime {
                 Some(runtime) => vec![runtime],

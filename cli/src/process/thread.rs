@@ -34,6 +34,7 @@ pub enum Obstacle {
     UnknownStack,
     FullStack,
     RestartableSequence,
+    UnsupportedRegisters,
 }
 
 pub struct ThreadStopper<'a> {
@@ -89,13 +90,13 @@ impl<'a> ThreadStopper<'a> {
         let signals = SignalMasks { blocked: 0, caught: main.sigcgt, for_main_thread };
         let main_stack_size = process.stack_size_limit();
         as_tracer(|| {
-            let may_stop = match process.activity(thread) {
-                Some(Activity::Blocked(call)) => may_stop_in(call),
-                activity => activity.is_some(),
+            let (may_stop, blocked_in) = match process.activity(thread) {
+                Some(Activity::Blocked(call)) => (may_stop_in(call), Some(call)),
+                activity => (activity.is_some(), None),
             };
             let tracee = if may_stop { Tracee::stop(process.pid, thread, deadline)? } else { None };
-            let Some(stopped) =
-                tracee.and_then(|it| StoppedThread::new(process, it, mappings, signals))
+            let Some(stopped) = tracee
+                .and_then(|it| StoppedThread::new(process, it, blocked_in, mappings, signals))
             else {
                 return Ok(false);
             };
@@ -122,17 +123,20 @@ impl<'a> ThreadStopper<'a> {
     /// not receive a pending signal that the main thread should handle as it resumes.
     ///
     /// A transfer is completed on a stack of unknown size too, since the program would otherwise lose data.
-    /// The frame takes less than a kilobyte, which is a fraction of what a signal handler would.
+    /// The frame takes one or two kilobytes, which is a fraction of what a signal handler would.
     fn resume_without_call(&mut self, stopped: &StoppedThread, main_stack_size: u64) {
         let detour = stopped.detour(self.stub, None);
         let fits =
             |stack: &Mapping| stack.is_main_stack || stack.addresses.contains(&detour.address);
         let takes_detour = match stopped.steps.is_empty() {
             true => {
-                stopped.signals.for_main_thread != 0
+                (stopped.signals.for_main_thread != 0
+                    || stopped.registers.needs_detour_to_restart())
                     && stopped.obstacle_to(&detour, main_stack_size).is_none()
             }
-            false => stopped.stack.as_ref().is_some_and(fits),
+            false => {
+                stopped.registers.can_be_restored() && stopped.stack.as_ref().is_some_and(fits)
+            }
         };
         if takes_detour && stopped.start(self.stub, &detour).is_some() {
             self.running_marks.insert(stopped.tracee.id, detour.running_mark);
@@ -145,13 +149,14 @@ impl<'a> StoppedThread<'a> {
     fn new(
         process: &'a Process,
         tracee: Tracee,
+        blocked_in: Option<SystemCall>,
         mappings: Vec<Mapping>,
         mut signals: SignalMasks,
     ) -> Option<Self> {
-        let mut registers = tracee.registers()?;
+        let mut registers = Registers::read(process, tracee.id, blocked_in)?;
         signals.blocked = sys::signal_mask(tracee.id)?;
         if let Some(restarted) = registers.with_call_restarted() {
-            tracee.set_registers(restarted)?;
+            restarted.write(tracee.id)?;
             registers = restarted;
         }
         let find_stack = |mappings: Vec<Mapping>| {
@@ -159,7 +164,7 @@ impl<'a> StoppedThread<'a> {
         };
         // The stack may be new, or have grown, since the mappings were read.
         let stack = find_stack(mappings).or_else(|| find_stack(process.mappings().ok()?));
-        let mut frame = Frame::new(registers);
+        let mut frame = Frame::new(registers.clone());
         let steps =
             (registers.system_call().filter(|&(_, result)| result > 0)).and_then(|(call, done)| {
                 transfer::remaining_steps(process, call, done as u64, &mut frame)
@@ -200,6 +205,7 @@ impl<'a> StoppedThread<'a> {
 
     fn obstacle_to(&self, detour: &Detour, main_stack_size: u64) -> Option<Obstacle> {
         match self.stack_start(main_stack_size) {
+            _ if !self.registers.can_be_restored() => Some(Obstacle::UnsupportedRegisters),
             None => Some(Obstacle::UnknownStack),
             Some(start) if detour.stack_limit < start => Some(Obstacle::FullStack),
             _ => self.is_in_restartable_sequence().then_some(Obstacle::RestartableSequence),
@@ -233,7 +239,7 @@ impl<'a> StoppedThread<'a> {
 
     fn wake(&self) -> bool {
         self.registers.interrupted_call().is_some()
-            && self.tracee.set_registers(self.registers.with_sleep_ended()).is_some()
+            && self.registers.with_sleep_ended().write(self.tracee.id).is_some()
     }
 
     fn detour(&self, stub: Stub, call: Option<&Call>) -> Detour {
@@ -251,7 +257,7 @@ impl<'a> StoppedThread<'a> {
                 self.tracee.write_code(address, word)?;
             }
         }
-        self.tracee.set_registers(detour.registers)?;
+        detour.registers.write(self.tracee.id)?;
         let never_blocked: u64 = FAULTS.into_iter().chain(GLIBC_SIGNALS).map(mask_of).sum();
         sys::set_signal_mask(self.tracee.id, self.signals.blocked | !never_blocked);
         Some(())

@@ -77,7 +77,7 @@ pub struct Sample {
 }
 
 /// The registers whose values are known, by their DWARF numbers.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Registers {
     values: [u64; PERF_REGISTERS.len()],
     known: u64,
@@ -99,6 +99,12 @@ pub enum FileIdentity {
     Unknown,
     Inode { major: u32, minor: u32, inode: u64 },
     BuildId(Vec<u8>),
+}
+
+impl Default for Registers {
+    fn default() -> Self {
+        Self { values: [0; PERF_REGISTERS.len()], known: 0 }
+    }
 }
 
 impl Registers {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use hashbrown::{HashMap, HashSet};
-use protocol::arch::is_deep_return_address;
+use protocol::arch::{is_deep_call_mark, is_deep_return_address};
 use protocol::files::{FileKind, map_path};
 use rangemap::RangeMap;
 
@@ -222,12 +222,12 @@ impl AddressSpace {
         object.unwind(address.wrapping_sub(*file_start), registers, read)
     }
 
-    /// Whether a word of the stack is the return address of a deep trampoline, and `next` a node.
+    /// Whether a word of the stack marks the running call of a deep trampoline, and `next` a node.
     pub fn is_deep_call(&self, word: u64, next: u64) -> bool {
         let is_image = |file: &Rc<MappedFile>| {
             matches!(FileKind::parse(file.mapping.file_name()), Some((FileKind::Image, _)))
         };
-        is_deep_return_address(word)
+        is_deep_call_mark(word)
             && (next == 0 || self.regions.get(&next).is_some_and(|it| it.is_tree))
             && self.regions.get(&word).is_some_and(|it| it.file.as_ref().is_some_and(is_image))
     }

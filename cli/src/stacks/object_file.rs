@@ -138,7 +138,18 @@ impl ObjectFile {
             let rule = address
                 .filter(|_| needs_rule)
                 .and_then(|it| Some(self.unwind_table()?.rule_at(it)));
-            Code { frame: frames.intern(frame), role, rule: rule.unwrap_or(Rule::End(End::NoRule)) }
+            // Linkers for aarch64 write no rules for the procedure linkage table.
+            let is_stub = || {
+                self.elf
+                    .section(".plt")
+                    .zip(address)
+                    .is_some_and(|(table, it)| it.wrapping_sub(table.address) < table.size)
+            };
+            let rule = match rule.unwrap_or(Rule::End(End::NoRule)) {
+                Rule::End(End::NoRule) if is_stub() => Rule::for_code_without_frame(),
+                rule => rule,
+            };
+            Code { frame: frames.intern(frame), role, rule }
         })
     }
 
@@ -159,11 +170,16 @@ impl ObjectFile {
             Names::Image(symbols) => {
                 let symbol = symbols.borrow_mut().around(&self.elf, address?)?;
                 frame = Frame::generated(&symbol.name, &self.path, symbol.first_line);
-                role = match symbol.size as usize {
-                    ..=PLAIN_SLOT_SIZE => Role::PlainTrampoline,
+                #[allow(
+                    clippy::match_overlapping_arm,
+                    reason = "a deep slot is the smaller one on aarch64"
+                )]
+                let by_size = match symbol.size as usize {
                     DEEP_SLOT_SIZE => Role::DeepTrampoline,
+                    ..=PLAIN_SLOT_SIZE => Role::PlainTrampoline,
                     _ => Role::EvaluatorCopy,
                 };
+                role = by_size;
             }
             Names::OneFunction(name) => {
                 frame = Frame::generated(name, &self.path, None);

@@ -12,7 +12,7 @@ use hashbrown::HashMap;
 
 use super::unwind::Step;
 use super::unwind_table::ReadWord;
-use crate::arch::CALLEE_SAVED;
+use crate::arch::{CALLEE_SAVED, FIRST_LOCAL_SLOT};
 use crate::interpreter::{Code, CodeObjects, LiveFrame};
 use crate::profile::Frame;
 
@@ -51,10 +51,9 @@ impl EvaluatorWords {
         let registers = CALLEE_SAVED
             .into_iter()
             .filter_map(|it| Some((Place::Register(it), evaluator.registers.get(it)?)));
-        // The frame ends in the return address and the caller's registers, which say nothing about this call.
-        let (end, saved) = (caller.stack_pointer(), 8 * (2 + CALLEE_SAVED.len() as u64));
+        let end = caller.stack_pointer();
         let size = end.saturating_sub(evaluator.stack_pointer()).min(MAX_FRAME_BYTES);
-        let slots = (saved..=size)
+        let slots = (FIRST_LOCAL_SLOT..=size)
             .step_by(8)
             .filter_map(|it| Some((Place::Slot(it as u16), read(end - it)?)));
         Self(registers.chain(slots).collect())

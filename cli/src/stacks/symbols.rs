@@ -10,7 +10,7 @@ use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::pod::{Pod, slice_from_bytes};
 use object::read::elf::{Dyn, Sym};
 
-use crate::arch::{PLT_ENTRY_SIZE, PLT_HEADER_SIZE};
+use crate::arch::{PLT_HEADER_SIZE, plt_entry_size};
 use crate::elf::{Elf, Part};
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
@@ -81,17 +81,19 @@ impl Symbols {
     fn add_stubs(&mut self, elf: &Elf, symbols: &[Sym64<Endian>], names: &[u8]) -> Option<()> {
         let after_header = || Some(elf.section(".plt")?.address.wrapping_add(PLT_HEADER_SIZE));
         let first = elf.section(".plt.sec").map(|it| it.address).or_else(after_header)?;
-        for (relocation, index) in
-            table::<Rela64<Endian>>(&elf.read_section(".rela.plt")?).iter().zip(0..)
-        {
+        let relocations = elf.read_section(".rela.plt")?;
+        let relocations = table::<Rela64<Endian>>(&relocations);
+        let bytes = elf.section(".plt").map_or(0, |it| it.size.saturating_sub(PLT_HEADER_SIZE));
+        let size = plt_entry_size(bytes, relocations.len() as u64);
+        for (relocation, index) in relocations.iter().zip(0..) {
             let name = name_at(
                 names,
                 symbols.get(relocation.r_sym(Endian, false) as usize)?.st_name(Endian) as usize,
             );
             let name = if name.is_empty() { b"[indirect function]" } else { name };
             self.add(
-                first.wrapping_add(index * PLT_ENTRY_SIZE),
-                PLT_ENTRY_SIZE,
+                first.wrapping_add(index * size),
+                size,
                 &[name, b"@plt"].concat(),
                 Binding::Global,
             );

@@ -4,7 +4,10 @@
 use super::address_space::{AddressSpace, Shared};
 use super::object_file::{Code, Role};
 use super::unwind_table::{End, ReadWord, Rule};
-use crate::arch::{FRAME_POINTER, FrameShape, INSTRUCTION_POINTER, NodePlace, STACK_POINTER};
+use crate::arch::{
+    DEEP_MARK_TO_STACK_POINTER, FRAME_POINTER, FrameShape, INSTRUCTION_POINTER, NodePlace,
+    RETURN_ADDRESS, ReturnAddress, STACK_POINTER, without_signature,
+};
 use crate::profile::{Frame, FrameId, Frames, Kind, StackId, UNKNOWN};
 use crate::source::{Registers, Sample};
 
@@ -97,13 +100,13 @@ impl Unwinder<'_> {
         let (sample, mut registers, mut steps) = (self.sample, Registers::default(), Vec::new());
         let address = self.next_deep_call(sample.registers?.get(STACK_POINTER)?, u64::MAX)?;
         registers.set(INSTRUCTION_POINTER, sample.word_at(address));
-        registers.set(STACK_POINTER, Some(address + 8));
+        registers.set(STACK_POINTER, address.checked_add_signed(DEEP_MARK_TO_STACK_POINTER));
         let end = self.walk(registers, true, &|address| sample.word_at(address), false, &mut steps);
         Some((steps, end))
     }
 
-    /// The first place in that part of the stack that has a deep trampoline's return address. The runtime
-    /// wipes that address when the call ends, so it is stale only in a greenlet, or in a thread after a fork.
+    /// The first place in that part of the stack that has the mark of a deep trampoline's call. The runtime
+    /// wipes that mark when the call ends, so it is stale only in a greenlet, or in a thread after a fork.
     fn next_deep_call(&self, start: u64, end: u64) -> Option<u64> {
         let addresses = (start..end).step_by(8).take_while(|_| self.space.has_tree);
         let mut pairs = addresses.map_while(|at| {
@@ -163,15 +166,17 @@ impl Unwinder<'_> {
         registers: &mut Registers,
         read: &impl Fn(u64) -> Option<u64>,
     ) -> Result<bool, End> {
-        let (instruction, stack_pointer) =
-            (registers.get(INSTRUCTION_POINTER).unwrap_or(0), step.stack_pointer());
+        let instruction = registers.get(INSTRUCTION_POINTER).unwrap_or(0);
+        let (stack_pointer, frame_pointer) =
+            (registers.get(STACK_POINTER), registers.get(FRAME_POINTER));
         let shape = match (step.role, rule) {
             (Role::PlainTrampoline, _) => {
-                FrameShape::of_plain_trampoline(stack_pointer, registers.get(FRAME_POINTER))
+                FrameShape::of_plain_trampoline(stack_pointer, frame_pointer)
             }
             (Role::DeepTrampoline, _) => {
-                let (shape, node) = FrameShape::of_deep_trampoline(instruction, stack_pointer)
-                    .ok_or(End::NoRule)?;
+                let (shape, node) =
+                    FrameShape::of_deep_trampoline(instruction, stack_pointer, frame_pointer)
+                        .ok_or(End::NoRule)?;
                 let node = match node {
                     NodePlace::Register(register) => registers.get(register).ok_or(End::NoRule)?,
                     NodePlace::Stack(address) => read(address).ok_or(End::OutOfStack)?,
@@ -194,10 +199,16 @@ impl Unwinder<'_> {
             }
             (_, Rule::End(end)) => return Err(end),
         };
+        let return_address = match shape.return_address {
+            ReturnAddress::Stack(address) => read(address).ok_or(End::OutOfStack)?,
+            ReturnAddress::LinkRegister => registers.get(RETURN_ADDRESS).ok_or(End::NoRule)?,
+        };
         registers.forget_caller_saved();
-        registers.set(STACK_POINTER, Some(shape.end));
-        registers
-            .set(INSTRUCTION_POINTER, Some(read(shape.return_address).ok_or(End::OutOfStack)?));
+        registers.set(STACK_POINTER, shape.end);
+        registers.set(INSTRUCTION_POINTER, Some(without_signature(return_address)));
+        if let Some((register, address)) = shape.other_register {
+            registers.set(register, read(address));
+        }
         if let Some(address) = shape.frame_pointer {
             registers.set(FRAME_POINTER, read(address));
         }
@@ -207,8 +218,8 @@ impl Unwinder<'_> {
     /// Code that keeps no frame pointer leaves one of an outer function in that register. Following it must
     /// not skip a Python function.
     fn shape_from_frame_pointer(&self, registers: &Registers) -> Result<FrameShape, End> {
-        let (frame_pointer, stack_pointer) =
-            registers.get(FRAME_POINTER).zip(registers.get(STACK_POINTER)).ok_or(End::NoRule)?;
+        let frame_pointer = registers.get(FRAME_POINTER).ok_or(End::NoRule)?;
+        let stack_pointer = registers.get(STACK_POINTER).unwrap_or(frame_pointer);
         let is_plausible = frame_pointer >= stack_pointer
             && self.sample.word_at(frame_pointer).is_some()
             && self.next_deep_call(stack_pointer, frame_pointer).is_none();

@@ -5,7 +5,10 @@ use gimli::{
     Location, Piece, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
 };
 
-use crate::arch::{CALLEE_SAVED, INSTRUCTION_POINTER, STACK_POINTER};
+use crate::arch::{
+    CALLEE_SAVED, FRAME_POINTER, INSTRUCTION_POINTER, LINK_REGISTER, PERF_REGISTERS,
+    RETURN_ADDRESS, STACK_POINTER, UNWIND_VENDOR, without_signature,
+};
 use crate::elf::Elf;
 use crate::source::Registers;
 
@@ -62,19 +65,47 @@ pub enum End {
 /// Reads a word of the stack.
 pub type ReadWord<'a> = &'a dyn Fn(u64) -> Option<u64>;
 
+impl Rule {
+    /// For code that has not touched the stack. It is known only where a call leaves the stack as it is.
+    pub fn for_code_without_frame() -> Self {
+        let saved = [0; CALLEE_SAVED.len()];
+        let rule = SimpleRule { register: STACK_POINTER, offset: 0, return_address: 0, saved };
+        LINK_REGISTER.map_or(Self::End(End::NoRule), |_| Self::Simple(rule))
+    }
+}
+
 impl SimpleRule {
+    /// The caller's stack pointer. After a step by frame pointer on aarch64, this function's own is unknown.
+    /// But its frame pointer is the address at which it has saved its caller's.
+    fn frame(self, registers: &Registers) -> Option<u64> {
+        let by_frame_pointer = || {
+            let mut saved = CALLEE_SAVED.into_iter().zip(self.saved);
+            let (_, distance) =
+                saved.find(|&(it, distance)| it == FRAME_POINTER && distance != 0)?;
+            let is_for_stack_pointer = self.register == STACK_POINTER;
+            registers
+                .get(FRAME_POINTER)
+                .filter(|_| is_for_stack_pointer)?
+                .checked_add_signed(-i64::from(distance))
+        };
+        let base = registers.get(self.register);
+        base.map(|it| it.wrapping_add_signed(self.offset.into())).or_else(by_frame_pointer)
+    }
+
     /// Changes `registers` into the caller's.
     pub fn apply(
         self,
         registers: &mut Registers,
         read: impl Fn(u64) -> Option<u64>,
     ) -> Result<(), End> {
-        let frame = registers
-            .get(self.register)
-            .ok_or(End::NoRule)?
-            .wrapping_add_signed(self.offset.into());
+        let frame = self.frame(registers).ok_or(End::NoRule)?;
         let at = |distance: i16| read(frame.wrapping_add_signed(distance.into()));
-        let return_address = at(self.return_address).ok_or(End::OutOfStack)?;
+        let return_address = without_signature(match LINK_REGISTER {
+            Some(register) if self.return_address == 0 => {
+                registers.get(register).ok_or(End::NoRule)?
+            }
+            _ => at(self.return_address).ok_or(End::OutOfStack)?,
+        });
         registers.forget_caller_saved();
         for (register, distance) in CALLEE_SAVED.into_iter().zip(self.saved).filter(|it| it.1 != 0)
         {
@@ -92,11 +123,12 @@ impl Row {
         let CfaRule::RegisterAndOffset { register, offset } = self.frame_address else {
             return None;
         };
-        let (mut return_address, mut saved) = (None, [0; CALLEE_SAVED.len()]);
+        let (mut return_address, mut saved) = (LINK_REGISTER.map(|_| 0), [0; CALLEE_SAVED.len()]);
         for (register, rule) in &self.registers {
             match (*register, rule) {
-                (INSTRUCTION_POINTER, RegisterRule::Undefined) => {}
-                (INSTRUCTION_POINTER, &RegisterRule::Offset(distance)) => {
+                (RETURN_ADDRESS, RegisterRule::Undefined) => return_address = None,
+                (_, RegisterRule::SameValue) if LINK_REGISTER.is_some() => {}
+                (RETURN_ADDRESS, &RegisterRule::Offset(distance)) => {
                     return_address = Some(distance.try_into().ok()?)
                 }
                 (_, &RegisterRule::Offset(distance @ ..0)) => {
@@ -132,7 +164,8 @@ impl UnwindTable {
     }
 
     fn row_at(&self, address: u64) -> Option<Row> {
-        let (section, bases) = (EhFrame::new(&self.entries, LittleEndian), &self.bases);
+        let (mut section, bases) = (EhFrame::new(&self.entries, LittleEndian), &self.bases);
+        section.set_vendor(UNWIND_VENDOR);
         let header = EhFrameHdr::new(&self.index, LittleEndian).parse(bases, 8).ok();
         let entry = match header.as_ref().and_then(|it| it.table()) {
             Some(table) => {
@@ -142,9 +175,11 @@ impl UnwindTable {
         };
         let (entry, mut context) = (entry.ok()?, UnwindContext::new());
         let row = entry.unwind_info_for_address(&section, bases, &mut context, address).ok()?;
+        let rules = row.registers().map(|(register, rule)| (register.0, rule.clone()));
         Some(Row {
             frame_address: row.cfa().clone(),
-            registers: row.registers().map(|(register, rule)| (register.0, rule.clone())).collect(),
+            // Samples do not have the other registers.
+            registers: rules.filter(|it| usize::from(it.0) < PERF_REGISTERS.len()).collect(),
             encoding: entry.cie().encoding(),
             is_signal_frame: entry.is_signal_trampoline(),
         })
@@ -169,6 +204,7 @@ impl UnwindTable {
         let mut caller = *own;
         caller.forget_caller_saved();
         caller.set(STACK_POINTER, Some(frame));
+        caller.set(RETURN_ADDRESS, LINK_REGISTER.and_then(|it| own.get(it)));
         for (register, rule) in &row.registers {
             let load = |address| match read(address) {
                 Some(value) => Ok(Some(value)),
@@ -185,6 +221,12 @@ impl UnwindTable {
                 _ => None,
             };
             caller.set(*register, value);
+        }
+        // A signal frame has a rule for the instruction pointer itself.
+        if caller.get(INSTRUCTION_POINTER).is_none() {
+            let return_address = caller.get(RETURN_ADDRESS).map(without_signature);
+            caller.set(RETURN_ADDRESS, None);
+            caller.set(INSTRUCTION_POINTER, return_address);
         }
         caller
             .get(INSTRUCTION_POINTER)

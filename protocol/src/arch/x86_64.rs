@@ -23,3 +23,9 @@ pub const DEEP_NODE_DEPTH: u8 = 3;
 pub fn is_deep_return_address(address: u64) -> bool {
     address % DEEP_SLOT_SIZE as u64 == DEEP_RETURN_OFFSET as u64
 }
+
+/// Whether a word of the stack that points into an image marks a deep trampoline's running call. Here that
+/// mark is the call's return address.
+pub fn is_deep_call_mark(word: u64) -> bool {
+    is_deep_return_address(word)
+}

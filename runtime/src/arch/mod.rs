@@ -1,12 +1,17 @@
 //! The only code that knows machine instructions. Each architecture provides the hook, the trampolines
 //! with their unwind rules, and the plan for copying the evaluator.
 
-#[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
-compile_error!("perftramp supports only Linux on x86-64");
+#[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_os = "linux")))]
+compile_error!("perftramp supports only Linux on x86-64 and aarch64");
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+mod copying;
 pub mod fast_path;
 #[cfg(not(target_arch = "x86_64"))]
 mod no_entry_patch;
+mod rows;
+#[cfg(target_arch = "x86_64")]
 mod x86_64;
 
 use std::ffi::{c_int, c_void};
@@ -16,14 +21,20 @@ use std::sync::OnceLock;
 
 use elf_image::UnwindRules;
 use loaded_elf::this_process::PinnedObject;
+
+#[cfg(target_arch = "aarch64")]
+use self::aarch64 as this_machine;
 #[cfg(not(target_arch = "x86_64"))]
-pub use no_entry_patch::{EntryPatch, announce_changed_code};
-#[cfg(target_arch = "x86_64")]
-pub use x86_64::entry_patch::{EntryPatch, announce_changed_code};
-pub use x86_64::{
-    CopyPlan, HEAP_ADDRESSES, MACHINE, TRAP, deep_trampoline, hook_for, plain_trampoline,
-    saved_by_deep_trampoline, sets_up_frame_pointer, thread_pointer, wrapped_evaluator,
+pub use self::no_entry_patch::{EntryPatch, announce_changed_code};
+pub use self::this_machine::{
+    CopyPlan, GDB_NEEDS_TRAMPOLINE_RULES, HEAP_ADDRESSES, JITDUMP_CODE_BEFORE_TABLES, MACHINE,
+    TRAP, deep_trampoline, hook_for, plain_trampoline, saved_by_deep_trampoline,
+    sets_up_frame_pointer, thread_pointer, wrapped_evaluator,
 };
+#[cfg(target_arch = "x86_64")]
+use self::x86_64 as this_machine;
+#[cfg(target_arch = "x86_64")]
+pub use self::x86_64::entry_patch::{EntryPatch, announce_changed_code};
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.
 pub struct Trampoline {
@@ -63,6 +74,16 @@ pub trait Wrapper {
     /// # Safety
     /// Only `wrapped_evaluator` calls this, with the GIL held, back on the stack that it started on.
     unsafe fn after(first: usize, second: usize, saved: usize);
+}
+
+unsafe extern "C" fn before_evaluator<W: Wrapper>(saved: &mut usize) -> Callee {
+    // SAFETY: the caller of `wrapped_evaluator` holds the GIL.
+    unsafe { W::before(saved) }
+}
+
+unsafe extern "C" fn after_evaluator<W: Wrapper>(first: usize, second: usize, saved: usize) {
+    // SAFETY: an evaluator returns with the GIL held, and the assembly has restored the stack pointer.
+    unsafe { W::after(first, second, saved) }
 }
 
 /// The evaluator that a [`Wrapper`] runs.
@@ -105,7 +126,11 @@ pub trait Module {
     fn unwind_index(&self) -> Option<u64>;
     /// The bytes from `address` on: `max_length` of them, or fewer where a segment ends.
     fn read(&self, address: u64, max_length: usize) -> Option<&[u8]>;
+    #[cfg(target_arch = "x86_64")]
     fn is_code(&self, address: u64) -> bool;
+    /// Whether the data at `address` never changes once the module is loaded.
+    #[cfg(target_arch = "aarch64")]
+    fn is_constant(&self, address: u64) -> bool;
 }
 
 impl Module for PinnedObject {
@@ -123,11 +148,18 @@ impl Module for PinnedObject {
             return code.get(..max_length.min(code.len()));
         }
         // SAFETY: `CopyPlan` and the test for frame pointers keep only code and unwind tables. Of other
-        // data, `CopyPlan` copies one word at a time, to see whether it is part of a jump table.
+        // data, `CopyPlan` only copies words: those that may be a jump table, and that table's neighbours.
         unsafe { self.bytes(address, max_length) }
     }
 
+    #[cfg(target_arch = "x86_64")]
     fn is_code(&self, address: u64) -> bool {
         self.is_code(address)
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    fn is_constant(&self, address: u64) -> bool {
+        let is_in = |kind, flags| self.segments(kind, flags).any(|it| it.contains(&address));
+        is_in(libc::PT_GNU_RELRO, 0) || !is_in(libc::PT_LOAD, libc::PF_W)
     }
 }

@@ -10,7 +10,7 @@ use hashbrown::DefaultHashBuilder;
 use jitdump::{Function, Marker as PerfMapping, SourceLine, Unwinding};
 
 use super::{Sink, Symbol};
-use crate::arch::{self, MACHINE, Trampoline};
+use crate::arch::{self, JITDUMP_CODE_BEFORE_TABLES, MACHINE, Trampoline};
 use crate::problem::Problem;
 use crate::sys::{OwnedFile, is_open_elsewhere};
 
@@ -30,7 +30,9 @@ impl JitDump {
             OwnedFile::open_for_appending(path.into(), remove_stale_records).map_err(problem)?;
         let opened = jitdump::JitDump::new(file, MACHINE.number()).and_then(|dump| {
             let _mapping = PerfMapping::map(dump.get_ref().file())?;
-            Ok(Self { dump, trampoline: arch::plain_trampoline(), _mapping })
+            let mut trampoline = arch::plain_trampoline();
+            trampoline.slot.truncate(JITDUMP_CODE_BEFORE_TABLES.unwrap_or(usize::MAX));
+            Ok(Self { dump, trampoline, _mapping })
         });
         // perf has not been told of the file, so it is safe to remove.
         opened.inspect_err(|_| _ = std::fs::remove_file(path)).map_err(problem)
@@ -39,10 +41,12 @@ impl JitDump {
     fn write(&mut self, symbols: &[Symbol]) -> io::Result<()> {
         let size = self.trampoline.slot.len();
         let tables = self.trampoline.rules.encode(0..size as u64, Unwinding::offset(size));
-        let eh_frame = &tables.map_err(io::Error::other)?.eh_frame;
+        let tables = tables.map_err(io::Error::other)?;
+        let (eh_frame, mapped) = (&tables.eh_frame, JITDUMP_CODE_BEFORE_TABLES.is_some());
         // The rules are about a hundred bytes, so the length fits.
-        let eh_frame_hdr = &Unwinding::empty_search_table(eh_frame.len() as u32);
-        let unwinding = Some(Unwinding { eh_frame, eh_frame_hdr, mapped: false });
+        let empty = Unwinding::empty_search_table(eh_frame.len() as u32);
+        let eh_frame_hdr = if mapped { tables.eh_frame_hdr.as_slice() } else { &empty };
+        let unwinding = Some(Unwinding { eh_frame, eh_frame_hdr, mapped });
         for batch in symbols.chunks(SYMBOLS_PER_WRITE) {
             let parts: Vec<_> =
                 batch.iter().map(|it| (self.unique_code(it), [source_line(it)])).collect();

@@ -5,7 +5,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+/// As large as the processor's largest page.
 #[repr(align(4096))]
+#[cfg_attr(target_arch = "aarch64", repr(align(65536)))]
 struct Page(AtomicU32);
 
 /// Zero at first, and in a new child.

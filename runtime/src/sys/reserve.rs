@@ -78,8 +78,13 @@ fn load_placeholder(cells: &Cells, within: Option<&Range<usize>>) -> Option<usiz
     let (mut placeholder, mut base) = (at(0)?, 0);
     let room_offset = placeholder.room_offset() as usize;
     if within.is_some() {
-        // This only finds a gap, and leaves it for the loader.
-        base = find_free_range(room_offset + cells.length(), within).ok()?.addresses().start;
+        // This only finds a gap, and leaves it for the loader. The library is aligned to the processor's
+        // largest page. If the kernel's pages are smaller, the loader maps more than it needs.
+        let alignment = cells.machine.page_size() as usize;
+        let spare = if alignment > page_size() { 3 * alignment } else { 0 };
+        let gap = find_free_range(room_offset + cells.length() + spare, within).ok()?;
+        base = gap.addresses().start.next_multiple_of(alignment);
+        drop(gap);
         placeholder = at(base)?;
     }
     check_file_size(placeholder.bytes().len() as u64).ok()?;

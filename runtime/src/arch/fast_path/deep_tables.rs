@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
@@ -28,6 +28,8 @@ impl<T> Table<T> {
             };
             words.iter().for_each(|word| word.store(0, Relaxed));
         }
+        // A hook that sees a part of a later entry must also see that the earlier one has gone.
+        fence(Release);
     }
 }
 

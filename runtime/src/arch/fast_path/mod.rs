@@ -54,6 +54,7 @@ pub struct Conditions {
 
 /// All zeros disable the fast path. This fills whole pages, so that the kernel can zero it in a forked child.
 #[repr(C, align(4096))]
+#[cfg_attr(target_arch = "aarch64", repr(align(65536)))]
 pub struct FastPathState {
     /// Without parallelism, the fast path is enabled for one range of the stack, and so for one thread.
     pub(super) stack_low: AtomicUsize,

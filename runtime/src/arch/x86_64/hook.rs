@@ -10,11 +10,10 @@
 use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
+use cpython_layout::Layout;
 use cpython_layout::layout::{
-    CodeExtra, CodeTable, CodeTableEntry, FIRST_ENTRY_FRAME_OWNER, Inlining, Interception,
-    RecursionCheck,
+    CodeExtra, CodeTable, CodeTableEntry, FIRST_ENTRY_FRAME_OWNER, Interception,
 };
-use cpython_layout::{LAYOUTS, Layout};
 
 use crate::arch::SlowPath;
 use crate::arch::fast_path::{
@@ -22,49 +21,11 @@ use crate::arch::fast_path::{
     HASH_MULTIPLIER, RUNNING_FRAME_COUNT, RUNNING_FRAME_SHIFT, RUNNING_FRAMES, RunningFrame,
     SLOTS_TO_SEARCH, THREAD_HASH_BITS, THREAD_HASH_MULTIPLIER,
 };
-
-type Hook = unsafe extern "C" fn(usize, usize, usize) -> usize;
+use crate::arch::rows::{Hook, hook_of_row, inlining, recursion_counter, row, thread_cframe};
 
 /// The hook for interpreters of `layout`, which is a row of the table of versions.
 pub fn hook_for<S: SlowPath>(layout: &Layout) -> Option<Hook> {
-    // Each row has a hook of its own, with the offsets as constants.
-    macro_rules! hook_of_row {
-        ($($row:literal)*) => {{
-            const { assert!(LAYOUTS.len() <= [$($row),*].len()) };
-            $(if $row < LAYOUTS.len() && row::<$row>().is_for(layout.version, layout.is_free_threaded()) {
-                return Some(hook::<S, $row>);
-            })*
-            None
-        }};
-    }
-    hook_of_row!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
-}
-
-#[expect(clippy::indexing_slicing, reason = "the index is reduced to the table's size")]
-const fn row<const ROW: usize>() -> &'static Layout {
-    &LAYOUTS[ROW % LAYOUTS.len()]
-}
-
-// The assembly tests these for zero, which stands for a version that has no such field.
-const fn inlining<const ROW: usize>() -> Inlining {
-    match row::<ROW>().inlining {
-        Some(inlining) => inlining,
-        None => Inlining { thread_cframe: None, current_frame: 0, frame_owner: 0 },
-    }
-}
-
-const fn thread_cframe<const ROW: usize>() -> usize {
-    match inlining::<ROW>().thread_cframe {
-        Some(offset) => offset,
-        None => 0,
-    }
-}
-
-const fn recursion_counter<const ROW: usize>() -> usize {
-    match row::<ROW>().recursion_check {
-        RecursionCheck::Counter { thread_remaining, .. } => thread_remaining,
-        RecursionCheck::PythonCalls | RecursionCheck::StackLimits => 0,
-    }
+    hook_of_row!(hook, S, layout)
 }
 
 /// A number that no other running thread has, and that the hook can read with one instruction.

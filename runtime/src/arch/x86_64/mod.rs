@@ -20,3 +20,7 @@ pub use wrapper::wrapped_evaluator;
 pub const MACHINE: elf_image::Machine = elf_image::Machine::X86_64;
 /// Linux maps nothing outside these addresses unless it is asked to.
 pub const HEAP_ADDRESSES: std::ops::Range<usize> = 1 << 16..1 << 47;
+/// gdb unwinds a trampoline by its frame pointer.
+pub const GDB_NEEDS_TRAMPOLINE_RULES: bool = false;
+/// So does libunwind, so a jitdump needs no room for unwind tables in a slot.
+pub const JITDUMP_CODE_BEFORE_TABLES: Option<usize> = None;

@@ -5,7 +5,7 @@
 
 use std::arch::naked_asm;
 
-use crate::arch::{Callee, Wrapper};
+use crate::arch::{Wrapper, after_evaluator, before_evaluator};
 
 /// The evaluator that `W` describes. Its frame is an ordinary one on the caller's stack, so every
 /// unwinder finds its way back there.
@@ -48,17 +48,7 @@ pub unsafe extern "C" fn wrapped_evaluator<W: Wrapper>(_: usize, _: usize, _: us
         ".cfi_restore rbp",
         "ret",
         ".cfi_endproc",
-        before = sym before::<W>,
-        after = sym after::<W>,
+        before = sym before_evaluator::<W>,
+        after = sym after_evaluator::<W>,
     )
-}
-
-unsafe extern "C" fn before<W: Wrapper>(saved: &mut usize) -> Callee {
-    // SAFETY: the caller of `wrapped_evaluator` holds the GIL.
-    unsafe { W::before(saved) }
-}
-
-unsafe extern "C" fn after<W: Wrapper>(first: usize, second: usize, saved: usize) {
-    // SAFETY: an evaluator returns with the GIL held, and the assembly has restored the stack pointer.
-    unsafe { W::after(first, second, saved) }
 }

@@ -21,7 +21,7 @@ use crate::sys::{Cells, ReservedRange, reserve};
 const CHUNK_BYTES: usize = 1 << 20;
 const PAGE: usize = MACHINE.page_size() as usize;
 /// For an image's symbols and names.
-const TAIL_BYTES: usize = 32 << 10;
+const TAIL_BYTES: usize = (32_usize << 10).next_multiple_of(PAGE);
 const LONGEST_NAME: u32 = 4 << 10;
 const BYTES_PER_NAME: u32 = 256;
 /// A forked child's first chunks each use a whole cell for only a few copies.

@@ -15,41 +15,13 @@ use libc::user_regs_struct;
 use super::registers::{
     ERESTART_RESTARTBLOCK, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, NO_SYSTEM_CALL, Registers,
 };
-use super::stub::{RED_ZONE, SYSCALL_LENGTH, Stub, word};
-use super::system_calls::SystemCall;
+use super::stub::{RED_ZONE, SYSCALL_LENGTH};
+use crate::process::arch::detour::{Call, SignalMasks, Step, word};
+use crate::process::arch::stub::Stub;
 
 const DIRECTION_FLAG: u64 = 1 << 10;
 /// The stack that the stub needs below the frame, for the vector registers, to call a function.
 const STACK_FOR_REGISTERS: u64 = 4 << 10;
-
-/// A function to call on a detour.
-pub struct Call {
-    pub function: u64,
-    pub arguments: [u64; 6],
-    /// The address of a byte to set once the function has returned, or zero.
-    pub returned_flag: u64,
-    /// The bytes of stack that the function needs.
-    pub stack_size: u64,
-}
-
-/// A system call that completes part of an interrupted transfer.
-pub struct Step {
-    pub call: SystemCall,
-    /// With any other result, the later steps are left out.
-    pub expected_result: u64,
-    /// The address of the 32-bit count to which the result is added.
-    pub counter: u64,
-}
-
-#[derive(Clone, Copy)]
-pub struct SignalMasks {
-    /// The signals that the thread blocks.
-    pub blocked: u64,
-    /// The signals for which the process has a handler.
-    pub caught: u64,
-    /// Those of them that the kernel gives to the main thread, if that is another thread.
-    pub for_main_thread: u64,
-}
 
 /// A detour's frame while it is being built. It grows towards lower addresses.
 #[derive(Clone)]
@@ -120,28 +92,19 @@ impl Frame {
     ) -> Detour {
         self.push(&[NO_SYSTEM_CALL]);
         for step in steps.iter().rev() {
-            self.push(&[step.expected_result, step.counter]);
-            self.push(&step.call.arguments);
-            self.push(&[step.call.number as u64]);
+            self.push(&step.words());
         }
         let result = self.registers.system_call().map(|(_, result)| result);
-        let mut header = [0; word::STEPS];
-        header[word::SIGNAL_MASK] = signals.blocked;
-        header[word::MAIN_THREAD_SIGNALS] = signals.for_main_thread & !signals.blocked;
-        header[word::SAVED_REGISTERS] = self.saved_registers;
-        if !steps.is_empty()
-            || matches!(result, Some(ERESTARTSYS | ERESTARTNOHAND | ERESTART_RESTARTBLOCK))
-        {
-            header[word::INTERRUPTING_SIGNALS] = signals.caught & !signals.blocked;
-        }
+        let is_interrupted =
+            matches!(result, Some(ERESTARTSYS | ERESTARTNOHAND | ERESTART_RESTARTBLOCK));
+        let mut header = signals.header(self.saved_registers, !steps.is_empty() || is_interrupted);
         if result == Some(ERESTARTSYS) {
             header[word::RESTART_FLAG] = libc::SA_RESTART as u64;
         }
         let header = self.push(&header);
         let (mut entry, mut stack_size) = (stub.entry_without_call(), 0);
         if let Some(call) = call {
-            self.push(&call.arguments);
-            self.push(&[call.returned_flag, stub.errno_location, call.function]);
+            self.push(&call.words(stub));
             (entry, stack_size) = (stub.address, STACK_FOR_REGISTERS + call.stack_size);
         }
         Detour {

@@ -3,16 +3,11 @@
 mod detour;
 mod registers;
 mod stub;
-mod system_calls;
 mod wait_kinds;
 
-pub use self::detour::{Call, Detour, Frame, SignalMasks, Step};
+pub use self::detour::{Detour, Frame};
 pub use self::registers::{Registers, has_signal_frame};
-pub use self::stub::{Route, Stub, stub_code};
-pub use self::system_calls::{Buffers, Condition, DescriptorUse, SystemCall, Transfer};
 pub use self::wait_kinds::kind_of_old_call;
-
-pub const PAGE_SIZE: u64 = 4096;
 
 /// Why the stub cannot run in the process that has this `/proc/PID/status`, if it cannot.
 pub fn why_unsupported(status: &str) -> Option<&'static str> {

@@ -1,8 +1,10 @@
 //! What the registers and the stack of a stopped thread say about it.
 
 use libc::user_regs_struct;
+use nix::sys::ptrace;
+use nix::unistd::Pid;
 
-use super::system_calls::SystemCall;
+use crate::process::arch::system_calls::SystemCall;
 
 /// The kernel restarts a system call with this result, unless a handler without `SA_RESTART` runs first.
 pub const ERESTARTSYS: i64 = -512;
@@ -22,10 +24,29 @@ const SIGNAL_RETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
 const SIGNAL_FRAME_SEGMENTS: usize = 24;
 const USER_CODE_SEGMENT: u16 = 0x33;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Registers(pub user_regs_struct);
 
 impl Registers {
+    /// `None` if the thread has been killed. Here the registers alone show its system call.
+    pub fn read(_: &impl loaded_elf::Memory, thread: u32, _: Option<SystemCall>) -> Option<Self> {
+        ptrace::getregs(Pid::from_raw(thread as i32)).ok().map(Self)
+    }
+
+    pub fn write(&self, thread: u32) -> Option<()> {
+        ptrace::setregs(Pid::from_raw(thread as i32), self.0).ok()
+    }
+
+    /// Whether a detour can put all of the thread's registers back.
+    pub fn can_be_restored(&self) -> bool {
+        true
+    }
+
+    /// The kernel itself lets a signal end a call that [`Self::with_call_restarted`] has restarted.
+    pub fn needs_detour_to_restart(&self) -> bool {
+        false
+    }
+
     pub fn instruction_pointer(&self) -> u64 {
         self.0.rip
     }

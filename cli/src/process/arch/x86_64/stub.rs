@@ -6,6 +6,7 @@
 use std::arch::global_asm;
 use std::mem::offset_of;
 
+use crate::process::arch::detour::{MAX_WAITS_FOR_MAIN_THREAD, word};
 use crate::process::mailbox_layout::{Function, HelperThread, Layout, TEXT_SIZE};
 
 /// The bytes below the stack pointer that a function may be using.
@@ -17,31 +18,7 @@ const XSAVE_SIZE: u32 = 2688;
 const XSAVE_MASK: u32 = 0xe7;
 const XSAVE_HEADER: u32 = 512;
 
-/// Indices of the words of a detour's frame, counted from its header.
-pub mod word {
-    pub const RETURNED_FLAG: isize = -9;
-    pub const ERRNO_LOCATION: isize = -8;
-    pub const FUNCTION: isize = -7;
-    pub const ARGUMENTS: isize = -6;
-    /// The signal mask to restore.
-    pub const SIGNAL_MASK: usize = 0;
-    /// The signals that end the system call which the thread is to restart or complete, if there is one.
-    pub const INTERRUPTING_SIGNALS: usize = 1;
-    /// `SA_RESTART` if a handler with that flag does not end that call, or else zero.
-    pub const RESTART_FLAG: usize = 2;
-    /// The address of the registers to restore: `rax` is the first, and `rip` the last.
-    pub const SAVED_REGISTERS: usize = 3;
-    /// The signals that this thread should leave to the main thread.
-    pub const MAIN_THREAD_SIGNALS: usize = 4;
-    /// Room for the kernel's `struct sigaction`.
-    pub const SCRATCH: usize = 5;
-    /// Each step is a system call's number, six arguments, the expected result and the address of the
-    /// counter. The number -1 follows the last.
-    pub const STEPS: usize = 9;
-}
 const SAVED_RIP: usize = 16;
-/// How many milliseconds a detour waits for the main thread to take a pending signal.
-const MAX_WAITS_FOR_MAIN_THREAD: u32 = 100;
 
 global_asm!(
     r"
@@ -402,59 +379,3 @@ perftramp_stub_end:
     take_gil = const Function::TakeGil.offset(),
     release_gil = const Function::ReleaseGil.offset(),
 );
-
-unsafe extern "C" {
-    static perftramp_stub: u8;
-    static perftramp_stub_without_call: u8;
-    static perftramp_stub_pending_call: u8;
-    static perftramp_stub_direct: u8;
-    static perftramp_stub_helper_thread: u8;
-    static perftramp_stub_end: u8;
-}
-
-/// A way to get a request served. The stub has a function for each, which a detour calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// Ask the interpreter to serve it in a pending call.
-    PendingCall,
-    /// Take the GIL and serve it.
-    Direct,
-    /// Start a thread that waits for the GIL and serves it.
-    HelperThread,
-}
-
-/// The stub's place in the target process.
-#[derive(Clone, Copy)]
-pub struct Stub {
-    pub address: u64,
-    /// The address of the process's `__errno_location`.
-    pub errno_location: u64,
-}
-
-impl Stub {
-    pub fn function_for(self, route: Route) -> u64 {
-        self.address_of(match route {
-            Route::PendingCall => &raw const perftramp_stub_pending_call,
-            Route::Direct => &raw const perftramp_stub_direct,
-            Route::HelperThread => &raw const perftramp_stub_helper_thread,
-        })
-    }
-
-    pub(super) fn entry_without_call(self) -> u64 {
-        self.address_of(&raw const perftramp_stub_without_call)
-    }
-
-    fn address_of(self, label: *const u8) -> u64 {
-        self.address + offset_of_label(label) as u64
-    }
-}
-
-pub fn stub_code() -> &'static [u8] {
-    let length = offset_of_label(&raw const perftramp_stub_end);
-    // SAFETY: the assembly above puts both labels in one read-only section, with the stub between them.
-    unsafe { std::slice::from_raw_parts(&raw const perftramp_stub, length) }
-}
-
-fn offset_of_label(label: *const u8) -> usize {
-    label.addr() - (&raw const perftramp_stub).addr()
-}

@@ -15,9 +15,7 @@ mod parts;
 mod tables;
 #[cfg(test)]
 mod tests;
-mod unwind;
 
-use std::fmt::{self, Display};
 use std::ops::Range;
 
 use elf_image::UnwindRules;
@@ -27,30 +25,11 @@ use self::parts::{Parts, Reference, Use};
 use self::tables::Table;
 use super::frame::TRAP;
 use crate::arch::Module;
+use crate::arch::copying::{CopyError, NO_MEMORY, REACH, reachable, unwind};
 
-/// How far a 32-bit displacement reaches.
-const REACH: u64 = 1 << 31;
 const CACHE_LINE: usize = 64;
 /// Compilers align loops to this.
 const CODE_ALIGN: u64 = 16;
-
-/// What prevents a copy, and its address.
-#[derive(Debug, PartialEq, Eq)]
-pub struct CopyError(&'static str, u64);
-
-const NO_MEMORY: CopyError = CopyError("no memory", 0);
-
-impl CopyError {
-    pub fn is_out_of_memory(&self) -> bool {
-        *self == NO_MEMORY
-    }
-}
-
-impl Display for CopyError {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} at {:#x}", self.0, self.1)
-    }
-}
 
 /// A number in a copy that depends on where the copy is.
 #[derive(Clone, Copy)]
@@ -220,14 +199,4 @@ impl<'a> Layout<'a> {
         let mut placed = self.tables.iter().zip(&self.tables_at);
         placed.find_map(|(table, &at)| (table.start == address).then_some(at))
     }
-}
-
-/// The addresses that can reach all of `module`. A program that is not position-independent has no room below it,
-/// and holds 32-bit addresses.
-fn reachable(module: Range<u64>) -> [Range<usize>; 2] {
-    let reachable = match module.end < REACH {
-        true => [0..0, module.end..REACH],
-        false => [module.end - REACH + 1..module.start, module.end..module.start + REACH - 1],
-    };
-    reachable.map(|place| place.start as usize..place.end as usize)
 }

@@ -8,6 +8,19 @@
 
 use libc::*;
 
+#[cfg(target_arch = "aarch64")]
+use self::older_calls::*;
+
+/// aarch64 has only the successors of these calls. They get numbers that no call has.
+#[cfg(target_arch = "aarch64")]
+mod older_calls {
+    pub const SYS_epoll_wait: i64 = i64::MIN;
+    pub const SYS_pause: i64 = i64::MIN + 1;
+    pub const SYS_poll: i64 = i64::MIN + 2;
+    pub const SYS_select: i64 = i64::MIN + 3;
+    pub const SYS_vfork: i64 = i64::MIN + 4;
+}
+
 /// The calls that wait for an event, and have done nothing if they are interrupted.
 #[rustfmt::skip]
 const WAITS: &[i64] = &[

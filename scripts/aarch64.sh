@@ -1,0 +1,24 @@
+# Shared by the scripts that build for aarch64 on another processor, or test there. Source common.sh first.
+# shellcheck shell=bash
+
+AARCH64=aarch64-unknown-linux-gnu
+
+# Makes `cargo --target $AARCH64` work in this shell. If the installed Rust has no standard library for
+# that target, conda-forge's Rust takes its place. Its builds get a folder of their own.
+use_aarch64_toolchain() {
+    need_packages gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+    [ -d "$(rustc --print target-libdir --target $AARCH64)" ] && return
+    local prefix=$CACHE/rust-aarch64 conda
+    if [ ! -e "$prefix/made" ]; then
+        say "setting up conda-forge's Rust, because \`rustup target add $AARCH64\` has not been run"
+        conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+            die "run \`rustup target add $AARCH64\`, or install micromamba"
+        rm -rf "$prefix"
+        # Without its dependencies, which are a second C compiler.
+        "$conda" create -y -q -p "$prefix" --override-channels -c conda-forge --no-deps \
+            rust=1.94 rust-std-x86_64-unknown-linux-gnu=1.94 "rust-std-$AARCH64=1.94" >&2
+        touch "$prefix/made"
+    fi
+    PATH=$prefix/bin:$PATH
+}
