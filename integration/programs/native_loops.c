@@ -97,6 +97,18 @@ int in_restartable_sequence(int stop) {
     volatile char *stopped = flag(stop);
     struct rseq *area = (struct rseq *)((char *)__builtin_thread_pointer() + __rseq_offset);
     int watched = __rseq_size > 0;
+#ifdef __aarch64__
+    __asm__ volatile(".pushsection .data; .balign 32; 9: .long 0, 0; .quad 1f, 2f - 1f, 4f; .popsection\n"
+                     "0: adrp x9, 9b; add x9, x9, :lo12:9b; str x9, %[current]\n"
+                     "1: ldr x9, %[current]; cbz x9, 6f; ldrb w9, %[stopped]; cbz w9, 1b\n"
+                     "2: b 5f\n"
+                     "6: mov %w[watched], 0; b 5f\n"
+                     ".long 0xd428bc00; 4: b 0b\n"
+                     "5:"
+                     : [watched] "+r"(watched), [current] "+m"(area->rseq_cs)
+                     : [stopped] "m"(*stopped)
+                     : "x9");
+#else
     __asm__ volatile(".pushsection .data; .balign 32; 9: .long 0, 0; .quad 1f, 2f - 1f, 4f; .popsection\n"
                      "0: lea 9b(%%rip), %%rax; mov %%rax, %[current]\n"
                      "1: cmpq $0, %[current]; je 6f; cmpb $0, %[stopped]; je 1b\n"
@@ -107,6 +119,7 @@ int in_restartable_sequence(int stop) {
                      : [watched] "+r"(watched), [current] "+m"(area->rseq_cs)
                      : [stopped] "m"(*stopped), [signature] "i"(RSEQ_SIG)
                      : "rax", "cc");
+#endif
     return watched;
 }
 

@@ -60,6 +60,8 @@ static void *outermost() {
 
 static PyObject *outermost_address(PyObject *, PyObject *) { return PyLong_FromVoidPtr(outermost()); }
 
+// Only on x86-64 can a program step through itself.
+#ifdef __x86_64__
 static void *expected;
 static long steps, lost;
 static unsigned long long visited[100000];
@@ -92,6 +94,7 @@ static PyObject *step_through(PyObject *, PyObject *function) {
     }
     return Py_BuildValue("lN", lost, addresses);
 }
+#endif
 
 static PyObject *throw_and_catch(PyObject *, PyObject *) {
     try {
@@ -119,7 +122,9 @@ static PyMethodDef methods[] = {
     {"exit_thread", exit_thread, METH_NOARGS},
     {"guarded_thread", guarded_thread, METH_O},
     {"outermost_address", outermost_address, METH_NOARGS},
+#ifdef __x86_64__
     {"step_through", step_through, METH_O},
+#endif
     {"throw_and_catch", throw_and_catch, METH_NOARGS},
     {"keep_throwing", keep_throwing, METH_NOARGS},
     {},
