@@ -20,7 +20,7 @@ result="All tests have passed."
 for program in /unit-tests/*; do
     [ ! -e "$program" ] || "$program" --quiet || result="Some tests have failed."
 done
-PYTHONPATH=/opt/pytest python3 -m pytest -v --color=no -p no:cacheprovider @/pytest-arguments </dev/null ||
-    result="Some tests have failed."
+PYTHONPATH=/opt/pytest:integration/aarch64 python3 -m pytest -v --color=no -p no:cacheprovider \
+    -p report_at_once @/pytest-arguments </dev/null || result="Some tests have failed."
 echo "$result"
 poweroff -f

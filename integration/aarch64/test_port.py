@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,51 +18,60 @@ CHAIN = PROGRAMS / "chain.py"
 EXPECTED = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
 REGISTERS = [PROGRAMS / "holding_registers.py", ROOT / "target/registers.so"]
 every_version = pytest.mark.parametrize("version", VERSIONS)
+FEATURES = Path("/proc/cpuinfo").read_text()
 #: Stock perf cannot unwind signed return addresses by DWARF, and Debian's later Pythons sign them.
-HAS_SIGNATURES = " paca" in Path("/proc/cpuinfo").read_text()
+HAS_SIGNATURES = " paca" in FEATURES
 without_signatures = pytest.mark.parametrize("version", ["3.9"] if HAS_SIGNATURES else VERSIONS)
 FLAT_FRAME_POINTERS = Setup("flat-fp", settings=FLAT.settings, record=("-g",))
 
 
-def report(share):
-    print(f" {share:.1%} ", end="")
+@pytest.fixture
+def report(record_property):
+    return lambda share: record_property("share", round(share, 3))
 
 
-@pytest.fixture(autouse=True)
-def show_shares(capsys):
-    yield
-    printed = capsys.readouterr().out
-    with capsys.disabled():
-        print(printed, end="")
+def for_this_processor(setup):
+    """On a processor with SVE, perf asks for one more register, which a software event refuses."""
+    if " sve" not in FEATURES:
+        return setup
+    registers = ",".join([*(f"x{number}" for number in range(30)), "lr", "sp", "pc"])
+    return replace(setup, record=(*setup.record, f"--user-regs={registers}"))
+
+
+def busy_chains(perf):
+    """perf does not unwind the samples that `--comms` leaves out, which saves minutes."""
+    samples = perf.busy_samples("--comms", BUSY_THREAD)
+    perf.lab.pids.update(it.pid for it in samples)
+    return [it.chain for it in samples]
 
 
 @every_version
 @pytest.mark.parametrize("setup", [FRAME_POINTERS, NO_IMAGE, FLAT_FRAME_POINTERS])
-def test_frame_pointers_give_the_exact_chain(perf, python, setup):
+def test_frame_pointers_give_the_exact_chain(perf, python, setup, report):
     assert perf.record(setup, python, CHAIN).warnings == []
-    report(assert_nearly_all([it.chain for it in perf.busy_samples()], EXPECTED))
+    report(assert_nearly_all(busy_chains(perf), EXPECTED))
 
 
 @without_signatures
 @pytest.mark.parametrize("setup", [MAP, JITDUMP, FLAT])
-def test_dwarf_gives_the_exact_chain(lab, perf, python, setup):
+def test_dwarf_gives_the_exact_chain(perf, python, setup, report):
+    setup = for_this_processor(setup)
     # The default folder is the only one where libdw finds jitted code.
     assert perf.record(setup, python, CHAIN, env={"PERFTRAMP_DIR": None}).warnings == []
-    samples = perf.busy_samples()
-    lab.pids.update(it.pid for it in samples)
-    report(assert_nearly_all([it.chain for it in samples], EXPECTED))
+    report(assert_nearly_all(busy_chains(perf), EXPECTED))
 
 
 @without_signatures
-def test_deep_mode_gives_100_callers_from_a_2_kb_copy(perf, python):
-    expected = [*(it[0] for it in perf.record(DEEP, python, PROGRAMS / "descent.py", 100).result)]
+def test_deep_mode_gives_100_callers_from_a_2_kb_copy(perf, python, report):
+    setup = for_this_processor(DEEP)
+    expected = [it[0] for it in perf.record(setup, python, PROGRAMS / "descent.py", 100).result]
     assert len(expected) >= 100
-    found = [[name.rpartition(".")[2] for name in it.chain] for it in perf.busy_samples()]
+    found = [[name.rpartition(".")[2] for name in it] for it in busy_chains(perf)]
     report(assert_nearly_all(found, [*expected, "leaf"]))
 
 
 @every_version
-def test_plain_perf_record_names_the_running_function(perf, python):
+def test_plain_perf_record_names_the_running_function(perf, python, report):
     assert perf.record(Setup("plain", record=()), python, CHAIN).warnings == []
     lines = [it.split() for it in perf.read("script", "-F", "comm,ip,sym").splitlines()]
     symbols = Counter(it[2].split(":/")[0] for it in lines if it[0] == BUSY_THREAD)
@@ -71,10 +81,10 @@ def test_plain_perf_record_names_the_running_function(perf, python):
     assert in_evaluator > 30 and symbols["py::leaf"] >= 0.9 * in_evaluator, symbols
 
 
-def test_run_names_an_interpreter_without_the_package(perf, version):
+def test_run_names_an_interpreter_without_the_package(perf, version, report):
     command = [perftramp(), "run", "--", base_python(version), CHAIN]
     perf.record(FRAME_POINTERS, *command, env={MAP.variable: None})
-    report(assert_nearly_all([it.chain for it in perf.busy_samples()], EXPECTED))
+    report(assert_nearly_all(busy_chains(perf), EXPECTED))
 
 
 def share_with_chain(stacks):
@@ -84,13 +94,13 @@ def share_with_chain(stacks):
 
 @every_version
 @pytest.mark.parametrize("mode", ["deep", "mixed"])
-def test_record_gives_the_exact_chain_even_with_signed_return_addresses(lab, python, mode):
+def test_record_gives_the_exact_chain_even_with_signed_return_addresses(lab, python, mode, report):
     _, stacks = Command(lab).record([python, CHAIN], f"--mode={mode}", "--rate=999")
     report(share_with_chain(stacks))
 
 
-def test_report_reads_what_stock_perf_has_recorded(lab, perf, python):
-    perf.record(MAP, python, CHAIN)
+def test_report_reads_what_stock_perf_has_recorded(lab, perf, python, report):
+    perf.record(for_this_processor(MAP), python, CHAIN)
     _, stacks = Command(lab).report(perf.data)
     report(share_with_chain(stacks))
 

@@ -299,7 +299,9 @@ def fork_while_registering():
 
 def raw_fork_system_call():
     """Fork with the system call directly, which runs no fork handlers."""
-    child = ctypes.PyDLL(None).syscall(57)
+    # aarch64 has no fork, but a clone with no flags except the exit signal does the same.
+    call = [220, 17, 0, 0, 0, 0] if os.uname()[4] == "aarch64" else [57]
+    child = ctypes.PyDLL(None).syscall(*map(ctypes.c_long, call))
     if child == 0:
         new_function("in_child")()
         os._exit(0)
