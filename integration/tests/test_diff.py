@@ -1,5 +1,6 @@
 """`perftramp diff` says what has changed between two profiles, and what is only noise."""
 
+import itertools
 import re
 from xml.etree import ElementTree
 
@@ -12,9 +13,14 @@ PROGRAM = PROGRAMS / "my_code.py"
 
 
 def rows(table):
-    """Return each function's name, its change in seconds, and whether that is marked as noise."""
-    found = re.findall(r"^ *([-+][\d.]+) s .*%  (noise| {5})  (\S+)", table, re.M)
-    return [(name, float(change), mark == "noise") for change, mark, name in found]
+    """Return each function's name, its change in seconds, and how that is marked."""
+    found = re.findall(r"^ *([-+][\d.]+) s .*%  (noise {5}|same share| {10})  (\S+)", table, re.M)
+    assert found, table
+    return [(name, float(change), mark.strip()) for change, mark, name in found]
+
+
+def save_folded(lab, name, stacks):
+    (lab.folder / name).write_text("".join(f"{stack} {count}\n" for stack, count in stacks.items()))
 
 
 def test_the_function_that_does_more_is_first_although_everything_has_moved(lab):
@@ -26,11 +32,13 @@ def test_the_function_that_does_more_is_first_although_everything_has_moved(lab)
         command.run(
             "record", "--lines", "-o", f"{work}.pb.gz", "-o", f"{work}.folded", "--", *program
         )
+    first, *others = rows(command.run("diff", "1.pb.gz", "4.pb.gz", "--my-code").out)
+    assert first == ("count", pytest.approx(0.3, abs=0.04), "")
+    assert {mark for _, _, mark in others} <= {"noise"}
     for before in "1.pb.gz", "1.folded":
-        first, *others = rows(command.run("diff", before, "4.pb.gz", "--my-code").out)
-        assert first == ("count", pytest.approx(0.3, abs=0.04), False)
-        assert all(is_noise for _, _, is_noise in others)
-    assert rows(command.run("diff", "1.pb.gz", "4.pb.gz").out)[0][0] == "count"
+        table = command.run("diff", before, "4.pb.gz").out
+        assert rows(table)[0][0] == "count" and table.count("Fraction.__new__ (") == 1
+    assert "--my-code=" in command.run("diff", "1.folded", "4.pb.gz", "--my-code", status=1).err
     said = command.run("diff", "1.pb.gz", "4.pb.gz", "--fail-above", 20, status=1).err
     assert re.search(r"count \(.* has grown by [56]\d\.\d%", said)
     command.run("diff", "1.pb.gz", "4.pb.gz", "--fail-above", 100)
@@ -44,13 +52,28 @@ def test_twenty_pairs_of_identical_runs_raise_no_alarm(command):
     """The program does a fixed amount of work, so its time varies with the machine."""
     program = "def a(): sum(range(N))\ndef b(): sum(range(2 * N))\ndef c(): sum(range(3 * N))\n"
     program += "N = 20000\nfor _ in range(80): a(); b(); c()"
-    for run in range(5):
+    for run in range(7):
         command.run("record", "-o", f"{run}.pb.gz", "--", command.python, "-c", program)
-    for before, after in [(one, other) for one in range(5) for other in range(5) if one != other]:
-        found = rows(
-            command.run("diff", f"{before}.pb.gz", f"{after}.pb.gz", "--fail-above", 1).out
-        )
-        assert all(is_noise for _, _, is_noise in found)
+    for before, after in itertools.combinations(range(7), 2):
+        table = command.run("diff", f"{before}.pb.gz", f"{after}.pb.gz").out
+        assert {mark for _, _, mark in rows(table)} <= {"noise", "same share"}, table
+
+
+def test_noise_does_not_fail_a_job(lab, command):
+    for name, one, other in ("old", 500, 500), ("noisy", 620, 560), ("slow", 1000, 1000):
+        save_folded(lab, name, {"main (a.py);one (a.py)": one, "main (a.py);other (a.py)": other})
+    command.run("diff", "old", "noisy", "--fail-above", 1)
+    done = command.run("diff", "old", "slow", "--fail-above", 1, status=1)
+    assert "the whole profile has grown by 100.0%" in done.err and "same share" in done.out
+
+
+def test_files_are_paired_beside_a_shared_one_and_namesakes_stay_apart(lab, command):
+    for side in "old", "new":
+        files = ["/opt/run.py", f"/{side}/a/api/views.py", f"/{side}/b/api/views.py"]
+        save_folded(lab, side, {f"main (/opt/run.py);get ({it})": 100 for it in files})
+    command.run("diff", "old", "new", "-o", "out.svg")
+    titles = [it.text for it in ElementTree.parse(lab.folder / "out.svg").iter(f"{SVG}title")]
+    assert sum(it.startswith("get (") and "0.00%)" in it for it in titles) == 3
 
 
 def test_what_cannot_be_compared_is_refused_with_the_reason(command):
@@ -63,3 +86,11 @@ def test_what_cannot_be_compared_is_refused_with_the_reason(command):
         (["cpu.pb.gz", "-f", "table", "-o", "cpu.pb.gz"], "would be overwritten"),
     ]:
         assert re.search(reason, command.run("diff", "cpu.pb.gz", *arguments, status=1).err)
+
+
+def test_a_process_must_be_chosen_in_both_profiles(command):
+    for name in "old.pb.gz", "new.pb.gz":
+        program = "import os; print(os.getpid()); sum(range(3000000))"
+        pid = command.run("record", "-o", name, "--", command.python, "-c", program).out.strip()
+    done = command.run("diff", "old.pb.gz", "new.pb.gz", "--process", pid, status=1)
+    assert "nothing of the earlier profile" in done.err

@@ -98,9 +98,17 @@ def test_source_that_was_edited_after_the_program_started_is_not_shown(lab, comm
     source.write_text("def work():\n    while True: pass\nprint(flush=True)\nwork()\n")
     process = lab.start(command.python, source)
     process.read_line()
-    source.write_text("def work():\n    edited\n")
+    source.write_text("def work():\n    other_text\n")
     command.run("record", "-p", process.pid, "-d", 0.2, "-o", "out.html")
-    assert "edited" not in description(lab.folder / "out.html")
+    assert "other_text" not in description(lab.folder / "out.html")
+
+
+def test_a_file_that_is_not_python_source_is_never_in_the_page(lab, command):
+    (lab.folder / "passwords").write_text("other_text\n" * 20)
+    names = json.dumps(["work", str(lab.folder / "passwords"), "work"])
+    command.run("record", "-o", "out.html", "--", command.python, PROGRAMS / "renamed.py", names)
+    page = description(lab.folder / "out.html")
+    assert "work (passwords)" in page and "other_text" not in page
 
 
 def test_markup_stays_text(lab):
@@ -109,7 +117,7 @@ def test_markup_stays_text(lab):
     (lab.folder / "a<b>.py").write_text(f"# {name}\n" * 20)
     names = json.dumps([name, "a<b>.py", "<b>"])
     command.run("record", "-o", "out.html", "--", command.python, PROGRAMS / "renamed.py", names)
-    (seen,) = use_page(lab, "out.html")
+    _, seen = use_page(lab, "out.html", ["click", "#table-body button:has-text('STACK-DATA')"])
     assert f"{name} (a<b>.py)" in widths(seen) and seen["scripts"] == 3
     assert name in str([row[2] for row in seen["source"]][0])
 

@@ -17,8 +17,22 @@ def saved(command):
 
 
 def test_the_answer_is_printed_after_a_recording(command):
-    answer = rf"wrote .*\n.*your own code.*\n +[56]\d\.\d%  add_fractions \(\S+:{SLOW_LINE}\), "
-    assert re.search(answer + "mostly in fractions\n", saved(command).err)
+    answer = rf"wrote .*\n.*your own code.*\n +([\d.]+)%  add_fractions \(\S+:{SLOW_LINE}\), "
+    said = saved(command).err
+    found = re.search(answer + "mostly in fractions\n", said)
+    assert found and float(found[1]) == pytest.approx(57, abs=10), said
+
+
+def test_the_code_that_starts_a_worker_is_not_mine(lab, command):
+    start = (
+        "import multiprocessing as m\ndef work(): sum(range(5000000))\nif __name__ == '__main__':\n"
+    )
+    start += (
+        "    worker = m.get_context('spawn').Process(target=work); worker.start(); worker.join()"
+    )
+    (lab.folder / "app.py").write_text(start)
+    _, stacks = command.record([command.python, "app.py"], "--my-code")
+    assert weight_under(stacks, "work") > 0 and "<string>" not in str(stacks)
 
 
 def test_library_time_is_charged_to_the_line_that_called_it_in_every_format(lab, command):

@@ -22,7 +22,7 @@ pub struct Arguments {
     #[arg(value_hint = ValueHint::FilePath)]
     after: PathBuf,
     /// Exit with status 1 if a function's self time, or the total, has grown beyond noise by more than this
-    /// percentage of the earlier total
+    /// percentage of the earlier total. If no function's share has changed, up to 25% more time counts as noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
     /// The event to compare, if the recordings have several [default: the first]
@@ -53,11 +53,15 @@ pub fn run(Arguments { before, after, fail_above, event, output }: Arguments) ->
     if let Some(mismatch) = selection.mismatch(&[&before, &after]) {
         bail!(mismatch);
     }
-    let comparison = Comparison::new(
-        selection.apply(before),
-        selection.apply(after),
-        selection.has_full_paths(),
-    )?;
+    let (before, after) = (selection.apply(before), selection.apply(after));
+    for (side, profile) in [("earlier", &before), ("later", &after)] {
+        ensure!(
+            !(selection.chooses_threads() && profile.counts.is_empty()),
+            "the filters leave nothing of the {side} profile; ids differ between runs, so repeat --process or \
+             --thread with one from each"
+        );
+    }
+    let comparison = Comparison::new(before, after, selection.has_full_paths())?;
     ensure!(!comparison.profile.counts.is_empty(), report::NOTHING_SELECTED);
     signals::check()?;
     report.write_comparison(&comparison)?;

@@ -218,6 +218,7 @@ fn is_running(heap: &Heap, generator: u64) -> Option<bool> {
         Some(heap.word(address, state)? as i8 == heap.layout.executing_state as i8)
     };
     match heap.layout.generators {
+        Generators::WithoutDelegation => None,
         Generators::RunningFlag { is_running, .. } => {
             Some(heap.word(generator, is_running)? as u8 != 0)
         }

@@ -74,6 +74,13 @@ pub fn package_of<'a>(frame: &'a Frame, folder: &str) -> &'a str {
     if path.starts_with('<') { path } else { path.split(['/', '.', '>']).next().unwrap_or(path) }
 }
 
+/// `multiprocessing` starts these processes with `python -c`, so their main program is not the user's.
+fn is_in_multiprocessing_helper(frame: &Frame) -> bool {
+    let module =
+        paths::in_standard_library(&frame.file).and_then(|it| it.strip_prefix("multiprocessing/"));
+    matches!(frame.name.as_str(), "main" | "spawn_main") && module.is_some()
+}
+
 impl Profile {
     /// The kind of each frame, by its id.
     pub fn code_kinds(&self) -> Vec<CodeKind> {
@@ -82,9 +89,14 @@ impl Profile {
         // A command such as `venv/bin/pytest` belongs to its package.
         let is_launcher =
             |file: &str| file.rsplit_once("/bin/").is_some_and(|it| environments.contains(it.0));
-        let main_programs = self.outermost_python_files();
+        let mut main_programs = self.outermost_python_files();
+        if self.frames.iter().any(is_in_multiprocessing_helper) {
+            main_programs.remove("<string>");
+        }
+        let is_mine_by_default = self.about.my_package.is_none() || !self.has_only_short_paths();
         let of_python = |frame: &Frame| {
             let file = &*frame.file;
+            // The frame for a whole package has its kind in place of a file, as in `django (installed package)`.
             match CodeKind::ALL.into_iter().find(|it| it.words() == file) {
                 Some(kind_of_group) => kind_of_group,
                 _ if file == MARKER_FILE => CodeKind::Other,
@@ -106,7 +118,8 @@ impl Profile {
                 {
                     CodeKind::Package
                 }
-                _ => CodeKind::Mine,
+                _ if is_mine_by_default => CodeKind::Mine,
+                _ => CodeKind::Package,
             }
         };
         let kinds = self.frames.iter().map(|frame| match frame.kind {
@@ -117,6 +130,12 @@ impl Profile {
             Kind::Thread | Kind::Task | Kind::Category => CodeKind::Other,
         });
         kinds.collect()
+    }
+
+    /// Whether it comes from folded stacks whose paths do not say which code is a library's.
+    pub fn has_only_short_paths(&self) -> bool {
+        let mut python = self.frames.iter().filter(|it| it.is_python());
+        self.about.event.is_empty() && !python.any(|it| it.file.starts_with('/'))
     }
 
     fn outermost_python_files(&self) -> HashSet<&str> {

@@ -8,10 +8,10 @@ use super::{About, Counts, FrameId, Labels, Profile, matching};
 /// A difference within this many standard deviations of the sampling is noise. It is high because a profile has
 /// hundreds of functions, each of which could pass it by chance.
 const DEVIATIONS: f64 = 4.0;
-/// Two runs of one program on a shared machine can differ by this part of their time, and a function's share by
-/// this part of that share.
+/// On a shared machine, the time for the same work can differ by this fraction between two runs.
 const TIME_NOISE: f64 = 0.25;
-const SHARE_NOISE: f64 = 0.1;
+/// The ratio of one function's time to that of all the others is steadier, and differs by up to this fraction.
+const RATIO_NOISE: f64 = 0.1;
 
 pub struct Comparison {
     /// Its two threads are the two profiles.
@@ -20,6 +20,8 @@ pub struct Comparison {
     /// Each function's self time. The largest change is first.
     pub functions: Vec<(FrameId, Change)>,
     pub total: Change,
+    /// Two weights of one stack differ only by chance if their difference is under this times the square root of their sum.
+    pub noise_scale: f64,
 }
 
 /// Each pair is before and after.
@@ -27,26 +29,69 @@ pub struct Comparison {
 pub struct Change {
     pub weights: [u64; 2],
     pub percents: [f64; 2],
-    pub is_noise: bool,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Noise,
+    /// The time has changed, but only as much as that of the rest of the program.
+    SameShare,
+    Changed,
+}
+
+impl Verdict {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Noise => "noise",
+            Self::SameShare => "same share",
+            Self::Changed => "",
+        }
+    }
+}
+
+/// The variance of `part`'s weight, if its number of samples has a Poisson distribution. A few heavy samples vary more
+/// than many light ones.
+fn variance(part: Counts, whole: Counts) -> f64 {
+    let mean = |it: Counts| it.weight as f64 / it.samples.max(1) as f64;
+    part.weight as f64 * mean(part).max(mean(whole))
 }
 
 impl Change {
-    fn new(weights: [u64; 2], totals: [Counts; 2]) -> Self {
+    /// `machine_noise` is the fraction by which the machine alone can change a weight.
+    fn new(own: [Counts; 2], totals: [Counts; 2], machine_noise: f64) -> Self {
         let sides = [0, 1];
-        let (own, whole) = (weights.map(|it| it as f64), totals.map(|it| it.weight.max(1) as f64));
-        let samples = totals.map(|it| it.samples.max(1) as f64);
-        let (shares, growth) = (sides.map(|it| own[it] / whole[it]), own[1] - own[0]);
-        // The number of a function's samples has a Poisson distribution, and their share a binomial one.
-        let time_variance: f64 = sides.map(|it| own[it] * whole[it] / samples[it]).iter().sum();
-        let pooled = (shares[0] * samples[0] + shares[1] * samples[1]) / (samples[0] + samples[1]);
-        let share_variance = pooled * (1.0 - pooled) * (1.0 / samples[0] + 1.0 / samples[1]);
-        let beyond_chance = growth.abs() - DEVIATIONS * time_variance.sqrt();
-        let share_limit =
-            DEVIATIONS * share_variance.sqrt() + SHARE_NOISE * shares[0].min(shares[1]);
-        let has_share_changed = (shares[1] - shares[0]) * growth.signum() > share_limit;
-        let is_real =
-            beyond_chance > if has_share_changed { 0.0 } else { TIME_NOISE * own[0].min(own[1]) };
-        Self { weights, percents: shares.map(|it| 100.0 * it), is_noise: !is_real }
+        let rest = sides.map(|it| Counts {
+            samples: totals[it].samples - own[it].samples,
+            weight: totals[it].weight - own[it].weight,
+        });
+        let weights = own.map(|it| it.weight);
+        let growth = weights[1] as f64 - weights[0] as f64;
+        let deviation = (variance(own[0], totals[0]) + variance(own[1], totals[1])).sqrt();
+        let beyond_chance = growth.abs() - DEVIATIONS * deviation;
+
+        // The logarithm of the ratio has a nearly normal distribution. Half a sample is added, so that it is finite.
+        let (mut ratio_growth, mut ratio_variance) = (0.0, 0.0);
+        for (side, part, sign) in [(1, own, 1.0), (1, rest, -1.0), (0, own, -1.0), (0, rest, 1.0)] {
+            let sample = totals[side].weight.max(1) as f64 / totals[side].samples.max(1) as f64;
+            let weight = part[side].weight as f64 + sample / 2.0;
+            ratio_growth += sign * weight.ln();
+            ratio_variance +=
+                variance(part[side], totals[side]).max(sample * sample / 2.0) / (weight * weight);
+        }
+        let is_on_one_side_only = weights.contains(&0);
+        let has_share_changed = is_on_one_side_only
+            || ratio_growth * growth.signum()
+                > DEVIATIONS * ratio_variance.sqrt() + RATIO_NOISE.ln_1p();
+        let verdict = match has_share_changed {
+            true if beyond_chance > 0.0 => Verdict::Changed,
+            false if beyond_chance > machine_noise * weights[0].min(weights[1]) as f64 => {
+                Verdict::SameShare
+            }
+            _ => Verdict::Noise,
+        };
+        let percents = sides.map(|it| 100.0 * weights[it] as f64 / totals[it].weight.max(1) as f64);
+        Self { weights, percents, verdict }
     }
 
     pub fn growth(&self) -> f64 {
@@ -78,7 +123,7 @@ impl Comparison {
         };
         let (labels, totals) =
             (Labels::new(&profile, has_full_paths), [before.total(), after.total()]);
-        let mut own = HashMap::<_, [u64; 2]>::new();
+        let mut own = HashMap::<_, [Counts; 2]>::new();
         for (&(side, stack), counts) in &profile.counts {
             let frames = profile.stacks.innermost_first(stack);
             let in_python = frames
@@ -87,28 +132,33 @@ impl Comparison {
             in_python
                 .or(frames.last())
                 .into_iter()
-                .for_each(|id| own.entry(id).or_default()[side as usize] += counts.weight);
+                .for_each(|id| own.entry(id).or_default()[side as usize] += *counts);
         }
-        let mut functions: Vec<_> =
-            own.into_iter().map(|(id, weights)| (id, Change::new(weights, totals))).collect();
+        let is_exact = profile.about.counts_actions || profile.about.event.contains("instructions");
+        let change = |own| Change::new(own, totals, if is_exact { 0.0 } else { TIME_NOISE });
+        let mut functions: Vec<_> = own.into_iter().map(|(id, own)| (id, change(own))).collect();
         functions.sort_by_key(|&(id, it)| {
             (std::cmp::Reverse(it.weights[0].abs_diff(it.weights[1])), labels.function(id))
         });
         Ok(Self {
-            total: Change::new(totals.map(|it| it.weight), totals),
+            total: change(totals),
+            noise_scale: DEVIATIONS
+                * (totals.iter().map(|&it| variance(it, it)).sum::<f64>()
+                    / (totals[0].weight + totals[1].weight).max(1) as f64)
+                    .sqrt(),
             profile,
             labels,
             functions,
         })
     }
 
-    /// The first function, or else the whole profile, that has grown beyond noise by more than that part of the
-    /// first profile. Also returns that part.
+    /// Finds a function, or else the whole profile, whose growth is not noise and is more than `percent` of the earlier
+    /// total. Returns its name and its growth as such a percentage.
     pub fn growth_above(&self, percent: f64) -> Option<(&str, f64)> {
-        let functions =
-            self.functions.iter().map(|(id, change)| (self.labels.function(*id), change));
-        let real =
-            functions.chain([("the whole profile", &self.total)]).filter(|it| !it.1.is_noise);
+        let changed = self.functions.iter().filter(|it| it.1.verdict == Verdict::Changed);
+        let total =
+            Some(("the whole profile", &self.total)).filter(|it| it.1.verdict != Verdict::Noise);
+        let real = changed.map(|(id, change)| (self.labels.function(*id), change)).chain(total);
         real.map(|(name, change)| {
             (name, 100.0 * change.growth() / self.total.weights[0].max(1) as f64)
         })
@@ -125,7 +175,7 @@ impl Comparison {
         };
         let (growth, noise) = (
             100.0 * self.total.growth() / before.max(1) as f64,
-            if self.total.is_noise { ", within noise" } else { "" },
+            if self.total.verdict == Verdict::Noise { ", within noise" } else { "" },
         );
         format!(
             "from {} to {} {unit}: {growth:+.1}%{noise}",
@@ -159,7 +209,13 @@ fn take_unit_of(other: &About, profile: &mut Profile) {
 }
 
 fn kind_of(about: &About) -> String {
-    let event = about.event.split(':').next().unwrap_or_default();
+    // A tracepoint's name has a colon too, as in `sched:sched_switch`.
+    let is_modifier = |text: &str| text.chars().all(|it| "ukhIGHpPSDWeb".contains(it));
+    let event = about
+        .event
+        .rsplit_once(':')
+        .filter(|it| is_modifier(it.1))
+        .map_or(&*about.event, |it| it.0);
     let measure = if about.interval.is_some() || event.is_empty() {
         about.kind_of_time().to_owned()
     } else {
@@ -172,21 +228,44 @@ fn kind_of(about: &About) -> String {
 mod tests {
     use super::*;
 
-    fn is_noise(weights: [u64; 2], totals: [u64; 2]) -> bool {
-        Change::new(weights, totals.map(|it| Counts { samples: it, weight: it })).is_noise
+    fn verdict(own: [u64; 2], totals: [u64; 2]) -> Verdict {
+        let counts = |it| Counts { samples: it, weight: it };
+        Change::new(own.map(counts), totals.map(counts), TIME_NOISE).verdict
     }
 
     #[test]
-    fn chance_and_a_slower_machine_are_noise() {
-        assert!(is_noise([3, 12], [1000, 1000]));
-        assert!(is_noise([50_000, 60_000], [100_000, 120_000]));
-        assert!(is_noise([300, 310], [1000, 2000]), "only its share has fallen");
+    fn chance_and_a_slightly_slower_machine_are_noise() {
+        assert_eq!(verdict([3, 12], [1000, 1000]), Verdict::Noise);
+        assert_eq!(verdict([0, 5], [1000, 1000]), Verdict::Noise);
+        assert_eq!(verdict([50_000, 60_000], [100_000, 120_000]), Verdict::Noise);
+        assert_eq!(verdict([300, 310], [1000, 2000]), Verdict::Noise, "only its share has fallen");
     }
 
     #[test]
     fn more_work_is_not_noise() {
-        assert!(!is_noise([100, 400], [300, 600]));
-        assert!(!is_noise([10_000, 12_000], [100_000, 102_000]));
-        assert!(!is_noise([1000, 2000], [1000, 2000]), "a program of one function");
+        assert_eq!(verdict([100, 400], [300, 600]), Verdict::Changed);
+        assert_eq!(verdict([0, 40], [300, 340]), Verdict::Changed);
+        assert_eq!(verdict([10_000, 12_000], [100_000, 102_000]), Verdict::Changed);
+        assert_eq!(
+            verdict([90_000, 108_000], [100_000, 118_000]),
+            Verdict::Changed,
+            "most of the program"
+        );
+        assert_eq!(verdict([1000, 2000], [1000, 2000]), Verdict::SameShare, "all of the program");
+    }
+
+    #[test]
+    fn one_heavy_sample_is_noise() {
+        let counts = |samples, weight| Counts { samples, weight };
+        let (own, totals) =
+            ([counts(5, 5), counts(6, 505)], [counts(1000, 1000), counts(1001, 1500)]);
+        assert_eq!(Change::new(own, totals, TIME_NOISE).verdict, Verdict::Noise);
+    }
+
+    #[test]
+    fn events_differ_by_their_names_and_not_by_their_modifiers() {
+        let kind = |event: &str| kind_of(&About { event: event.into(), ..About::default() });
+        assert_eq!(kind("page-faults"), kind("page-faults:u"));
+        assert_ne!(kind("syscalls:sys_enter_read"), kind("syscalls:sys_enter_write"));
     }
 }

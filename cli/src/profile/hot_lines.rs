@@ -17,19 +17,29 @@ pub struct HotLine {
     pub remark: Option<String>,
 }
 
+#[derive(PartialEq, Eq, Hash)]
+enum Cause<'a> {
+    Waiting(&'a str),
+    Package(&'a str),
+}
+
 impl Profile {
     /// The largest is first.
     pub fn hot_lines(&self, labels: &Labels, most: usize) -> Vec<HotLine> {
-        let mut lines = HashMap::<FrameId, HashMap<Option<(&str, &str)>, u64>>::new();
+        if self.has_only_short_paths() && self.about.my_package.is_none() {
+            return Vec::new();
+        }
+        let mut lines = HashMap::<FrameId, HashMap<Option<Cause>, u64>>::new();
         for (stack, counts) in self.by_stack() {
             let mut library = None;
             for id in self.stacks.innermost_first(stack) {
                 let frame = &self.frames[id];
                 match labels.kind(id) {
                     CodeKind::Mine => {
-                        let waiting = self.waiting_in(stack).map(|it| ("waiting:", it.word()));
+                        let waiting = self.waiting_in(stack).map(|it| Cause::Waiting(it.word()));
                         let cause = waiting
-                            .or(library.map(|it| ("in", package_of(it, &self.about.folder))));
+                            .or(library
+                                .map(|it| Cause::Package(package_of(it, &self.about.folder))));
                         *lines.entry(id).or_default().entry(cause).or_default() += counts.weight;
                         break;
                     }
@@ -49,7 +59,10 @@ impl Profile {
         lines.sort_by_key(|it| (it.0, labels.frame(it.1)));
         let lines = lines.into_iter().take(most).map(|(Reverse(weight), frame, causes)| {
             let cause = causes.into_iter().find(|it| it.1 > weight / 2).and_then(|it| it.0);
-            let remark = cause.map(|(preposition, name)| format!("mostly {preposition} {name}"));
+            let remark = cause.map(|cause| match cause {
+                Cause::Waiting(reason) => format!("mostly waiting: {reason}"),
+                Cause::Package(name) => format!("mostly in {name}"),
+            });
             HotLine { frame, percent: 100.0 * weight as f64 / whole.max(1) as f64, remark }
         });
         lines.collect()

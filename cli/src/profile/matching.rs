@@ -12,15 +12,22 @@ const COMPREHENSIONS: [&str; 3] = ["<listcomp>", "<dictcomp>", "<setcomp>"];
 /// The result has one thread for each profile, in this order. Its frames have the paths that they have in `after`.
 pub fn side_by_side(before: &Profile, after: &Profile) -> Profile {
     let (moved, mut known) = (moved_files(before, after), HashMap::new());
-    let mut comparable = |profile: &Profile, side: u32, moved: &HashMap<&str, &str>| {
+    let [short_before, short_after] = [before, after].map(|profile| {
+        let python = profile.frames.iter().filter(|it| it.is_python());
+        paths::shorten(python.map(|it| &*it.file), &profile.about.folder)
+    });
+    let mut comparable = |profile: &Profile, side: u32| {
         let mut frames = Frames::default();
-        let ids = profile.frames.iter().zip(profile.code_kinds()).map(|(frame, kind)| {
-            let file = moved
-                .get(&*frame.file)
-                .map(|&it| paths::short_path(it, &after.about.folder).to_owned());
-            let key = file.unwrap_or_else(|| file_key(frame, kind, &profile.about.folder));
+        let ids = profile.frames.iter().map(|frame| {
+            let file = &*frame.file;
+            let key = match (frame.kind, side, moved.get(file)) {
+                (Kind::Python, 0, None) => module_key(short_before[file]),
+                (Kind::Python, 0, Some(new_file)) => module_key(short_after[new_file]),
+                (Kind::Python, ..) => module_key(short_after[file]),
+                _ => binary_key(frame),
+            };
             let frame = without_details(frame);
-            let file: &String = known.entry((kind, key)).or_insert(frame.file.clone());
+            let file: &String = known.entry((frame.kind, key)).or_insert(frame.file.clone());
             frames.intern(Frame { file: file.clone(), ..frame })
         });
         let ids: Vec<_> = ids.collect();
@@ -44,7 +51,7 @@ pub fn side_by_side(before: &Profile, after: &Profile) -> Profile {
         });
         result
     };
-    let (after, before) = (comparable(after, 1, &HashMap::new()), comparable(before, 0, &moved));
+    let (after, before) = (comparable(after, 1), comparable(before, 0));
     let threads = ["before", "after"].into_iter().zip(0..).map(|(name, tid)| Thread {
         pid: 0,
         tid,
@@ -74,45 +81,46 @@ fn without_details(frame: &Frame) -> Frame {
     Frame { name, line: Line::NotRecorded, first_line: None, ..frame.clone() }
 }
 
-/// What stays the same of a frame's file.
-fn file_key(frame: &Frame, kind: CodeKind, folder: &str) -> String {
-    let path = paths::short_path(&frame.file, folder);
-    match kind {
-        CodeKind::Native if call_helpers::in_interpreter(frame) => "python".to_owned(),
-        CodeKind::Native => {
-            frame.file_name().split(['.', '-']).next().unwrap_or_default().to_owned()
-        }
-        // A module can become frozen, or a package.
-        CodeKind::StandardLibrary => match path.strip_prefix("<frozen ") {
-            Some(module) => module.trim_end_matches('>').replace('.', "/"),
-            None => path.trim_end_matches(".py").trim_end_matches("/__init__").to_owned(),
-        },
-        // A launcher, such as `venv/bin/pytest`, has the same two last components everywhere.
-        CodeKind::Package if path.contains("bin/") && !path.ends_with(".py") => {
-            frame.file_name().to_owned()
-        }
-        _ => path.to_owned(),
+/// The name of a frame's binary, without the parts that give its version.
+fn binary_key(frame: &Frame) -> String {
+    if frame.kind == Kind::Native && call_helpers::in_interpreter(frame) {
+        return "python".to_owned();
+    }
+    frame.file_name().split(['.', '-']).next().unwrap_or_default().to_owned()
+}
+
+/// The part of a short path that stays the same when a module becomes frozen or a package, or when a command such as
+/// `venv/bin/pytest` is in another environment.
+fn module_key(path: &str) -> String {
+    match (path.strip_prefix("<frozen "), path.strip_suffix(".py")) {
+        (Some(module), _) => module.trim_end_matches('>').replace('.', "/"),
+        (_, Some(module)) => module.trim_end_matches("/__init__").to_owned(),
+        _ => path.rfind("bin/").map_or(path, |start| &path[start..]).to_owned(),
     }
 }
 
-/// If the profiles share none of the user's files, each is paired with the file whose path ends most alike.
+/// If most of the user's files have moved, as to another checkout, each of those is paired with the file whose path ends
+/// most alike.
 fn moved_files<'a>(before: &'a Profile, after: &'a Profile) -> HashMap<&'a str, &'a str> {
-    let (old, new) = (own_files(before), own_files(after));
-    if old.iter().any(|file| file.starts_with('/') && new.contains(file)) {
+    let (mut old, mut new) = (own_files(before), own_files(after));
+    let shared: HashSet<_> = old.intersection(&new).copied().collect();
+    if 2 * shared.len() > old.len().min(new.len()) {
         return HashMap::new();
     }
+    (old, new) = (&old - &shared, &new - &shared);
     // A script and its changed copy, such as `old.py` and `new.py`.
-    if let ([old], [new]) = (&Vec::from_iter(&old)[..], &Vec::from_iter(&new)[..]) {
+    if let (0, [old], [new]) = (shared.len(), &Vec::from_iter(&old)[..], &Vec::from_iter(&new)[..])
+    {
         return [(**old, **new)].into();
     }
     let (old_by_name, new_by_name) = (by_name(&old), by_name(&new));
     let closest = |file: &str, others: &HashMap<&str, Vec<&'a str>>| {
-        let shared = |other: &str| {
+        let common_end = |other: &str| {
             file.rsplit('/').zip(other.rsplit('/')).take_while(|it| it.0 == it.1).count()
         };
         let candidates = others.get(file.rsplit('/').next()?)?;
-        let most = candidates.iter().map(|it| shared(it)).max()?;
-        let mut best = candidates.iter().copied().filter(|it| shared(it) == most);
+        let most = candidates.iter().map(|it| common_end(it)).max()?;
+        let mut best = candidates.iter().copied().filter(|it| common_end(it) == most);
         best.next().filter(|_| best.next().is_none())
     };
     let pairs = old.iter().filter_map(|&file| Some((file, closest(file, &new_by_name)?)));
@@ -124,7 +132,7 @@ fn own_files(profile: &Profile) -> HashSet<&str> {
         .frames
         .iter()
         .zip(profile.code_kinds())
-        .filter(|it| it.1 == CodeKind::Mine)
+        .filter(|it| it.0.is_python() && it.1 == CodeKind::Mine)
         .map(|it| &*it.0.file)
         .collect()
 }

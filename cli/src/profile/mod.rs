@@ -21,6 +21,7 @@ mod waiting;
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use hashbrown::DefaultHashBuilder;
@@ -29,7 +30,7 @@ use indexmap::IndexMap;
 pub use self::builder::Builder;
 pub use self::call_helpers::in_c_library;
 pub use self::code_kind::{CodeKind, package_of};
-pub use self::comparison::Comparison;
+pub use self::comparison::{Comparison, Verdict};
 pub use self::frame::*;
 pub use self::functions::{Function, Time};
 pub use self::labels::{Labels, short_label};
@@ -79,6 +80,8 @@ pub struct About {
     pub my_package: Option<String>,
     /// By its path, a checksum of each source file as it was when it ran.
     pub source_checksums: BTreeMap<String, u64>,
+    /// The `/proc` folder of a recorded process that still runs. It may be in a container, with files of its own.
+    pub running_process: Option<PathBuf>,
     pub start: Option<SystemTime>,
     pub duration: Duration,
     /// The ways in which the profile could mislead.

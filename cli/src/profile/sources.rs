@@ -23,9 +23,8 @@ pub enum NoSource {
 }
 
 impl Profile {
-    /// Keeps the checksums of the files that have not changed since the program `started`. Their paths are
-    /// inside `root`.
-    pub fn note_sources(&mut self, started: SystemTime, root: &Path) {
+    /// Keeps the checksums of the files that have not changed since the program `started`.
+    pub fn note_sources(&mut self, started: SystemTime) {
         let python = self.frames.iter().filter(|it| it.is_python());
         let files: HashSet<_> = python.map(|it| &it.file).collect();
         let is_wanted = |file: &str| {
@@ -34,7 +33,6 @@ impl Profile {
         };
         for file in files.into_iter().filter(|it| is_wanted(it)) {
             let path = self.about.path_of(file);
-            let path = root.join(path.strip_prefix("/").unwrap_or(&path));
             let checksum = read(&path)
                 .filter(|_| changed_at(&path).is_some_and(|it| it <= started))
                 .map(|it| checksum(&it));
@@ -45,7 +43,11 @@ impl Profile {
 
 impl About {
     fn path_of(&self, file: &str) -> PathBuf {
-        Path::new(&self.folder).join(file)
+        match (&self.running_process, file.strip_prefix('/')) {
+            (Some(process), Some(absolute)) => process.join("root").join(absolute),
+            (Some(process), None) => process.join("cwd").join(file),
+            (None, _) => Path::new(&self.folder).join(file),
+        }
     }
 
     /// The lines of a Python frame's `file`, as they were when it ran.
@@ -58,16 +60,19 @@ impl About {
     }
 }
 
-/// A tool that copies files can set the time of modification, but not this one.
+/// The file's ctime. Its time of modification would not do, because `cp -p` and `rsync` set that to an older one.
 fn changed_at(path: &Path) -> Option<SystemTime> {
     let file = fs::metadata(path).ok()?;
     Some(UNIX_EPOCH + Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec() as u32))
 }
 
+/// A profile can name any file, and the page may be shared, so only a Python file or a script is read.
 fn read(path: &Path) -> Option<Vec<u8>> {
     fs::metadata(path).ok().filter(|it| it.is_file() && it.len() <= MAX_SOURCE_BYTES)?;
     let mut bytes = Vec::new();
-    File::open(path).ok()?.take(MAX_SOURCE_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
+    File::open(path).ok()?.take(MAX_SOURCE_BYTES).read_to_end(&mut bytes).ok()?;
+    let is_python = path.extension().is_some_and(|it| it == "py" || it == "pyw");
+    (is_python || bytes.starts_with(b"#!")).then_some(bytes)
 }
 
 /// The length and the CRC-32.

@@ -12,7 +12,6 @@ use super::live::Needs;
 use super::options::Options;
 use super::preparation;
 use super::run::{Ended, Run, exit_status};
-use crate::profile::Profile;
 use crate::report::Report;
 use crate::text::tell;
 use crate::{output, process, progress};
@@ -44,7 +43,9 @@ pub fn record(options: &Options, report: &Report) -> Result<ExitCode> {
     let Ended { profile, kept, mut program, has_failed_immediately } = run.stop();
     checkpoints.stop();
     let result = profile.and_then(|mut profile| {
-        note_sources(&mut profile, options.target.pid, started);
+        let folder = options.target.pid.map(|pid| process::path(pid, ""));
+        profile.about.running_process = folder.filter(|it| it.join("root").is_dir());
+        started.into_iter().for_each(|it| profile.note_sources(it));
         if let Some(existing) = existing_file.filter(|_| has_failed_immediately) {
             output::explain_not_replaced(existing);
             return Ok(());
@@ -58,14 +59,6 @@ pub fn record(options: &Options, report: &Report) -> Result<ExitCode> {
         written.and(kept)
     });
     exit_status(program, result)
-}
-
-/// A process that still runs may be in a container, with files of its own.
-fn note_sources(profile: &mut Profile, pid: Option<u32>, started: Option<SystemTime>) {
-    let root = pid.map(|pid| process::path(pid, "root")).filter(|it| it.is_dir());
-    if let Some(started) = started {
-        profile.note_sources(started, &root.unwrap_or("/".into()));
-    }
 }
 
 /// An existing profile or recording that this run would replace.

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tempfile::NamedTempFile;
@@ -13,7 +13,7 @@ use super::warnings::{Evidence, no_samples, note_on_other_events};
 use crate::formats::{folded, pprof};
 use crate::profile::{Builder, Detail, Profile};
 use crate::source::perf_data::{self, Recording};
-use crate::source::{Event, Record, Totals};
+use crate::source::{self, Event, Record, Totals};
 use crate::stacks::{Origin, Stacks};
 use crate::text::quoted;
 use crate::{progress, scratch, signals};
@@ -136,12 +136,26 @@ fn read_recording(
     profile.about.duration = Duration::from_nanos(last.saturating_sub(first));
     profile.about.start =
         file.modified().ok().and_then(|end| end.checked_sub(profile.about.duration));
-    profile.about.start.into_iter().for_each(|start| profile.note_sources(start, Path::new("/")));
+    if let Some(start) = profile.about.start {
+        profile.note_sources(start_before_copying(start, first));
+    }
     profile.about.notes.extend(note_on_other_events(&events, event).filter(|_| name.is_none()));
     let sampled = profile.total();
     Evidence { event, findings, totals, advice, sampled, left_out: builder.left_out }
         .add_remarks(&mut profile);
     Ok((profile, reader.damage().or(unfinished)))
+}
+
+/// A copy of a recording has a later date than the original. Its samples count their time from the machine's boot, which
+/// gives the real start if it was made since then.
+fn start_before_copying(by_file_date: SystemTime, first_sample: u64) -> SystemTime {
+    /// perf's clock and the monotonic one drift apart by less than this.
+    const DRIFT: Duration = Duration::from_secs(60);
+    let age = Duration::from_nanos(source::now().saturating_sub(first_sample));
+    SystemTime::now()
+        .checked_sub(age)
+        .filter(|&it| it + DRIFT < by_file_date)
+        .unwrap_or(by_file_date)
 }
 
 fn choose_event<'a>(events: &'a [Event], name: Option<&str>) -> Result<&'a Event> {

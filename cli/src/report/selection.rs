@@ -42,19 +42,14 @@ enum Group {
     Package,
 }
 
-/// The frames of one profile, for matching.
-struct Candidates<'a>(&'a Profile, Labels);
-
-impl Candidates<'_> {
-    fn matching(&self, texts: &[String]) -> Vec<bool> {
-        let Self(profile, labels) = self;
-        let matches = |frame, id| {
-            texts.iter().any(|text| {
-                labels.frame(id).contains(text) || package_of(frame, &profile.about.folder) == text
-            })
-        };
-        profile.frames.iter().zip(0..).map(|(frame, id)| matches(frame, id)).collect()
-    }
+/// For each frame, whether it has one of the `texts` in its label or is in the package of that name.
+fn matching_frames(profile: &Profile, labels: &Labels, texts: &[String]) -> Vec<bool> {
+    let matches = |frame, id| {
+        texts.iter().any(|text| {
+            labels.frame(id).contains(text) || package_of(frame, &profile.about.folder) == text
+        })
+    };
+    profile.frames.iter().zip(0..).map(|(frame, id)| matches(frame, id)).collect()
 }
 
 fn is_thread_called(thread: &Thread, name: &str) -> bool {
@@ -86,7 +81,11 @@ impl Selection {
     }
 
     fn drops_samples(&self) -> bool {
-        !(self.focus.is_empty() && self.thread.is_empty() && self.process.is_empty())
+        !self.focus.is_empty() || self.chooses_threads()
+    }
+
+    pub fn chooses_threads(&self) -> bool {
+        !(self.thread.is_empty() && self.process.is_empty())
     }
 
     /// The profile in the chosen [`detail`](Self::detail). Pass the result to
@@ -97,7 +96,7 @@ impl Selection {
         view
     }
 
-    /// Says which filter matches nothing in any of the `views`, if one does not.
+    /// If a filter matches nothing in any of the `views`, returns the message that says so.
     pub fn mismatch(&self, views: &[&Profile]) -> Option<String> {
         let (frames, threads) = (
             || views.iter().flat_map(|it| it.frames.iter()),
@@ -115,7 +114,8 @@ impl Selection {
             .chain(self.hide.iter().map(|it| ("--hide", it)));
         for (flag, text) in texts {
             let matches = |view: &&Profile| {
-                self.candidates(view).matching(std::slice::from_ref(text)).contains(&true)
+                let labels = Labels::new(view, self.has_full_paths());
+                matching_frames(view, &labels, std::slice::from_ref(text)).contains(&true)
             };
             if !views.iter().any(matches) {
                 let names = frames()
@@ -144,6 +144,11 @@ impl Selection {
             Some(name) if !packages().any(|it| it == name) => {
                 Some(format!("--my-code={} matches no package; the nearest are {}", quoted(name), nearest(name, packages())))
             }
+            None if views.iter().any(|it| it.has_only_short_paths()) => Some(
+                "the paths in these folded stacks are too short to tell your code from libraries; name your package, \
+                 as in --my-code=shop, or use a pprof file"
+                    .to_owned(),
+            ),
             _ if !views.iter().any(|it| it.code_kinds().contains(&CodeKind::Mine)) => Some(
                 "--my-code matches no frame, because all the Python code is in installed packages or the standard \
                  library; name your package, as in --my-code=shop"
@@ -151,10 +156,6 @@ impl Selection {
             ),
             _ => None,
         }
-    }
-
-    fn candidates<'a>(&self, view: &'a Profile) -> Candidates<'a> {
-        Candidates(view, Labels::new(view, self.has_full_paths()))
     }
 
     pub fn apply(&self, view: Profile) -> Profile {
@@ -165,9 +166,9 @@ impl Selection {
         {
             return view;
         }
-        let candidates = self.candidates(&view);
-        let (is_focus, is_hidden, labels) =
-            (candidates.matching(&self.focus), candidates.matching(&self.hide), &candidates.1);
+        let labels = Labels::new(&view, self.has_full_paths());
+        let [is_focus, is_hidden] =
+            [&self.focus, &self.hide].map(|it| matching_frames(&view, &labels, it));
         let mut frames = view.frames.clone();
         let shown =
             view.frames.iter().zip(0..).map(|(frame, id): (_, FrameId)| match labels.kind(id) {

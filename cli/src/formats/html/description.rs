@@ -21,10 +21,11 @@ pub struct Description<'a> {
     functions: Vec<Function<'a>>,
     /// Each frame's function, and its line or zero.
     frames: Vec<(usize, u32)>,
-    /// Each thread's name, its process id and its own.
+    /// Each thread's name, process id and thread id.
     threads: Vec<(&'a str, u32, u32)>,
     hot_lines: Vec<HotLine<'a>>,
     changes: Option<Vec<Change>>,
+    noise_scale: f64,
 }
 
 #[derive(Serialize)]
@@ -49,7 +50,7 @@ struct Change {
     frame: FrameId,
     weights: [u64; 2],
     percents: [f64; 2],
-    is_noise: bool,
+    verdict: &'static str,
 }
 
 impl<'a> Description<'a> {
@@ -91,6 +92,7 @@ impl<'a> Description<'a> {
             threads: profile.threads.iter().map(|it| (&*it.name, it.pid, it.tid)).collect(),
             hot_lines: hot_lines.collect(),
             changes: None,
+            noise_scale: 0.0,
         }
     }
 
@@ -100,12 +102,13 @@ impl<'a> Description<'a> {
             frame,
             weights: it.weights,
             percents: it.percents,
-            is_noise: it.is_noise,
+            verdict: it.verdict.words(),
         });
         Self {
             summary: comparison.summary(),
             hot_lines: Vec::new(),
             changes: Some(changes.collect()),
+            noise_scale: comparison.noise_scale,
             ..Self::new(&comparison.profile, &comparison.labels, false)
         }
     }

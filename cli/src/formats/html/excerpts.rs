@@ -37,8 +37,8 @@ pub fn of_hot_functions<'a>(profile: &Profile, labels: &'a Labels) -> HashMap<&'
             Err(NoSource::Changed) => Excerpt::Missing("The file has changed since the recording."),
             Err(NoSource::Unreadable) => Excerpt::Missing("The file could not be read where this page was made."),
             Err(NoSource::Unverified) => Excerpt::Missing(
-                "The profile does not say what the file held: it changed after the program had started, or it could \
-                 not be read then.",
+                "The profile has no checksum of this file, so its text may not be what ran. A file gets none if it \
+                 was edited after the program had started.",
             ),
         };
         (function.label, excerpt)

@@ -9,10 +9,13 @@ const NARROWEST_PIXELS = 3;
 const NARROWEST_LABEL_PIXELS = 24;
 /** In a comparison, a box that has grown or shrunk by this part of the whole has the strongest colour. */
 const STRONGEST_CHANGE = 0.2;
+const ROOT = -1;
+/** The box for the stacks of which the switches hide every frame. */
+const HIDDEN = -2;
 
 /**
  * @typedef {object} Box
- * @property {number} id its function, or -1 for the root
+ * @property {number} id its function, or `ROOT` or `HIDDEN`
  * @property {number} weight
  * @property {number} otherWeight in a comparison, that in the other profile
  * @property {number[]} nodes the nodes that it stands for
@@ -32,7 +35,7 @@ export class Flame {
     this.isInverted = isInverted;
     this.other = other;
     /** @type {Box} */
-    this.root = { id: -1, weight: view.whole, otherWeight: other?.view.whole ?? 0, nodes: [0], leaves: [] };
+    this.root = { id: ROOT, weight: view.whole, otherWeight: other?.view.whole ?? 0, nodes: [0], leaves: [] };
     if (isInverted) {
       view.own.forEach((own, node) => {
         if (own > 0 || other?.view.own[node]) this.root.leaves.push(node);
@@ -75,6 +78,10 @@ export class Flame {
         if (shown[next] === next) add(next, next);
       }
     });
+    if (box === this.root) {
+      const [weight, otherWeight] = [this.view.hidden, this.other?.view.hidden ?? 0];
+      found.set(HIDDEN, { id: HIDDEN, weight, otherWeight, nodes: [], leaves: [], outer: box });
+    }
     box.inner = [...found.values()].filter((it) => it.weight > 0).sort((one, other) => other.weight - one.weight);
     return box.inner;
   }
@@ -126,13 +133,14 @@ export class Flame {
    */
   button(box, row, left, width, hasText) {
     const { profile, whole } = this.view;
-    const label = box.id < 0 ? "all" : profile.functions[box.id].label;
+    const label = profile.functions[box.id]?.label ?? (box.id === ROOT ? "all" : this.view.hiddenLabel);
     let size = `${amount(profile, box.weight)}, ${percentOf(box.weight, whole)}`;
     let colour = profile.kinds[box.id < 0 ? profile.kinds.length - 1 : profile.functions[box.id].kind][1];
     if (this.other) {
       const growth = (box.weight - box.otherWeight) * (this.other.isEarlier ? 1 : -1);
-      size += `, ${growth < 0 ? "" : "+"}${amount(profile, growth)}`;
-      colour = changeColour(growth / Math.max(whole, this.other.view.whole) / STRONGEST_CHANGE);
+      const isNoise = Math.abs(growth) < profile.noiseScale * Math.sqrt(box.weight + box.otherWeight);
+      size += `, ${growth < 0 ? "" : "+"}${amount(profile, growth)}${isNoise ? " (noise)" : ""}`;
+      colour = changeColour(isNoise ? 0 : growth / Math.max(whole, this.other.view.whole) / STRONGEST_CHANGE);
     }
     const button = element("button", "", hasText ? `${label}  ${size}` : "");
     button.title = `${label}\n${size}`;

@@ -62,7 +62,7 @@ function drawHeader() {
   const colours = profile.changes
     ? [
         ["slower", changeColour(1)],
-        ["the same", changeColour(0)],
+        ["within noise", changeColour(0)],
         ["faster", changeColour(-1)],
       ]
     : profile.kinds.filter((_, kind) => kinds.has(kind) && kind !== Kind.other);

@@ -4,7 +4,7 @@
  * @typedef {{lines?: [number, string][], missing?: string}} Excerpt
  * @typedef {{label: string, kind: number, source?: Excerpt}} FunctionInfo
  * @typedef {{frame: number, label: string, percent: number, remark: string | null}} HotLine
- * @typedef {{frame: number, weights: number[], percents: number[], isNoise: boolean}} Change
+ * @typedef {{frame: number, weights: number[], percents: number[], verdict: string}} Change
  * @typedef {object} Description
  * @property {string} title
  * @property {string} summary
@@ -17,6 +17,7 @@
  * @property {[string, number, number][]} threads
  * @property {HotLine[]} hotLines
  * @property {Change[] | null} changes
+ * @property {number} noiseScale see `Comparison::noise_scale`
  * @typedef {Description & ReturnType<typeof readStacks>} Profile
  */
 

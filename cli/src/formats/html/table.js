@@ -37,7 +37,8 @@ function changeColumns({ profile }) {
   const change = {
     heading: "Change in self",
     value: (id) => Math.abs(growth(id)),
-    text: (id) => `${changes[id].isNoise ? "noise · " : ""}${growth(id) < 0 ? "" : "+"}${amount(profile, growth(id))}`,
+    text: (id) =>
+      [changes[id].verdict, `${growth(id) < 0 ? "" : "+"}${amount(profile, growth(id))}`].filter(Boolean).join(" · "),
   };
   /** @type {Column[]} */
   const sides = ["Before", "After"].map((heading, side) => ({
@@ -80,6 +81,8 @@ export function drawTable(view, order, selected, matches) {
   byId("table-head").replaceChildren(element("tr", "", ...headings));
   byId("table-body").replaceChildren(...rows);
   const rest = sorted.length - shown.length;
-  byId("table-rest").textContent = rest > 0 ? `Search to find the other ${rest} functions.` : "";
+  byId("table-rest").textContent =
+    (rest > 0 ? `Search to find the other ${rest} functions. ` : "") +
+    (profile.changes ? "The switches change the graph, and not this table." : "");
   return sorted[0] ?? -1;
 }

@@ -39,6 +39,9 @@ export class View {
       this.owner[node] = isCode[functionOf[node]] ? node : this.owner[parent[node]];
       if (this.owner[node] > 0) this.selfTimes[functionOf[this.owner[node]]] += this.own[node];
     }
+    /** The weight of the stacks that have no frame to show. */
+    this.hidden = this.own.reduce((sum, own, node) => (this.shown[node] ? sum : sum + own), 0);
+    this.hiddenLabel = switches.mine ? "[not my code]" : "[hidden frames]";
     this.totalTimes = this.sums(functions.length, (node) => (this.owner[node] === node ? functionOf[node] : -1));
   }
 
