@@ -1,4 +1,4 @@
-"""A pytest plug-in that prints each failure and measurement at once, since the machines are slow."""
+"""A pytest plug-in that prints each failure and measurement at once, as the machines are slow."""
 
 
 def pytest_runtest_logreport(report):

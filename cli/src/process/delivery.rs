@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use super::arch::{self, Call, Route, Stub, SystemCall};
 use super::deadline::{Deadline, wait};
@@ -74,9 +74,11 @@ impl<'a> RequestSender<'a> {
                 "cannot attach to process {pid}: {cause}; start it with `perftramp run` instead"
             )
         };
-        let status =
-            std::fs::read(process.path("status")).context("cannot read the process's status")?;
-        if let Some(cause) = arch::why_unsupported(&String::from_utf8_lossy(&status)) {
+        let read = |name: &str| {
+            String::from_utf8_lossy(&std::fs::read(process.path(name)).unwrap_or_default())
+                .into_owned()
+        };
+        if let Some(cause) = arch::why_unsupported(read) {
             return Err(refuse(cause));
         }
         let address = target.address_for_stub(arch::stub_code().len());
@@ -151,7 +153,10 @@ impl<'a> RequestSender<'a> {
                 "it stays inside a restartable sequence (rseq)"
             }
             (_, Some(Obstacle::UnsupportedRegisters)) => {
-                "it uses a guarded control stack, the matrix extension (SME) or very long vectors"
+                return anyhow!(
+                    "cannot attach to process {pid}: it is using the matrix extension (SME), or SVE vectors of \
+                     more than 512 bits; start it with `perftramp run` instead"
+                );
             }
             _ if effects.contains(&StopEffect::LosesData) => {
                 "it is blocked in a system call, such as a write or a read with a minimum count, that \

@@ -54,7 +54,7 @@ pub fn locate_interpreter(process: &Process) -> Result<Located> {
 /// The private variable that one of the interpreter's small functions starts by loading.
 fn variable_loaded_by(python: &LoadedObject, function: &str) -> Option<u64> {
     let function = python.address_of(function)?;
-    arch::variable_returned_by(function, &python.elf.read::<[u8; 32]>(function)?)
+    arch::first_variable_loaded_by(function, &python.elf.read::<[u8; 32]>(function)?)
 }
 
 /// The variable of [`Gil::BehindPointer`].

@@ -100,7 +100,9 @@ impl<'a> ThreadStopper<'a> {
             else {
                 return Ok(false);
             };
-            let action = decide(&stopped);
+            let stub = self.stub.address..self.stub.address + arch::stub_code().len() as u64;
+            let is_ending_detour = stub.contains(&stopped.instruction_pointer());
+            let action = if is_ending_detour { Ok(Action::Nothing) } else { decide(&stopped) };
             let has_acted = match &action {
                 Ok(Action::Call(call)) => self.start_call(&stopped, call, main_stack_size),
                 Ok(Action::Wake) => stopped.wake(),
@@ -145,7 +147,7 @@ impl<'a> ThreadStopper<'a> {
 }
 
 impl<'a> StoppedThread<'a> {
-    /// `None` if the thread has been killed.
+    /// `None` if [`Registers::read`] gives nothing.
     fn new(
         process: &'a Process,
         tracee: Tracee,

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use libc::*;
 
-use super::arch::kind_of_old_call;
+use super::arch::kind_of_processor_specific_call;
 use super::wait_kind::WaitKind;
 
 /// The thread's files in `/proc`, which stay open because they are read hundreds of times a second.
@@ -111,6 +111,6 @@ fn kind_of_call(number: i64, arguments: [u64; 6]) -> WaitKind {
         | SYS_getdents64 | SYS_newfstatat | SYS_statx | SYS_unlinkat | SYS_renameat2
         | SYS_mkdirat | SYS_ioctl | SYS_io_getevents | SYS_io_uring_enter | SYS_msgrcv
         | SYS_mq_timedreceive => WaitKind::InputOutput,
-        _ => kind_of_old_call(number, arguments),
+        _ => kind_of_processor_specific_call(number, arguments),
     }
 }

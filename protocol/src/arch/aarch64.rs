@@ -1,7 +1,7 @@
 //! The trampolines' slots on aarch64, and the stack frames that the hook makes for them.
 //!
 //! A trampoline never changes its frame, so these offsets hold at each of its instructions. Both kinds of
-//! frame end in a frame record, to which `x29` points.
+//! frame end in a frame record, to which `x29` points. `exit` is the address in the hook to which the trampoline jumps back.
 //!
 //! ```text
 //!     plain   | exit | unused | x29 | x30 |

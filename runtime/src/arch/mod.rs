@@ -25,7 +25,7 @@ use loaded_elf::this_process::PinnedObject;
 #[cfg(target_arch = "aarch64")]
 use self::aarch64 as this_machine;
 #[cfg(not(target_arch = "x86_64"))]
-pub use self::no_entry_patch::{EntryPatch, announce_changed_code};
+pub use self::no_entry_patch::{EntryPatch, discard_valgrind_translations};
 pub use self::this_machine::{
     CopyPlan, GDB_NEEDS_TRAMPOLINE_RULES, HEAP_ADDRESSES, JITDUMP_CODE_BEFORE_TABLES, MACHINE,
     TRAP, deep_trampoline, hook_for, plain_trampoline, saved_by_deep_trampoline,
@@ -34,7 +34,7 @@ pub use self::this_machine::{
 #[cfg(target_arch = "x86_64")]
 use self::x86_64 as this_machine;
 #[cfg(target_arch = "x86_64")]
-pub use self::x86_64::entry_patch::{EntryPatch, announce_changed_code};
+pub use self::x86_64::entry_patch::{EntryPatch, discard_valgrind_translations};
 
 /// The code that is repeated once for each name. It is position-independent, and the same in each slot.
 pub struct Trampoline {

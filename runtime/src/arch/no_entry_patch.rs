@@ -30,4 +30,4 @@ impl EntryPatch {
     }
 }
 
-pub fn announce_changed_code(_: Range<usize>) {}
+pub fn discard_valgrind_translations(_: Range<usize>) {}

@@ -72,15 +72,25 @@ pub fn may_be_initialised() -> bool {
 }
 
 pub fn may_hold_gil() -> bool {
-    type Holder = *const RawObject;
-    // SAFETY: the function takes nothing, and may be called at any time. Python 2 lacks it, and has a
-    // variable that is null while no thread holds the GIL.
+    type Get = unsafe extern "C" fn() -> RawObject;
+    // SAFETY: the types are those of CPython's headers, and the functions need no GIL. Python 2 lacks the
+    // first, and has a variable that is null while no thread holds the GIL.
     unsafe {
-        match find::<unsafe extern "C" fn() -> c_int>(c"PyGILState_Check") {
-            Some(check) => check() != 0,
-            None => find::<Holder>(c"_PyThreadState_Current")
-                .is_none_or(|it| !it.read_volatile().is_null()),
+        if let Some(check) = find::<unsafe extern "C" fn() -> c_int>(c"PyGILState_Check") {
+            return check() != 0;
         }
+        let holds_gil = || {
+            let holder = find::<*const RawObject>(c"_PyThreadState_Current")?.read_volatile();
+            let next =
+                find::<unsafe extern "C" fn(RawObject) -> RawObject>(c"PyInterpreterState_Next")?;
+            let (own, newest) = (
+                find::<Get>(c"PyGILState_GetThisThreadState")?,
+                find::<Get>(c"PyInterpreterState_Head")?,
+            );
+            // With sub-interpreters a thread can have several states, so any holder may be this thread.
+            Some(!holder.is_null() && (holder == own() || !next(newest()).is_null()))
+        };
+        holds_gil().unwrap_or(true)
     }
 }
 

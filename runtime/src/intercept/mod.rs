@@ -190,7 +190,7 @@ pub fn prepare(py: Python) -> Result<(), Problem> {
 pub fn enable(py: Python, was_reachable: bool) -> Result<(), Problem> {
     let unsupported = || UnsupportedInterpreter("perftramp has no hook for this version".into());
     callbacks::register(py).ok_or_else(unsupported)?;
-    mechanism::of(py).connect()?;
+    mechanism::of(py).install_jump()?;
     set_failure(None);
     let order = hook::apply(py, Event::Enable { was_reachable }).order();
     registry::lock()?.current(py)?.0.on_enabled(order);

@@ -1,5 +1,6 @@
 //! The parts of a detour's frame that are the same on every processor.
 
+use super::Registers;
 use super::stub::Stub;
 use super::system_calls::SystemCall;
 
@@ -27,6 +28,17 @@ pub mod word {
     /// Each step is a system call's number, six arguments, the expected result and the address of the
     /// counter. The number -1 follows the last.
     pub const STEPS: usize = 9;
+}
+
+/// What to write to the thread's stack, at `address`, and then to its registers.
+pub struct Detour {
+    pub address: u64,
+    pub frame: Vec<u8>,
+    pub registers: Registers,
+    /// The lowest address of the stack that the detour may use.
+    pub stack_limit: u64,
+    /// The address of a word, and the value that it has until the detour ends.
+    pub running_mark: (u64, u64),
 }
 
 /// A function to call on a detour.

@@ -129,7 +129,8 @@ impl SystemCall {
     }
 
     /// The address of the futex that this call may be waiting for. A sleep with a timeout that has been
-    /// interrupted before shows as `restart_syscall`, with the arguments of the first call.
+    /// interrupted before shows as `restart_syscall`, with the arguments of the first call. On aarch64 a detour
+    /// replaces the first of them, and the address is then one in the code.
     pub fn futex_address(self) -> Option<u64> {
         [SYS_futex, SYS_restart_syscall].contains(&self.number).then_some(self.arguments[0])
     }

@@ -142,7 +142,7 @@ fn displaced_instructions(function: Function) -> &'static [u8] {
 }
 
 /// Tells valgrind to translate the changed code again. On a real processor this does nothing.
-pub fn announce_changed_code(addresses: Range<usize>) {
+pub fn discard_valgrind_translations(addresses: Range<usize>) {
     const DISCARD_TRANSLATIONS: usize = 0x1002;
     let request = [DISCARD_TRANSLATIONS, addresses.start, addresses.len(), 0, 0, 0];
     // SAFETY: this is the sequence in `valgrind.h`. The rotations add up to none, and valgrind only reads

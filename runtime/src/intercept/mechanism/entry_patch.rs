@@ -38,7 +38,7 @@ impl Mechanism for PatchedEntry {
         Ok(())
     }
 
-    fn connect(&self) -> Result<(), Problem> {
+    fn install_jump(&self) -> Result<(), Problem> {
         PATCH.get().map_or(Ok(()), |patch| patch.replace(&patch.plan.original, &patch.jump))
     }
 
@@ -73,14 +73,18 @@ impl Patch {
         });
         let (object, code) = found.ok_or_else(|| {
             let text =
-                "another library has replaced PyEval_EvalFrameEx; run the program without it";
+                "cannot find the code of PyEval_EvalFrameEx in the interpreter; if another library replaces that \
+                 function, run the program without it";
             Problem::new(Kind::Interpreter, text)
         })?;
         let plan = EntryPatch::plan(entry, code).map_err(refusal)?;
         let span = object.span();
         let pointer = word_near(span.start as usize..span.end as usize, plan.reachable()).ok();
         let jump = pointer.and_then(|it| plan.jump_through(it.as_ptr().addr()));
-        let (pointer, jump) = pointer.zip(jump).ok_or_else(Problem::out_of_memory)?;
+        let (pointer, jump) = pointer.zip(jump).ok_or_else(|| {
+            let text = "cannot map a page within 2 GB of the interpreter; activate earlier, or raise the memory limit";
+            Problem::new(Kind::System, text)
+        })?;
         arch::remember_unpatched(entry as u64, code).ok_or_else(Problem::out_of_memory)?;
         let bypass = plan.bypass();
         pointer.store(bypass as usize, Relaxed);
@@ -107,7 +111,7 @@ impl Patch {
             );
             Problem::new(Kind::System, text)
         })?;
-        arch::announce_changed_code(address..address + new.len());
+        arch::discard_valgrind_translations(address..address + new.len());
         Ok(())
     }
 }

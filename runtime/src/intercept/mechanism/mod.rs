@@ -13,8 +13,8 @@ pub trait Mechanism {
     /// Checks that it can work. The program notices nothing of this.
     fn prepare(&self, py: Python) -> Result<(), Problem>;
 
-    /// Does whatever can fail of installing a hook. Call this after `prepare`, and just before `set_hook`.
-    fn connect(&self) -> Result<(), Problem> {
+    /// The part of installing a hook that can fail. Call this after `prepare`, and just before `set_hook`.
+    fn install_jump(&self) -> Result<(), Problem> {
         Ok(())
     }
 

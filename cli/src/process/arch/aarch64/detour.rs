@@ -16,7 +16,7 @@
 
 use super::registers::{NUMBER, PC, PSTATE, Registers, SP};
 use super::stub::signal_frame;
-use crate::process::arch::detour::{Call, SignalMasks, Step, word};
+use crate::process::arch::detour::{Call, Detour, SignalMasks, Step, word};
 use crate::process::arch::stub::Stub;
 use crate::process::arch::system_calls::SystemCall;
 
@@ -33,17 +33,6 @@ pub struct Frame {
     address: u64,
     words: Vec<u64>,
     signal_frame: u64,
-}
-
-/// What to write to the thread's stack, at `address`, and then to its registers.
-pub struct Detour {
-    pub address: u64,
-    pub frame: Vec<u8>,
-    pub registers: Registers,
-    /// The lowest address of the stack that the detour may use.
-    pub stack_limit: u64,
-    /// The address of a word, and the value that it has until the detour ends.
-    pub running_mark: (u64, u64),
 }
 
 impl Frame {

@@ -5,27 +5,32 @@ mod register_sets;
 mod registers;
 mod stub;
 
-pub use self::detour::{Detour, Frame};
+pub use self::detour::Frame;
 pub use self::registers::{Registers, has_signal_frame};
 use crate::process::mailbox_layout;
 use crate::process::wait_kind::WaitKind;
 
 /// For the calls that `thread_status` does not know, because libc does not name them on every architecture.
-pub fn kind_of_old_call(number: i64, _arguments: [u64; 6]) -> WaitKind {
+pub fn kind_of_processor_specific_call(number: i64, _arguments: [u64; 6]) -> WaitKind {
     const SYNC_FILE_RANGE: i64 = 84;
     let is_for_file = [libc::SYS_sendfile, SYNC_FILE_RANGE].contains(&number);
     if is_for_file { WaitKind::InputOutput } else { WaitKind::Other }
 }
 
-/// Why the stub cannot run in the process that has this `/proc/PID/status`, if it cannot.
-pub fn why_unsupported(_status: &str) -> Option<&'static str> {
+/// Why the stub cannot run in a process, if it cannot. `read` gives the text of one of its files in `/proc`.
+pub fn why_unsupported(read: impl Fn(&str) -> String) -> Option<&'static str> {
+    let is_control_stack =
+        |line: &str| line.starts_with("VmFlags:") && line.split(' ').any(|it| it == "ss");
+    if read("smaps").lines().any(is_control_stack) {
+        return Some("it uses a guarded control stack");
+    }
     (crate::arch::end_of_addresses() <= mailbox_layout::ADDRESS)
         .then_some("this kernel gives programs fewer than 48 bits of addresses")
 }
 
-/// The variable that a function with this `code` returns, if it does nothing else: it has an `adrp`, perhaps
+/// The variable that a function with this `code` loads first, to return it or pass it on: it has an `adrp`, perhaps
 /// an `add` to the result, and then an `ldr x0` from there.
-pub fn variable_returned_by(function: u64, code: &[u8]) -> Option<u64> {
+pub fn first_variable_loaded_by(function: u64, code: &[u8]) -> Option<u64> {
     let words = code.as_chunks().0.iter().map(|&it| u32::from_le_bytes(it));
     let mut instructions = words.zip((function..).step_by(4));
     let (adrp, address) = instructions.find(|it| it.0 & 0x9f00_0000 == 0x9000_0000)?;
@@ -53,7 +58,7 @@ mod tests {
         let (adrp, add, load, ret) = (0xb000_0020, 0x9100_4000, 0xf940_0400, 0xd65f_03c0);
         let found = |words: &[u32]| {
             let code: Vec<_> = words.iter().flat_map(|it| it.to_le_bytes()).collect();
-            variable_returned_by(0x40_0123 & !3, &code)
+            first_variable_loaded_by(0x40_0123 & !3, &code)
         };
         assert_eq!(found(&[adrp, load, ret]), Some(0x40_5008));
         assert_eq!(found(&[adrp, add, load, ret]), Some(0x40_5018));

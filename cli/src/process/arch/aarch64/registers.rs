@@ -25,7 +25,9 @@ const SCALABLE_VECTOR_MAGIC: u64 = 0x5356_4501;
 /// The scalable vector registers and their header, at the greatest length that a plain signal frame holds.
 const MAX_SCALABLE_WORDS: usize = 420;
 
-const SVC: [u8; 4] = 0xd400_0001_u32.to_le_bytes();
+const SVC: u32 = 0xd400_0001;
+/// How many instructions before an `svc` are searched for the one that sets the call's number.
+const INSTRUCTIONS_BEFORE_CALL: u64 = 8;
 const EINTR: i64 = -(libc::EINTR as i64);
 /// How far below the stack pointer a signal frame can start.
 const SIGNAL_FRAME_WORDS: usize = 1 << 10;
@@ -50,11 +52,15 @@ pub struct Registers {
 }
 
 impl Registers {
-    /// `blocked_in` is the call that `/proc` showed just before the stop. `None` if the thread has been killed.
+    /// `blocked_in` is the call that `/proc` showed just before the stop. `None` if the thread has been killed, or
+    /// may be in another call. A detour would then lose that call's timeout.
     pub fn read(memory: &impl Memory, thread: u32, blocked_in: Option<SystemCall>) -> Option<Self> {
         let general: [u64; 34] = sets::read(thread, sets::GENERAL)?;
         let [thread_pointer] = sets::read(thread, sets::THREAD_POINTER)?;
         let call = find_system_call(memory, thread, &general, blocked_in);
+        if call.is_none() && instruction_at(memory, general[PC]) == Some(SVC) {
+            return None;
+        }
         let floating_point: [u64; 66] = sets::read(thread, sets::FLOATING_POINT)?;
         let mut vector_records =
             [&[FLOATING_POINT_RECORD, floating_point[64]], &floating_point[..64]].concat();
@@ -139,22 +145,38 @@ fn find_system_call(
     general: &[u64; 34],
     blocked_in: Option<SystemCall>,
 ) -> Option<(SystemCall, Stage)> {
-    let is_svc = |address: u64| {
-        let mut instruction = [0; 4];
-        memory.read(address, &mut instruction).is_some() && instruction == SVC
-    };
+    let is_svc = |address| instruction_at(memory, address) == Some(SVC);
     let mut call =
         SystemCall { number: general[NUMBER] as i64, arguments: *general.first_chunk()? };
     if is_svc(general[PC]) {
         return (blocked_in == Some(call)).then_some((call, Stage::Interrupted));
     }
     if !is_svc(general[PC].wrapping_sub(INSTRUCTION_SIZE))
+        || has_branched_over_call(memory, general)
         || is_leaving_signal_handler(memory, general)
     {
         return None;
     }
     call.arguments[0] = first_argument(thread, call.number)?;
     Some((call, Stage::Returned(general[0] as i64)))
+}
+
+fn instruction_at(memory: &impl Memory, address: u64) -> Option<u32> {
+    let mut instruction = [0; 4];
+    memory.read(address, &mut instruction).map(|_| u32::from_le_bytes(instruction))
+}
+
+/// The instruction after an `svc` can be the target of a branch. `x8` then lacks the number that the code before it sets.
+fn has_branched_over_call(memory: &impl Memory, general: &[u64; 34]) -> bool {
+    const MOVE_TO_X8: u32 = 0x5280_0008;
+    let addresses = (0..INSTRUCTIONS_BEFORE_CALL)
+        .map(|it| general[PC].wrapping_sub((it + 2) * INSTRUCTION_SIZE));
+    let instructions = addresses.map_while(|it| instruction_at(memory, it));
+    // The nearest one that has x8 as its destination decides.
+    let last_write = instructions.take_while(|&it| it != SVC).find(|it| it & 31 == NUMBER as u32);
+    last_write.is_some_and(|it| {
+        it & 0x7fe0_001f == MOVE_TO_X8 && u64::from(it >> 5 & 0xffff) != general[NUMBER]
+    })
 }
 
 /// The first argument of the thread's last system call. The kernel still has it, but shows it only in `/proc`,

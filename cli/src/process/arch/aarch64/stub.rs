@@ -214,7 +214,13 @@ perftramp_stub_direct:
     call_from_mailbox {this_thread_state}
     cbz x0, .Lreturn
     mov x20, x0
+    ldr x0, [x19, {gil_holder_variable}]
+    cbz x0, .Lask_for_gil_holder
+    ldr x0, [x0]
+    b .Lhas_gil_holder
+.Lask_for_gil_holder:
     call_from_mailbox {gil_holder_state}
+.Lhas_gil_holder:
     cbz x0, .Ltake_gil_and_serve
     // Any other holder is a sub-interpreter, or a thread that a fork has left behind.
     cmp x0, x20
@@ -400,6 +406,7 @@ perftramp_stub_end:
     is_initialized = const Function::IsInitialized.offset(),
     this_thread_state = const Function::ThisThreadState.offset(),
     gil_holder_state = const Function::GilHolderState.offset(),
+    gil_holder_variable = const offset_of!(Layout, gil_holder_variable),
     has_gil = const Function::HasGil.offset(),
     take_gil = const Function::TakeGil.offset(),
     release_gil = const Function::ReleaseGil.offset(),

@@ -16,7 +16,7 @@ use super::registers::{
     ERESTART_RESTARTBLOCK, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, NO_SYSTEM_CALL, Registers,
 };
 use super::stub::{RED_ZONE, SYSCALL_LENGTH};
-use crate::process::arch::detour::{Call, SignalMasks, Step, word};
+use crate::process::arch::detour::{Call, Detour, SignalMasks, Step, word};
 use crate::process::arch::stub::Stub;
 
 const DIRECTION_FLAG: u64 = 1 << 10;
@@ -30,17 +30,6 @@ pub struct Frame {
     address: u64,
     words: Vec<u64>,
     saved_registers: u64,
-}
-
-/// What to write to the thread's stack, at `address`, and then to its registers.
-pub struct Detour {
-    pub address: u64,
-    pub frame: Vec<u8>,
-    pub registers: Registers,
-    /// The lowest address of the stack that the detour may use.
-    pub stack_limit: u64,
-    /// The address of a word, and the value that it has until the detour ends.
-    pub running_mark: (u64, u64),
 }
 
 impl Frame {

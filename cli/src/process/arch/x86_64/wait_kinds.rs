@@ -7,7 +7,7 @@ use libc::*;
 use crate::process::wait_kind::WaitKind;
 
 /// For the calls that only this architecture has. `thread_status` knows the others.
-pub fn kind_of_old_call(number: i64, [first, second, ..]: [u64; 6]) -> WaitKind {
+pub fn kind_of_processor_specific_call(number: i64, [first, second, ..]: [u64; 6]) -> WaitKind {
     match number {
         SYS_select if first == 0 => WaitKind::Sleep,
         SYS_poll if second == 0 => WaitKind::Sleep,

@@ -207,7 +207,7 @@ impl CopyPlan {
                 Instruction::Address { target, .. }
                     if target > function.start && is_inside(target) => {}
                 Instruction::Address { .. } | Instruction::LoadLiteral => {
-                    return Err(CopyError("an operand that reaches too far", address));
+                    return Err(CopyError("a relative address that cannot be relocated", address));
                 }
                 Instruction::ConditionalJump(_) => {
                     return Err(CopyError("a short jump to unknown code", address));

@@ -42,7 +42,7 @@ pub fn find_uses(module: &impl Module, function: &Function) -> Vec<TableUse> {
             known.binary_search_by_key(&index, |it| it.0).ok().and_then(|it| known.get(it));
         let table = match result {
             Some(&(_, address)) => Some(address).filter(&mut is_table),
-            // Its result is some table of labels, so it is enough that only one anchor leads to such a table.
+            // The base register is unknown. Accept it if exactly one known address, plus this offset, is a table of labels.
             None if dispatches => {
                 let mut tables =
                     anchors.iter().map(|it| it.wrapping_add(number)).filter(&mut is_table);
@@ -52,8 +52,8 @@ pub fn find_uses(module: &impl Module, function: &Function) -> Vec<TableUse> {
         };
         // A result that is kept may be an anchor too. A copy has the table's neighbours for that case, but
         // they must be constants.
-        let is_brief = dispatches && into < FIRST_CALLEE_SAVED;
-        let table = table.filter(|&it| is_brief || module.is_constant(it));
+        let is_only_for_this_dispatch = dispatches && into < FIRST_CALLEE_SAVED;
+        let table = table.filter(|&it| is_only_for_this_dispatch || module.is_constant(it));
         uses.extend(table.map(|table| TableUse { index, into, table }));
     }
     uses

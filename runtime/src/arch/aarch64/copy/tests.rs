@@ -129,7 +129,7 @@ fn a_load_that_the_linker_has_moved_is_put_back() {
 fn what_cannot_be_relocated_is_refused() {
     let cases = [
         (0xd420_0000, "a debugger's breakpoint or a uprobe"),
-        (0x5800_0040, "an operand that reaches too far"),
+        (0x5800_0040, "a relative address that cannot be relocated"),
         (0xb400_2000, "a short jump to unknown code"),
         (instruction::branch(false, at(LAST), HELPER).unwrap(), "a jump to a separate cold part"),
         (

@@ -144,8 +144,12 @@ impl CopyPlan {
     }
 
     fn put_32(&mut self, at: usize, value: u64, fixup: Option<Fixup>) -> Result<(), CopyError> {
-        let too_far =
-            |_| CopyError("an operand that reaches too far", self.template_address + at as u64);
+        let too_far = |_| {
+            CopyError(
+                "a relative address that cannot be relocated",
+                self.template_address + at as u64,
+            )
+        };
         self.put(at, &i32::try_from(value.cast_signed()).map_err(too_far)?.to_le_bytes())?;
         self.fixups.try_reserve(1).map_err(|_| NO_MEMORY)?;
         self.fixups.extend(fixup.map(|fixup| (at, fixup)));
