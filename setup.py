@@ -35,6 +35,7 @@ SUPPORTED = versions_after("version:")
 #: `OLDEST` is the oldest version of Python 3.
 PYTHON_2, OLDEST, NEWEST = SUPPORTED[0], SUPPORTED[1], SUPPORTED[-1]
 SUPPORTED_TEXT = "CPython {}.{} or {}.{}-{}.{}".format(*PYTHON_2, *OLDEST, *NEWEST)
+assert OLDEST == (3, 6), "change the version in _perftramp_boot.py too"
 
 # PEP 829 replaces the import line of perftramp.pth by a .start file. Such a file makes each start
 # of 3.15 import pkgutil and re, so there is none while every supported version runs that line.
@@ -43,17 +44,11 @@ assert NEWEST < (3, 18), "Python 3.18 ignores the import lines of .pth files; ad
 
 def generated_files() -> Dict[str, str]:
     """Return the text of each file that tells the Python code which versions are supported."""
-    oldest = OLDEST[0] << 24 | OLDEST[1] << 16
     (first_with_map,) = versions_after("FIRST_WITH_BUILTIN_MAP: Version =")
     (first_with_jitdump,) = versions_after("FIRST_WITH_BUILTIN_JITDUMP: Version =")
-
-    def filled_in(name: str, **values: object) -> str:
-        return (ROOT / "runtime/python" / name).read_text().format(**values)
-
+    old = (ROOT / "runtime/python/_perftramp_old.py").read_text()
     return {
-        # Every start of Python runs this line, so it holds the bound itself.
-        "perftramp.pth": filled_in("perftramp.pth.in", oldest=oldest),
-        "_perftramp_old.py": filled_in("_perftramp_old.py", supported=SUPPORTED_TEXT),
+        "_perftramp_old.py": old.format(supported=SUPPORTED_TEXT),
         "perftramp/_versions.py": (
             f"SUPPORTED = {SUPPORTED_TEXT!r}\nFIRST_WITH_BUILTIN_MAP = {first_with_map}\n"
             f"FIRST_WITH_BUILTIN_JITDUMP = {first_with_jitdump}\n"
@@ -109,6 +104,7 @@ class BuildPackage(build_py):
     def copied_files(self) -> Dict[str, str]:
         return {
             "perftramp/_native.so": cargo_build()["cdylib"],
+            "perftramp.pth": str(ROOT / "runtime/python/perftramp.pth"),
             "perftramp/perftramp.h": str(ROOT / "runtime/include/perftramp.h"),
         }
 

@@ -17,6 +17,7 @@ from . import (
     flat,
     growth,
     machine,
+    memory,
     page,
     recording,
     report,
@@ -27,7 +28,7 @@ from . import (
 )
 
 #: The parts that count instructions run first. Those that measure time need an idle machine.
-MODULES = [calls, requests, first_calls, start_up, growth]
+MODULES = [calls, requests, first_calls, start_up, growth, memory]
 MODULES += [report, sampling, page, enabled, flat, recording, waiting, flame]
 PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
 

@@ -10,6 +10,7 @@ from support.install import WORK, python_with_wheel, run_tool
 # Django 4.2 where possible, so that results are comparable. Python 3.6 and 3.7 get Django 3.2.
 DJANGO = "django<5"
 NUMPY = "numpy<2.2"
+SYMPY = "sympy==1.12"
 PYPERFORMANCE = "pyperformance==1.14.0"
 PY_SPY = "py-spy==0.4.4"
 
@@ -30,7 +31,7 @@ def needed_by(workload: str, version: str) -> list[Path]:
     if name == "pyperformance":
         folder = _installed(name, sys.executable, "--no-deps", PYPERFORMANCE)
         return [folder / "pyperformance/data-files/benchmarks"]
-    if package := {"django": DJANGO, "numpy": NUMPY}.get(name):
+    if package := {"django": DJANGO, "numpy": NUMPY, "sympy": SYMPY}.get(name):
         return [_installed(f"{name}-{version}", python_with_wheel(version), package)]
     return []
 

@@ -24,7 +24,12 @@ def measure(lab: Lab, version: str, rate: int, seconds: int) -> list[str]:
     opened, *others = use_page(lab, "out.html", *steps)
     zoom = max(it.get("milliseconds", 0) for it in others)
     size = (lab.folder / "out.html").stat().st_size
-    return [f"{samples:,}", f"{size / 1e6:.1f} MB", f"{opened['milliseconds']:.0f} ms", f"{zoom:.0f} ms"]
+    return [
+        f"{samples:,}",
+        f"{size / 1e6:.1f} MB",
+        f"{opened['milliseconds']:.0f} ms",
+        f"{zoom:.0f} ms",
+    ]
 
 
 def run(lab: Lab, versions: list[str]) -> None:

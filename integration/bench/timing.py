@@ -9,6 +9,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Callable, Sequence
 
+from support.callgrind import search_path
 from support.install import PROGRAMS, python_with_wheel
 from support.lab import Lab
 
@@ -26,8 +27,8 @@ class Worker:
     def __init__(
         self, lab: Lab, version: str, workload: str, env: dict, wrapper: Sequence[object] = ()
     ) -> None:
-        path = ":".join(map(str, [PROGRAMS, *needed_by(workload, version)]))
-        env = {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", **env}
+        path = search_path(version, *needed_by(workload, version))
+        env = {**path, "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", **env}
         command = [*wrapper, python_with_wheel(version), PROGRAMS / "timed.py", workload]
         self.lab, self.process = lab, lab.start(*command, env=env)
         self.pid = int(self.process.read_line())
@@ -55,6 +56,10 @@ StartWorker = Callable[[Lab, str, str], Worker]
 
 def with_env(env: dict) -> StartWorker:
     return lambda lab, version, workload: Worker(lab, version, workload, env)
+
+
+#: A worker whose frame evaluation hook only jumps to the evaluator.
+WITH_PASS_THROUGH_HOOK = with_env({"PASS_THROUGH_HOOK": "1"})
 
 
 @dataclass

@@ -131,6 +131,20 @@ def numpy() -> Step:
     return step
 
 
+def sympy() -> Step:
+    """Integrates and simplifies expressions, by recursion that has a great many call paths."""
+    from sympy import Symbol, cos, exp, integrate, log, series, simplify, sin, sqrt
+
+    x = Symbol("x")
+
+    def step() -> None:
+        for term in x**2 * exp(x) * sin(x), log(x) ** 2 / x, sqrt(1 - x**2), x * cos(x) ** 3:
+            simplify(integrate(term, x).diff(x) - term)
+        series(sin(x) / cos(x) ** 2, x, 0, 10)
+
+    return step
+
+
 def asyncio() -> Step:
     """Ten clients exchange lines with an echo task each, over socket pairs."""
     import asyncio

@@ -134,6 +134,16 @@ def python_without_wheel(name):
         return _environment(name, WORK / "envs" / f"bare-{name}")
 
 
+def python_with_empty_pth(name):
+    """Return an interpreter whose only addition is a .pth file that imports an empty module."""
+    with file_lock(f"empty-pth-{name}"):
+        python = _environment(name, WORK / "envs" / f"empty-pth-{name}")
+        (packages,) = python.parent.parent.glob("lib/*/site-packages")
+        (packages / "_empty_module.py").touch()
+        (packages / "empty.pth").write_text("import _empty_module\n")
+    return python
+
+
 @cache
 def python_with_wheel(name, *packages, label=""):
     """Return the interpreter of an environment that has the wheel, and `packages` from PyPI."""

@@ -2,7 +2,7 @@
 
 import pytest
 from support.callgrind import MAX_ADDED, MAX_SHARE, baselines, builtin_state, per_call, start_up
-from support.install import python_without_wheel
+from support.install import python_with_empty_pth, python_without_wheel
 from support.matrix import by_default
 
 
@@ -28,8 +28,9 @@ def test_a_call_on_3_11_costs_well_under_what_3_12s_own_support_adds(lab):
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.11"))
 def test_start_up_costs_about_what_one_small_import_does(lab, python, version, record_property):
-    """The target of 1% is missed: a .pth file that imports an empty module adds nearly 2%. This
-    test checks that the overhead stays close to that."""
-    added = start_up(lab, python, {}) / start_up(lab, python_without_wheel(version), {}) - 1
-    record_property("added", added)
-    assert 0 < added < 0.03
+    bare, empty, installed = (
+        start_up(lab, it, {})
+        for it in (python_without_wheel(version), python_with_empty_pth(version), python)
+    )
+    record_property("added", installed / bare - 1)
+    assert bare < installed < empty + 0.005 * bare

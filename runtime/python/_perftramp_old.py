@@ -1,4 +1,4 @@
-"""Imported by perftramp.pth on a Python that is too old for the `perftramp` package.
+"""Imported at start-up on a Python that is too old for the `perftramp` package.
 
 CPython 2.7 has a module of its own. Any other is told that it is not supported: pip refuses to
 install the wheel there, but such a Python can still find it through its search path.

@@ -1,6 +1,6 @@
 """Show Python functions in Linux perf. This is the `perftramp` module of Python 2.7.
 
-perftramp.pth imports it at start-up. It takes the place of the package, whose syntax 2.7 cannot
+It is imported at start-up, and takes the place of the package, whose syntax 2.7 cannot
 read, and has the package's `activate`, `deactivate`, `is_active` and `status`.
 """
 

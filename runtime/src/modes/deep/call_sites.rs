@@ -3,7 +3,7 @@
 //!
 //! It is a hash table with linear probing, at most half full, which the fast path reads in place. Code
 //! that is compiled again and again adds call sites without end, but no nodes. So the table is emptied
-//! when it would grow out of proportion to the call tree.
+//! when it would grow out of proportion to the call tree, or beyond a fixed size.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -14,6 +14,8 @@ const MIN_ENTRIES: usize = 1 << 10;
 const ENTRIES_PER_NODE: usize = 8;
 /// The size to which it may grow however small the call tree is.
 const ENTRIES_ALWAYS_ALLOWED: usize = 1 << 14;
+/// Four megabytes. A program with more call paths than fit uses most of them only for a short time.
+const MAX_ENTRIES: usize = 1 << 17;
 
 /// The process has one table, which belongs to the instance that has last been [cleared](Self::clear).
 #[derive(Default)]
@@ -50,7 +52,7 @@ impl CallSites {
 
     fn grow_or_clear(&mut self, nodes_in_tree: usize) {
         let (old, size) = (CallSite::table(), (entries().len() * 2).max(MIN_ENTRIES));
-        if size > (nodes_in_tree * ENTRIES_PER_NODE).max(ENTRIES_ALWAYS_ALLOWED)
+        if size > (nodes_in_tree * ENTRIES_PER_NODE).clamp(ENTRIES_ALWAYS_ALLOWED, MAX_ENTRIES)
             || CallSite::grow_table(size).is_none()
         {
             return self.clear();

@@ -17,9 +17,9 @@
 use std::path::{Path, PathBuf};
 
 use elf_image::Storage;
-use hashbrown::HashMap;
 use protocol::call_tree::{MAGIC, NODE_SIZE, encode_node};
 
+use super::node_index::NodeIndex;
 use crate::problem::{Kind, Problem, Topic};
 use crate::settings::Settings;
 use crate::sinks::CodeAddress;
@@ -42,7 +42,7 @@ pub struct CallTree {
     /// Every file that is mapped, including those inherited through a fork.
     pub files: Vec<PathBuf>,
     open: Option<OpenFile>,
-    nodes: HashMap<(CodeAddress, Node), Node>,
+    nodes: NodeIndex,
     more_callers_marker: Node,
     /// Set when adding a node has failed, so that it is not tried again until the next activation.
     has_failed: bool,
@@ -66,7 +66,7 @@ impl CallTree {
 
     /// The node for `caller` followed by `rest`.
     pub fn node(&mut self, caller: CodeAddress, rest: Node, settings: &Settings) -> Node {
-        if let Some(&node) = self.nodes.get(&(caller, rest)) {
+        if let Some(node) = self.nodes.find(caller, rest) {
             return node;
         } else if self.has_failed {
             return self.more_callers_marker;
@@ -100,9 +100,9 @@ impl CallTree {
             );
             return Err(Problem::new(Kind::Setting, text).with_topic(Topic::NodeLimit));
         }
-        self.nodes.try_reserve(1).map_err(|_| Problem::out_of_memory())?;
+        self.nodes.reserve_one().ok_or_else(Problem::out_of_memory)?;
         let node = self.write_node(caller, rest, &settings.directory)?;
-        self.nodes.insert((caller, rest), node);
+        self.nodes.insert(caller, rest, node);
         Ok(node)
     }
 

@@ -8,6 +8,7 @@
 mod awaiters;
 mod call_sites;
 mod call_tree;
+mod node_index;
 pub mod running;
 
 use std::path::PathBuf;
