@@ -28,6 +28,9 @@ def main(argument: str) -> None:
     for _ in range(WARM_UP_STEPS):
         if clock() < end:
             step()
+    # Virtual processors differ in speed from moment to moment, so all workers take turns on one.
+    if workload != "multiprocessing":
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     print(os.getpid(), flush=True)
     for line in iter(sys.stdin.readline, "end\n"):
         start = clock()

@@ -55,6 +55,22 @@ def depth(levels: str) -> Step:
     return step
 
 
+def throws() -> Step:
+    """Exceptions that pass through a context manager, which throws each into its generator."""
+    from contextlib import contextmanager, suppress
+
+    @contextmanager
+    def managed() -> Any:
+        yield
+
+    def step() -> None:
+        for _ in range(100):
+            with suppress(KeyError), managed():
+                raise KeyError
+
+    return step
+
+
 def alternating_threads() -> Step:
     """Two threads take turns, and each makes one call in its turn."""
     import os

@@ -1,7 +1,15 @@
 """Checks perftramp's overhead, in instructions. docs/performance.md has the figures."""
 
 import pytest
-from support.callgrind import MAX_ADDED, MAX_SHARE, baselines, builtin_state, per_call, start_up
+from support.callgrind import (
+    MAX_ADDED,
+    MAX_SHARE,
+    baselines,
+    builtin_state,
+    one_step,
+    per_call,
+    start_up,
+)
 from support.install import python_with_empty_pth, python_without_wheel
 from support.matrix import by_default
 
@@ -34,3 +42,9 @@ def test_start_up_costs_about_what_one_small_import_does(lab, python, version, r
     )
     record_property("added", installed / bare - 1)
     assert bare < installed < empty + 0.005 * bare
+
+
+@pytest.mark.parametrize("version", by_default("3.6", "3.11"))
+def test_an_exception_in_a_context_manager_costs_no_system_call(lab, version):
+    counts = one_step(lab, version, "throws", ["off", "deep"])
+    assert counts["deep"].system_calls == counts["off"].system_calls

@@ -68,12 +68,11 @@ def test_noise_does_not_fail_a_job(lab, command):
 
 
 def test_files_are_paired_beside_a_shared_one_and_namesakes_stay_apart(lab, command):
-    for side in "old", "new":
+    for side, counts in ("old", [100, 500, 100]), ("new", [100, 100, 500]):
         files = ["/opt/run.py", f"/{side}/a/api/views.py", f"/{side}/b/api/views.py"]
-        save_folded(lab, side, {f"main (/opt/run.py);get ({it})": 100 for it in files})
-    command.run("diff", "old", "new", "-o", "out.svg")
-    titles = [it.text for it in ElementTree.parse(lab.folder / "out.svg").iter(f"{SVG}title")]
-    assert sum(it.startswith("get (") and "0.00%)" in it for it in titles) == 3
+        save_folded(lab, side, {f"main (/opt/run.py);get ({f})": n for f, n in zip(files, counts)})
+    changes = re.findall(r"^ +([-+]\d+) .* get \(", command.run("diff", "old", "new").out, re.M)
+    assert changes == ["-400", "+400"]
 
 
 def test_what_cannot_be_compared_is_refused_with_the_reason(command):

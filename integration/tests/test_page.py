@@ -103,7 +103,8 @@ def test_source_that_was_edited_after_the_program_started_is_not_shown(lab, comm
     assert "other_text" not in description(lab.folder / "out.html")
 
 
-def test_a_file_that_is_not_python_source_is_never_in_the_page(lab, command):
+def test_a_file_that_is_not_python_source_is_never_in_the_page(lab):
+    command = Command(lab, "3.11")
     (lab.folder / "passwords").write_text("other_text\n" * 20)
     names = json.dumps(["work", str(lab.folder / "passwords"), "work"])
     command.run("record", "-o", "out.html", "--", command.python, PROGRAMS / "renamed.py", names)

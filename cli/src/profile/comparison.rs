@@ -1,9 +1,9 @@
 //! What has changed between two profiles, and whether chance can explain it.
 
 use anyhow::{Result, ensure};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
-use super::{About, Counts, FrameId, Labels, Profile, matching};
+use super::{About, Counts, FrameId, Labels, Profile, StackId, matching};
 
 /// A difference within this many standard deviations of the sampling is noise. It is high because a profile has
 /// hundreds of functions, each of which could pass it by chance.
@@ -125,12 +125,7 @@ impl Comparison {
             (Labels::new(&profile, has_full_paths), [before.total(), after.total()]);
         let mut own = HashMap::<_, [Counts; 2]>::new();
         for (&(side, stack), counts) in &profile.counts {
-            let frames = profile.stacks.innermost_first(stack);
-            let in_python = frames
-                .clone()
-                .find(|&id| !profile.about.has_callers || profile.frames[id].is_python());
-            in_python
-                .or(frames.last())
+            owner_of(&profile, stack)
                 .into_iter()
                 .for_each(|id| own.entry(id).or_default()[side as usize] += *counts);
         }
@@ -165,6 +160,16 @@ impl Comparison {
         .find(|it| it.1 > percent)
     }
 
+    /// The stacks of the functions whose change is noise.
+    pub fn stacks_within_noise(&self) -> HashSet<StackId> {
+        let functions = self.functions.iter().filter(|it| it.1.verdict == Verdict::Noise);
+        let functions: HashSet<_> = functions.map(|it| it.0).collect();
+        let stacks = self.profile.counts.keys().map(|it| it.1);
+        stacks
+            .filter(|&it| owner_of(&self.profile, it).is_some_and(|id| functions.contains(&id)))
+            .collect()
+    }
+
     /// A line such as "from 1.20 s to 1.80 s of CPU time: +50.0%".
     pub fn summary(&self) -> String {
         let ([before, after], about) = (self.total.weights, &self.profile.about);
@@ -191,6 +196,15 @@ impl Comparison {
             format!("{weight:.0}")
         }
     }
+}
+
+/// The function whose self time includes that of `stack`.
+fn owner_of(profile: &Profile, stack: StackId) -> Option<FrameId> {
+    let frames = profile.stacks.innermost_first(stack);
+    frames
+        .clone()
+        .find(|&id| !profile.about.has_callers || profile.frames[id].is_python())
+        .or(frames.last())
 }
 
 /// Folded stacks have only counts, so they are taken to have the `other` profile's event and rate.

@@ -26,6 +26,8 @@ use crate::sys::stack::StackWords;
 const MAX_WORDS_BETWEEN_AWAITERS: usize = 256;
 /// How many words of the stack are tried with one system call.
 const BATCH_SIZE: usize = 16;
+const DIRECT_THROWS: usize = 32;
+const MAX_WORDS_OF_DIRECT_THROW: usize = 512;
 
 /// The frames that a throw has passed through, and the frame that started it.
 pub struct Throw {
@@ -40,8 +42,37 @@ pub enum Thrower {
     Unknown,
 }
 
+/// Throws that were found to pass through no awaiter, such as those of `contextlib.contextmanager`. The search takes
+/// system calls, so it is not repeated for them.
+#[derive(Default)]
+pub struct DirectThrows([Option<ThrowSite>; DIRECT_THROWS]);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct ThrowSite {
+    /// The identities of the thrower's code and of the generator's, and the thrower's position.
+    codes: [u64; 2],
+    position: u32,
+    /// The words of stack that lie below the thrower's trampoline. Each awaiter would add to them.
+    depth: usize,
+}
+
+impl ThrowSite {
+    fn of(py: Python, tag: Tag, call: Call) -> Option<Self> {
+        let thrower = call.frame.caller_before_start()?;
+        let (depth, _) = innermost_trampoline(py, call.stack, MAX_WORDS_OF_DIRECT_THROW)
+            .filter(|it| it.1 == thrower.address())?;
+        let codes = [running::identity(thrower.code()?, tag)?, running::identity(call.code, tag)?];
+        Some(Self { codes, position: thrower.position(), depth })
+    }
+
+    fn index(self) -> usize {
+        let [thrower_serial, generator_serial] = self.codes.map(|it| (it >> 32) as usize);
+        (thrower_serial * 7 + generator_serial) % DIRECT_THROWS
+    }
+}
+
 /// Looks for a throw that has led to `call`. `None` if there is none that has passed through an awaiter.
-pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
+pub fn find(py: Python, tag: Tag, call: Call, direct: &mut DirectThrows) -> Option<Throw> {
     let Call { frame, is_throw, stack, .. } = call;
     let caller = frame.caller_before_start();
     // A frame also looks suspended while it calls a trace function, but is then in the table of running frames.
@@ -53,12 +84,20 @@ pub fn find(py: Python, tag: Tag, call: Call) -> Option<Throw> {
     if linked_awaiter.is_none() && !((is_throw || follows_throw) && generator.is_some()) {
         return None;
     }
+    let site = (is_throw && !follows_throw && linked_awaiter.is_none())
+        .then(|| ThrowSite::of(py, tag, call))
+        .flatten();
+    let remembered = site.and_then(|it| direct.0.get_mut(it.index()));
+    if remembered.as_ref().is_some_and(|it| **it == site) {
+        return None;
+    }
     let unknown = || Throw { awaiters: Vec::new(), thrower: Thrower::Unknown };
     let Some(candidates) = awaiters_on(py, stack, generator) else { return Some(unknown()) };
     let Some(awaiters) = chain_of_awaiters(py, generator, linked_awaiter, candidates) else {
         return Some(unknown());
     };
     if awaiters.is_empty() {
+        remembered.into_iter().for_each(|it| *it = site);
         return None;
     }
     let is_awaiter = |frame: Frame| awaiters.iter().any(|it| it.address() == frame.address());
@@ -160,12 +199,7 @@ fn chain_of_awaiters(
 /// The innermost trampoline on the stack is the thrower's, unless the thrower started while names were
 /// disabled. To confirm it, we look for the frame's address, which the throw saves on the stack.
 fn hidden_thrower(py: Python, stack: StackWords) -> Thrower {
-    let mut latest = [0; 3];
-    let innermost = stack.iter().enumerate().find_map(|(index, word)| {
-        latest = [latest[1], latest[2], word];
-        Some((index, frame_of_trampoline(py, latest)?))
-    });
-    match innermost {
+    match innermost_trampoline(py, stack, usize::MAX) {
         Some((index, frame)) if stack.iter().take(index).any(|word| word == frame) => {
             // SAFETY: the frame is running, because a trampoline clears its frame's entry. It cannot end
             // before the slow path does, which holds the GIL and runs no Python code.
@@ -173,6 +207,15 @@ fn hidden_thrower(py: Python, stack: StackWords) -> Thrower {
         }
         _ => Thrower::Unknown,
     }
+}
+
+/// Searches up to `limit` words for a running trampoline. Returns how many it has passed, and the address of its frame.
+fn innermost_trampoline(py: Python, stack: StackWords, limit: usize) -> Option<(usize, usize)> {
+    let mut latest = [0; 3];
+    stack.iter().take(limit).enumerate().find_map(|(index, word)| {
+        latest = [latest[1], latest[2], word];
+        Some((index, frame_of_trampoline(py, latest)?))
+    })
 }
 
 /// The address of the running frame whose trampoline has left these three `words` on the stack.

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use protocol::names::{Marker, Name};
 use protocol::settings::Backend;
 
-use self::awaiters::Thrower;
+use self::awaiters::{DirectThrows, Thrower};
 use self::call_sites::CallSites;
 use self::call_tree::{CallTree, Node};
 use super::{Call, Counts, HookOrder, Mode};
@@ -34,6 +34,7 @@ use crate::sinks::CodeAddress;
 pub struct Deep {
     tree: CallTree,
     call_sites: CallSites,
+    direct_throws: DirectThrows,
 }
 
 impl Mode for Deep {
@@ -114,7 +115,9 @@ impl Mode for Deep {
 impl Deep {
     /// The node for all the callers of `call`, including generators that a throw has passed through.
     fn callers_of(&mut self, namer: &mut Namer, call: Call) -> Result<Node, NamingError> {
-        let Some(throw) = awaiters::find(namer.py, namer.trampolines.tag, call) else {
+        let Some(throw) =
+            awaiters::find(namer.py, namer.trampolines.tag, call, &mut self.direct_throws)
+        else {
             return self.chain_from(namer, call.frame.caller_before_start(), call.order);
         };
         let mut node = match throw.thrower {
