@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from functools import lru_cache
 from pathlib import Path
-from typing import Dict, List, Tuple
+from typing import Any, Dict, List, Tuple
 
 from setuptools import Command, Distribution, setup
 from setuptools.command.build_py import build_py
@@ -43,11 +43,12 @@ assert NEWEST < (3, 18), "Python 3.18 ignores the import lines of .pth files; ad
 
 
 def generated_files() -> Dict[str, str]:
-    """Return the text of each file that tells the Python code which versions are supported."""
+    """Return the text of the licence notices, and of the files that name the supported versions."""
     (first_with_map,) = versions_after("FIRST_WITH_BUILTIN_MAP: Version =")
     (first_with_jitdump,) = versions_after("FIRST_WITH_BUILTIN_JITDUMP: Version =")
     old = (ROOT / "runtime/python/_perftramp_old.py").read_text()
     return {
+        "perftramp/THIRD-PARTY-NOTICES.txt": third_party_notices(),
         "_perftramp_old.py": old.format(supported=SUPPORTED_TEXT),
         "perftramp/_versions.py": (
             f"SUPPORTED = {SUPPORTED_TEXT!r}\nFIRST_WITH_BUILTIN_MAP = {first_with_map}\n"
@@ -57,24 +58,43 @@ def generated_files() -> Dict[str, str]:
 
 
 @lru_cache(maxsize=None)
-def cargo_build() -> Dict[str, str]:
-    """Run cargo, and return the paths of the library ("cdylib") and the command ("bin")."""
+def cargo_artifacts() -> List[Dict[str, Any]]:
+    """Build the library and the command, and return cargo's message about each crate."""
     search = os.pathsep.join([os.environ.get("PATH", ""), os.path.expanduser("~/.cargo/bin")])
     cargo = shutil.which("cargo", path=search)
     if cargo is None:
         raise SystemExit(
             "error: building perftramp needs Rust 1.88 or later; install it with rustup"
         )
-    built = {}
+    messages = []
     # They are built separately, or cargo would enable the command's crate features in the library.
-    for package, kind in [("perftramp-runtime", "cdylib"), ("perftramp-cli", "bin")]:
+    for package in "perftramp-runtime", "perftramp-cli":
         command = [cargo, "build", "--release", "--locked", "--package", package]
         command += ["--message-format=json-render-diagnostics"]
-        for line in subprocess.check_output(command, cwd=str(ROOT)).splitlines():
-            message = json.loads(line)
-            if message["reason"] == "compiler-artifact" and message["target"]["kind"] == [kind]:
-                built[kind] = message["filenames"][0]
-    return built
+        messages += map(json.loads, subprocess.check_output(command, cwd=str(ROOT)).splitlines())
+    return [it for it in messages if it["reason"] == "compiler-artifact"]
+
+
+def built_file(kind: str) -> str:
+    """Return the path of the library ("cdylib") or of the command ("bin")."""
+    (path,) = [it["filenames"][0] for it in cargo_artifacts() if it["target"]["kind"] == [kind]]
+    return path
+
+
+def third_party_notices() -> str:
+    """Return the licences of the crates that the build has used, each distinct text once."""
+    folders = {Path(it["manifest_path"]).parent for it in cargo_artifacts() if is_downloaded(it)}
+    users: Dict[str, List[str]] = {}
+    for folder in sorted(folders):
+        for pattern in "LICEN[CS]E*", "COPYING*", "NOTICE*", "*/LICENSE", "*/LICENSES/BSD*":
+            for path in filter(Path.is_file, sorted(folder.glob(pattern))):
+                text = path.read_text(encoding="utf-8", errors="replace")
+                users.setdefault(text, []).append(folder.name)
+    return "".join(f"==== {', '.join(names)} ====\n\n{text}\n" for text, names in users.items())
+
+
+def is_downloaded(artifact: Dict[str, Any]) -> bool:
+    return not artifact["package_id"].startswith("path+")
 
 
 def compile_preload(target: str) -> None:
@@ -98,12 +118,12 @@ class BuildPackage(build_py):
         for name, source in self.copied_files().items():
             shutil.copy(source, os.path.join(self.build_lib, name))
         for name, text in generated_files().items():
-            Path(self.build_lib, name).write_text(text)
+            Path(self.build_lib, name).write_text(text, encoding="utf-8")
         compile_preload(os.path.join(self.build_lib, PRELOAD))
 
     def copied_files(self) -> Dict[str, str]:
         return {
-            "perftramp/_native.so": cargo_build()["cdylib"],
+            "perftramp/_native.so": built_file("cdylib"),
             "perftramp.pth": str(ROOT / "runtime/python/perftramp.pth"),
             "perftramp/perftramp.h": str(ROOT / "runtime/include/perftramp.h"),
         }
@@ -129,7 +149,7 @@ class BuildProgram(Command):
 
     def run(self) -> None:
         self.mkpath(self.build_dir)
-        shutil.copy(cargo_build()["bin"], self.build_dir)
+        shutil.copy(built_file("bin"), self.build_dir)
 
 
 class NativeDistribution(Distribution):

@@ -10,6 +10,7 @@ from support.lab import Lab, remove_maps_of_descendants
 from support.matrix import INTERPRETERS
 
 from . import (
+    caches,
     calls,
     enabled,
     first_calls,
@@ -28,7 +29,7 @@ from . import (
 )
 
 #: The parts that count instructions run first. Those that measure time need an idle machine.
-MODULES = [calls, requests, first_calls, start_up, growth, memory]
+MODULES = [calls, requests, caches, first_calls, start_up, growth, memory]
 MODULES += [report, sampling, page, enabled, flat, recording, waiting, flame]
 PARTS = {it.__name__.partition(".")[2].replace("_", "-"): it for it in MODULES}
 

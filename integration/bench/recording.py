@@ -3,13 +3,13 @@
 from functools import partial
 
 from support.lab import Lab
-from support.matrix import BUILTIN_JITDUMP, HAS_SAMPLER
+from support.matrix import BUILTIN_JITDUMP, HAS_SAMPLER, INLINES_CALLS
 
 from .profilers import BuiltinJitdumpWorker, PerftrampWorker, PySpyWorker, SamplerWorker
 from .table import heading, row
-from .timing import WORKLOADS, StartWorker, compare, with_env
+from .timing import WITH_PASS_THROUGH_HOOK, WORKLOADS, StartWorker, compare, with_env
 
-DEFAULT_VERSIONS = ["3.9", "3.11", "3.15"]
+DEFAULT_VERSIONS = ["3.6", "3.9", "3.11", "3.15"]
 PY_SPY = {
     "py-spy `--nonblocking`": partial(PySpyWorker, flags=["--nonblocking"]),
     "py-spy": PySpyWorker,
@@ -24,7 +24,8 @@ def variants(version: str) -> dict[str, StartWorker]:
         others["`-X perf_jit`, `dwarf,65528`"] = BuiltinJitdumpWorker
     if version in HAS_SAMPLER:
         others["`profiling.sampling`"] = SamplerWorker
-    return {"`perftramp record`": PerftrampWorker, **(others or PY_SPY)}
+    hook = {"a pass-through hook alone": WITH_PASS_THROUGH_HOOK} if version in INLINES_CALLS else {}
+    return {**hook, "`perftramp record`": PerftrampWorker, **(others or PY_SPY)}
 
 
 def run(lab: Lab, versions: list[str]) -> None:

@@ -3,8 +3,10 @@
 import re
 import shutil
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Sequence
 
 from .install import PROGRAMS, compiled, need, python_with_wheel
 from .lab import Finished, Lab
@@ -18,10 +20,23 @@ MAX_ADDED = {"mixed": 25, "deep": 80, "lines": 80}
 MAX_SHARE = 0.6
 
 
+#: The caches of a recent server's core. The last level that callgrind simulates is its level 2.
+SIMULATION = ["--cache-sim=yes", "--I1=32768,8,64", "--D1=32768,8,64", "--LL=1048576,16,64"]
+SIMULATION += ["--branch-sim=yes"]
+
+
 @dataclass(frozen=True)
 class Counts:
-    instructions: int
-    system_calls: int
+    #: By callgrind's name for each event.
+    events: Counter
+
+    @property
+    def instructions(self) -> int:
+        return self.events["Ir"]
+
+    @property
+    def system_calls(self) -> int:
+        return self.events["sysCount"]
 
 
 def _run(lab: Lab, env: dict, *command: object) -> tuple[Finished, dict[str, Counts]]:
@@ -30,14 +45,16 @@ def _run(lab: Lab, env: dict, *command: object) -> tuple[Finished, dict[str, Cou
     with tempfile.TemporaryDirectory(dir=lab.folder) as folder:
         tool = ["valgrind", "--tool=callgrind", "--collect-systime=yes", "--dump-line=no"]
         tool.append(f"--callgrind-out-file={folder}/%p")
-        done = lab.run(*tool, *command, env={**env, "PYTHONHASHSEED": "0"}, timeout=600)
+        done = lab.run(*tool, *command, env={**env, "PYTHONHASHSEED": "0"}, timeout=1800)
         counts = {}
         for path in Path(folder).iterdir():
             lab.pids.add(int(path.stem))
             # Read "summary", because "totals" still includes the PLT jumps from before a reset.
-            pattern = r"^desc: Trigger: (?:Client Request: )?(.+?)$.*?^summary: (\d+) ?(\d*)"
+            pattern = r"^desc: Trigger: (?:Client Request: )?(.+?)$.*?^events: (.*?)$"
+            pattern += r".*?^summary: (.*?)$"
             if found := re.search(pattern, path.read_text(errors="replace"), re.M | re.S):
-                counts[found[1]] = Counts(int(found[2]), int(found[3] or 0))
+                events = zip(found[2].split(), map(int, found[3].split()))
+                counts[found[1]] = Counts(Counter(dict(events)))
     assert done.warnings == []
     return done, counts
 
@@ -54,16 +71,22 @@ def search_path(version: str, *folders: Path) -> dict[str, str]:
 
 
 def one_step(
-    lab: Lab, version: str, workload: str, states: list[str], *folders: Path, warm_up: int = 1
+    lab: Lab,
+    version: str,
+    workload: str,
+    states: list[str],
+    *folders: Path,
+    warm_up: int = 1,
+    options: Sequence[str] = (),
 ) -> dict[str, Counts]:
     """Return the counts of one step of `workload` in each of `states` (see programs/metered.py)."""
     command = [python_with_wheel(version), PROGRAMS / "metered.py", workload, warm_up, *states]
-    _, counts = _run(lab, search_path(version, *folders), "--instr-atstart=no", *command)
+    _, counts = _run(lab, search_path(version, *folders), "--instr-atstart=no", *options, *command)
     return {state: counts[state] for state in states}
 
 
 def baselines(version: str) -> list[str]:
-    """Return the states that costs are compared with. Targets are relative to the last one.
+    """Return the states that costs are compared with. Limits are relative to the last one.
 
     Where the interpreter inlines calls, any hook prevents that, so a pass-through hook is the fair
     baseline. Elsewhere such a hook costs only one jump.

@@ -7,7 +7,16 @@ import zipfile
 
 import pytest
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS, ROOT, WORK, file_lock, provisioned, run_tool, wheel
+from support.install import (
+    PROGRAMS,
+    ROOT,
+    WORK,
+    file_lock,
+    provisioned,
+    python_with_wheel,
+    run_tool,
+    wheel,
+)
 from support.lab import MAP
 from support.matrix import FREE_THREADED, VERSIONS
 
@@ -19,6 +28,8 @@ def test_the_wheel_is_for_every_python_and_has_all_its_files():
     assert "perftramp/_preload.so" in names
     assert any(name.endswith(".data/scripts/perftramp") for name in names)
     assert sum("LICENSE" in name for name in names) == 2
+    notices = zipfile.ZipFile(wheel()).read("perftramp/THIRD-PARTY-NOTICES.txt").decode()
+    assert all(it in notices for it in ["inferno-", "dynasmrt-", "Intel Corporation"])
     # These come from the table of versions, so a version without a row in matrix.txt fails here.
     (metadata,) = [name for name in names if name.endswith("/METADATA")]
     text = zipfile.ZipFile(wheel()).read(metadata).decode()
@@ -83,3 +94,14 @@ def test_the_package_installs_works_and_uninstalls(lab, base, source):
     run_tool([python, "-m", "pip", "uninstall", "-y", "perftramp"])
     assert files() == before and not list(env.rglob("*perftramp*"))
     assert lab.run(python, PROGRAMS / "state.py", env=MAP.env).result["active"] is None
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("installer", [["pipx", "install"], ["uv", "tool", "install"]])
+def test_the_command_installed_on_its_own_profiles_another_interpreter(lab, installer):
+    tool = python_with_wheel("3.11", "pipx", "uv").with_name(installer[0])
+    folders = dict.fromkeys(["PIPX_HOME", "UV_TOOL_DIR"], str(lab.folder / "tools"))
+    folders.update(dict.fromkeys(["PIPX_BIN_DIR", "UV_TOOL_BIN_DIR"], str(lab.folder / "bin")))
+    run_tool([tool, *installer[1:], wheel()], env={**os.environ, **folders}, cwd=lab.folder)
+    program = [provisioned("python/3.6"), PROGRAMS / "shares.py", 0.2]
+    assert "spin (" in lab.run(lab.folder / "bin/perftramp", "record", "-f", "table", *program).out

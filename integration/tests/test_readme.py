@@ -14,9 +14,9 @@ ENTER_ENVIRONMENT = ". .venv/bin/activate"
 
 
 def opening_commands():
-    """The commands of the README's first two console blocks, without their comments."""
+    """The commands of the README's first three console blocks, without their comments."""
     blocks = re.findall(r"```console\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    return [re.findall(r"^\$ (.*?)(?:  +#.*)?$", block, re.M) for block in blocks[:2]]
+    return [re.findall(r"^\$ (.*?)(?:  +#.*)?$", block, re.M) for block in blocks[:3]]
 
 
 @pytest.fixture
@@ -47,13 +47,16 @@ def as_ordinary_user(lab):
 
 
 def test_the_opening_commands_give_python_names(as_ordinary_user):
-    first, second = opening_commands()
+    first, page, second = opening_commands()
     # That user has no Rust. test_install.py builds from a checkout.
     first[first.index("pip install .")] = "pip install --no-index *.whl"
     assert "PYTHONPERFSUPPORT=1 perf record python examples/shop.py" in first
     printed = as_ordinary_user(*first)
     assert "py::price_of:" in re.search(r"^ +[\d.]+%.*", printed, re.M)[0], printed
     assert "perftramp: " not in printed
+
+    printed = as_ordinary_user(ENTER_ENVIRONMENT, *page)
+    assert re.search(r"wrote profile.html.*\n.*your own code.*\n.* price_of \(", printed), printed
 
     def assert_is_caller(function, *commands):
         printed = as_ordinary_user(ENTER_ENVIRONMENT, *commands)
