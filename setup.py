@@ -82,15 +82,20 @@ def built_file(kind: str) -> str:
 
 
 def third_party_notices() -> str:
-    """Return the licences of the crates that the build has used, each distinct text once."""
+    """Return a line about each crate that the build has used, and each distinct licence text."""
     folders = {Path(it["manifest_path"]).parent for it in cargo_artifacts() if is_downloaded(it)}
+    notices = ["perftramp is built from these Rust crates, unchanged.", ""]
     users: Dict[str, List[str]] = {}
     for folder in sorted(folders):
+        manifest = (folder / "Cargo.toml").read_text(encoding="utf-8")
+        facts = re.findall(r'^(license|repository) = "(.*)"', manifest, re.M)
+        notices.append("; ".join([folder.name, *map(": ".join, facts)]))
         for pattern in "LICEN[CS]E*", "COPYING*", "NOTICE*", "*/LICENSE", "*/LICENSES/BSD*":
             for path in filter(Path.is_file, sorted(folder.glob(pattern))):
                 text = path.read_text(encoding="utf-8", errors="replace")
                 users.setdefault(text, []).append(folder.name)
-    return "".join(f"==== {', '.join(names)} ====\n\n{text}\n" for text, names in users.items())
+    notices += [f"\n==== {', '.join(names)} ====\n\n{text}" for text, names in users.items()]
+    return "\n".join(notices)
 
 
 def is_downloaded(artifact: Dict[str, Any]) -> bool:

@@ -60,14 +60,6 @@ impl Version {
         let Support::Hook(layout) = self.support(false) else { return None };
         layout.subscript_bypass.map(|it| it.fixed_in).filter(|&fixed| self < fixed)
     }
-
-    pub fn first_with_builtin_map() -> Self {
-        FIRST_WITH_BUILTIN_MAP
-    }
-
-    pub fn first_with_builtin_jitdump() -> Self {
-        FIRST_WITH_BUILTIN_JITDUMP
-    }
 }
 
 /// From the first three numbers of `sys.version_info`.

@@ -98,6 +98,27 @@ def drop(make_chain):
     del chain
 
 
+class Holder:
+    pass
+
+
+def started(chain):
+    chain.send(None)
+    return chain
+
+
+def in_instance(value):
+    holder = Holder()
+    holder.value = value
+    return holder
+
+
+def free(make):
+    """Freeing a container can take exactly as much C stack as closing an awaiter does."""
+    value = make()
+    del value
+
+
 def throw_past_the_awaiter():
     """The outer generator waits for the inner one, but has no part in this throw."""
     generator = inner_generator()
@@ -145,6 +166,10 @@ def run_cases():
     cases.append(["throw", "outer", "middle", "going_on"])
     drop(outer_generator)
     cases.append(["drop", *generators])
+    for hold in (lambda it: {1: it}), (lambda it: [it]), (lambda it: (it,)), in_instance:
+        free(lambda hold=hold: hold(started(inner(pause()))))
+        free(lambda: started(middle(inner(pause()))))
+        cases += [["free", "inner"], ["free", "middle", "inner"]]
     throw_past_the_awaiter()
     cases.append(["throw_past_the_awaiter", "inner_generator"])
     cases.append([*loop.run_until_complete(cancel()), *coroutines])

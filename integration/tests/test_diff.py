@@ -93,3 +93,23 @@ def test_a_process_must_be_chosen_in_both_profiles(command):
         pid = command.run("record", "-o", name, "--", command.python, "-c", program).out.strip()
     done = command.run("diff", "old.pb.gz", "new.pb.gz", "--process", pid, status=1)
     assert "nothing of the earlier profile" in done.err
+
+
+def test_a_filtered_profile_is_compared_only_under_the_same_filter(command):
+    command.run("record", "-o", "all.pb.gz", "--", command.python, PROGRAM)
+    command.run("report", "all.pb.gz", "--my-code", "-o", "mine.pb.gz")
+    compare = ["diff", "all.pb.gz", "mine.pb.gz", "--fail-above", 0]
+    assert "saved with --my-code" in command.run(*compare, status=1).err
+    assert "+0.0%, within noise" in command.run(*compare, "--my-code").out
+
+
+def test_small_real_changes_add_up_and_a_new_function_has_no_percentage(lab, command):
+    for name, count in ("old", 10_000), ("new", 14_000):
+        stacks = {f"main (a.py);{it} (a.py)": count for it in ["one", "two", "three"]}
+        rest = {"main (a.py)": 70_000, f"main (a.py);in_{name} (a.py)": 50}
+        save_folded(lab, name, {**stacks, **rest})
+    assert (
+        "whole profile has grown by 12.0%"
+        in command.run("diff", "old", "new", "--fail-above", 5, status=1).err
+    )
+    assert "samples: all new" in command.run("diff", "old", "new", "--focus", "in_new").out

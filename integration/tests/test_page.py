@@ -116,7 +116,7 @@ def test_markup_stays_text(lab):
     command = Command(lab, "3.11")
     name = "</script><img src=x onerror=alert(2)> STACK-DATA \"'é蛇"
     (lab.folder / "a<b>.py").write_text(f"# {name}\n" * 20)
-    names = json.dumps([name, "a<b>.py", "<b>"])
+    names = json.dumps([name, str(lab.folder / "a<b>.py"), "<b>"])
     command.run("record", "-o", "out.html", "--", command.python, PROGRAMS / "renamed.py", names)
     _, seen = use_page(lab, "out.html", ["click", "#table-body button:has-text('STACK-DATA')"])
     assert f"{name} (a<b>.py)" in widths(seen) and seen["scripts"] == 3
@@ -130,3 +130,15 @@ def test_a_comparison_has_the_largest_change_first(lab, command):
     after, before = use_page(lab, "out.html", ["selectOption", "[name=threads]", "thread-0"])
     assert after["table"][0][3] == "count (app.py)" and "noise" in after["table"][1][0]
     assert widths(after)["count (app.py)"] > 2 * widths(before)["count (app.py)"]
+
+
+def test_a_relative_name_is_not_taken_for_a_file_in_our_own_folder(lab):
+    command = Command(lab, "3.6")
+    (lab.folder / "sub").mkdir()
+    (lab.folder / "job.py").write_text("other_text\n")
+    (lab.folder / "sub/job.py").write_text("sum(range(5000000))\n")
+    command.run(
+        "record", "-o", "out.html", "--", "sh", "-c", 'cd sub && "$0" job.py', command.python
+    )
+    page = description(lab.folder / "out.html")
+    assert "<module> (job.py)" in page and "other_text" not in page

@@ -131,3 +131,9 @@ def test_cython_functions_have_their_python_names(lab, command):
         [python, "-c", "import fast; fast.Cart().total_price()"], env={"PYTHONPATH": "."}
     )
     assert max(stacks, key=stacks.get).count("Cart.total_price (fast.so)") == 1
+
+
+def test_a_lambda_and_the_line_that_has_it_are_one_answer(command):
+    program = "total = sum(map(lambda it: it * it, range(2000000)))"
+    said = command.run("record", "--lines", "--", command.python, "-c", program).err
+    assert said.count("(<string>:1)") == 1, said

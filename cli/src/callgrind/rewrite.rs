@@ -18,7 +18,8 @@ use super::trampolines::{PythonFunction, Trampolines};
 /// The number of callers by which callgrind keeps functions apart. Its time and memory grow with this.
 pub const CALLER_DEPTH: usize = 5;
 
-/// The name prefixes of the evaluator, the runtime's hook, and the functions that only pass a call on.
+/// The name prefixes of the evaluator, the runtime's hook, and the functions that only pass a call on. Unlike
+/// the list for sampled profiles, these are also given to callgrind as patterns, so they must be plain prefixes.
 pub const CALL_HELPERS: &[&str] = &[
     "PyCFunction_Call",
     "PyEval_CallObjectWithKeywords",

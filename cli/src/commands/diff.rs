@@ -13,7 +13,10 @@ use crate::signals;
 use crate::text::{quoted, tell};
 
 #[derive(clap::Args)]
-#[command(after_help = "The formats are table, svg and html.")]
+#[command(
+    mut_arg("format", |it| it.hide_possible_values(true).help("table, svg or html [default: chosen by the extension of FILE]")),
+    mut_arg("no_source", |it| it.hide(true))
+)]
 pub struct Arguments {
     /// The earlier profile: any file that `perftramp report` reads
     #[arg(value_hint = ValueHint::FilePath)]
@@ -22,7 +25,7 @@ pub struct Arguments {
     #[arg(value_hint = ValueHint::FilePath)]
     after: PathBuf,
     /// Exit with status 1 if a function's self time, or the total, has grown beyond noise by more than this
-    /// percentage of the earlier total. If no function's share has changed, up to 25% more time counts as noise
+    /// percentage of the earlier total. If every function is slower alike, up to 25% more time counts as noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
     /// The event to compare, if the recordings have several [default: the first]
@@ -69,7 +72,8 @@ pub fn run(Arguments { before, after, fail_above, event, output }: Arguments) ->
         return Ok(ExitCode::SUCCESS);
     };
     tell(format_args!(
-        "{name} has grown by {percent:.1}% of the earlier total, which is more than --fail-above allows"
+        "{name} has grown by {percent:.1}% of the earlier total, which is more than --fail-above allows; the total went {}",
+        comparison.summary()
     ));
     Ok(ExitCode::FAILURE)
 }

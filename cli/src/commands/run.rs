@@ -18,7 +18,11 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "command")]
     print_library: bool,
     /// The command to run, with its arguments
-    #[arg(value_name = "CMD", required_unless_present = "print_library", trailing_var_arg = true)]
+    #[arg(
+        value_name = "COMMAND",
+        required_unless_present = "print_library",
+        trailing_var_arg = true
+    )]
     command: Vec<OsString>,
 }
 

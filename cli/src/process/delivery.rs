@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::arch::{self, Call, Route, Stub, SystemCall};
 use super::deadline::{Deadline, wait};
@@ -75,10 +75,11 @@ impl<'a> RequestSender<'a> {
             )
         };
         let read = |name: &str| {
-            String::from_utf8_lossy(&std::fs::read(process.path(name)).unwrap_or_default())
-                .into_owned()
+            Ok(String::from_utf8_lossy(&std::fs::read(process.path(name))?).into_owned())
         };
-        if let Some(cause) = arch::why_unsupported(read) {
+        if let Some(cause) =
+            arch::why_unsupported(read).context("cannot read the process's status")?
+        {
             return Err(refuse(cause));
         }
         let address = target.address_for_stub(arch::stub_code().len());

@@ -101,8 +101,9 @@ impl<'a> ThreadStopper<'a> {
                 return Ok(false);
             };
             let stub = self.stub.address..self.stub.address + arch::stub_code().len() as u64;
-            let is_ending_detour = stub.contains(&stopped.instruction_pointer());
-            let action = if is_ending_detour { Ok(Action::Nothing) } else { decide(&stopped) };
+            // A call from the end of an earlier detour could make the kernel forget the timeout of a sleep.
+            let is_in_stub = stub.contains(&stopped.instruction_pointer());
+            let action = if is_in_stub { Ok(Action::Nothing) } else { decide(&stopped) };
             let has_acted = match &action {
                 Ok(Action::Call(call)) => self.start_call(&stopped, call, main_stack_size),
                 Ok(Action::Wake) => stopped.wake(),

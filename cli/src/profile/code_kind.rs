@@ -71,6 +71,8 @@ pub fn package_of<'a>(frame: &'a Frame, folder: &str) -> &'a str {
         },
     };
     let path = path.strip_prefix("<frozen ").unwrap_or(path).trim_start_matches(['.', '/']);
+    // These folders hold packages and commands, and are not packages themselves.
+    let path = ["src/", "bin/"].iter().find_map(|it| path.strip_prefix(it)).unwrap_or(path);
     if path.starts_with('<') { path } else { path.split(['/', '.', '>']).next().unwrap_or(path) }
 }
 
@@ -160,7 +162,8 @@ mod tests {
     fn a_path_says_whose_code_it_is() {
         let expected = [
             ("/app/shop/views.py", Mine, "shop"),
-            ("/app/bin/tool.py", Mine, "bin"),
+            ("/app/bin/tool.py", Mine, "tool"),
+            ("/app/src/pay/card.py", Mine, "pay"),
             ("/app/lib/python_helpers/a.py", Mine, "lib"),
             ("/src/editable/cart.py", Mine, "editable"),
             ("./main.py", Mine, "main"),

@@ -1,6 +1,6 @@
 //! What has changed between two profiles, and whether chance can explain it.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use hashbrown::{HashMap, HashSet};
 
 use super::{About, Counts, FrameId, Labels, Profile, StackId, matching};
@@ -50,45 +50,63 @@ impl Verdict {
     }
 }
 
-/// The variance of `part`'s weight, if its number of samples has a Poisson distribution. A few heavy samples vary more
-/// than many light ones.
-fn variance(part: Counts, whole: Counts) -> f64 {
-    let mean = |it: Counts| it.weight as f64 / it.samples.max(1) as f64;
-    part.weight as f64 * mean(part).max(mean(whole))
+/// A weight that was found by sampling.
+#[derive(Clone, Copy)]
+struct Estimate {
+    weight: f64,
+    variance: f64,
+}
+
+impl Estimate {
+    /// The number of samples has a Poisson distribution. A few heavy samples vary more than many light ones.
+    fn new(part: Counts, whole: Counts) -> Self {
+        let mean = |it: Counts| it.weight as f64 / it.samples.max(1) as f64;
+        Self {
+            weight: part.weight as f64,
+            variance: part.weight as f64 * mean(part).max(mean(whole)),
+        }
+    }
+}
+
+/// Whether `own` has gained on the `rest` from side `from` to side `to`, by more than chance and the fraction `noise`.
+fn has_gained(own: [Estimate; 2], rest: [Estimate; 2], [from, to]: [usize; 2], noise: f64) -> bool {
+    if rest.iter().any(|it| it.weight == 0.0) {
+        return false;
+    }
+    let scale = rest[to].weight / rest[from].weight;
+    let expected = scale * own[from].weight;
+    let relative_variance_of_scale: f64 =
+        rest.iter().map(|it| it.variance / it.weight.powi(2)).sum();
+    let variance = own[to].variance
+        + scale.powi(2) * own[from].variance
+        + expected.powi(2) * relative_variance_of_scale;
+    own[to].weight - expected * (1.0 + noise) > DEVIATIONS * variance.sqrt()
 }
 
 impl Change {
-    /// `machine_noise` is the fraction by which the machine alone can change a weight.
-    fn new(own: [Counts; 2], totals: [Counts; 2], machine_noise: f64) -> Self {
-        let sides = [0, 1];
-        let rest = sides.map(|it| Counts {
-            samples: totals[it].samples - own[it].samples,
-            weight: totals[it].weight - own[it].weight,
+    /// `is_exact` says that the machine's speed does not change the weights.
+    fn new(own: [Counts; 2], totals: [Counts; 2], is_exact: bool) -> Self {
+        let (time_noise, ratio_noise) =
+            if is_exact { (0.0, 0.0) } else { (TIME_NOISE, RATIO_NOISE) };
+        let (sides, weights) = ([0, 1], own.map(|it| it.weight));
+        let rest = sides.map(|it| {
+            let (samples, weight) =
+                (totals[it].samples - own[it].samples, totals[it].weight - own[it].weight);
+            Estimate::new(Counts { samples, weight }, totals[it])
         });
-        let weights = own.map(|it| it.weight);
-        let growth = weights[1] as f64 - weights[0] as f64;
-        let deviation = (variance(own[0], totals[0]) + variance(own[1], totals[1])).sqrt();
-        let beyond_chance = growth.abs() - DEVIATIONS * deviation;
-
-        // The logarithm of the ratio has a nearly normal distribution. Half a sample is added, so that it is finite.
-        let (mut ratio_growth, mut ratio_variance) = (0.0, 0.0);
-        for (side, part, sign) in [(1, own, 1.0), (1, rest, -1.0), (0, own, -1.0), (0, rest, 1.0)] {
-            let sample = totals[side].weight.max(1) as f64 / totals[side].samples.max(1) as f64;
-            let weight = part[side].weight as f64 + sample / 2.0;
-            ratio_growth += sign * weight.ln();
-            ratio_variance +=
-                variance(part[side], totals[side]).max(sample * sample / 2.0) / (weight * weight);
-        }
-        let is_on_one_side_only = weights.contains(&0);
-        let has_share_changed = is_on_one_side_only
-            || ratio_growth * growth.signum()
-                > DEVIATIONS * ratio_variance.sqrt() + RATIO_NOISE.ln_1p();
-        let verdict = match has_share_changed {
-            true if beyond_chance > 0.0 => Verdict::Changed,
-            false if beyond_chance > machine_noise * weights[0].min(weights[1]) as f64 => {
-                Verdict::SameShare
-            }
-            _ => Verdict::Noise,
+        let own = sides.map(|it| Estimate::new(own[it], totals[it]));
+        let [less, more] = if weights[0] < weights[1] { [0, 1] } else { [1, 0] };
+        let beyond_chance = own[more].weight
+            - own[less].weight
+            - DEVIATIONS * (own[0].variance + own[1].variance).sqrt();
+        let verdict = if beyond_chance > 0.0 && has_gained(own, rest, [less, more], ratio_noise) {
+            Verdict::Changed
+        } else if beyond_chance <= time_noise * own[less].weight {
+            Verdict::Noise
+        } else if has_gained(own, rest, [more, less], ratio_noise) {
+            Verdict::Changed
+        } else {
+            Verdict::SameShare
         };
         let percents = sides.map(|it| 100.0 * weights[it] as f64 / totals[it].weight.max(1) as f64);
         Self { weights, percents, verdict }
@@ -101,6 +119,19 @@ impl Change {
 
 impl Comparison {
     pub fn new(mut before: Profile, mut after: Profile, has_full_paths: bool) -> Result<Self> {
+        // Folded stacks do not say how they were filtered.
+        let knows_filters = !before.about.event.is_empty() && !after.about.event.is_empty();
+        if let Some(flag) = before
+            .about
+            .filters
+            .symmetric_difference(&after.about.filters)
+            .next()
+            .filter(|_| knows_filters)
+        {
+            bail!(
+                "only one of the profiles was saved with {flag}; give `perftramp diff` that option too"
+            );
+        }
         take_unit_of(&after.about, &mut before);
         take_unit_of(&before.about, &mut after);
         let (old, new) = (kind_of(&before.about), kind_of(&after.about));
@@ -130,15 +161,23 @@ impl Comparison {
                 .for_each(|id| own.entry(id).or_default()[side as usize] += *counts);
         }
         let is_exact = profile.about.counts_actions || profile.about.event.contains("instructions");
-        let change = |own| Change::new(own, totals, if is_exact { 0.0 } else { TIME_NOISE });
+        let change = |own| Change::new(own, totals, is_exact);
         let mut functions: Vec<_> = own.into_iter().map(|(id, own)| (id, change(own))).collect();
         functions.sort_by_key(|&(id, it)| {
             (std::cmp::Reverse(it.weights[0].abs_diff(it.weights[1])), labels.function(id))
         });
+        let mut total = change(totals);
+        let changed = functions.iter().filter(|it| it.1.verdict == Verdict::Changed);
+        // A small change in the total is real if the functions that have changed account for most of it.
+        if total.growth() != 0.0
+            && changed.map(|it| it.1.growth()).sum::<f64>() / total.growth() > 0.5
+        {
+            total.verdict = Verdict::Changed;
+        }
         Ok(Self {
-            total: change(totals),
+            total,
             noise_scale: DEVIATIONS
-                * (totals.iter().map(|&it| variance(it, it)).sum::<f64>()
+                * (totals.iter().map(|&it| Estimate::new(it, it).variance).sum::<f64>()
                     / (totals[0].weight + totals[1].weight).max(1) as f64)
                     .sqrt(),
             profile,
@@ -178,12 +217,13 @@ impl Comparison {
             "" => "samples".to_owned(),
             event => format!("{event} events"),
         };
-        let (growth, noise) = (
-            100.0 * self.total.growth() / before.max(1) as f64,
-            if self.total.verdict == Verdict::Noise { ", within noise" } else { "" },
-        );
+        let growth = match before {
+            0 => "all new".to_owned(),
+            _ => format!("{:+.1}%", 100.0 * self.total.growth() / before as f64),
+        };
+        let noise = if self.total.verdict == Verdict::Noise { ", within noise" } else { "" };
         format!(
-            "from {} to {} {unit}: {growth:+.1}%{noise}",
+            "from {} to {} {unit}: {growth}{noise}",
             self.amount(before as f64),
             self.amount(after as f64)
         )
@@ -244,7 +284,7 @@ mod tests {
 
     fn verdict(own: [u64; 2], totals: [u64; 2]) -> Verdict {
         let counts = |it| Counts { samples: it, weight: it };
-        Change::new(own.map(counts), totals.map(counts), TIME_NOISE).verdict
+        Change::new(own.map(counts), totals.map(counts), false).verdict
     }
 
     #[test]
@@ -258,6 +298,13 @@ mod tests {
     #[test]
     fn more_work_is_not_noise() {
         assert_eq!(verdict([100, 400], [300, 600]), Verdict::Changed);
+        assert_eq!(verdict([2, 28], [1000, 1026]), Verdict::Changed);
+        assert_eq!(verdict([111, 3], [4950, 1180]), Verdict::Changed);
+        assert_eq!(
+            verdict([300, 600], [1000, 4000]),
+            Verdict::Changed,
+            "the rest has grown even more"
+        );
         assert_eq!(verdict([0, 40], [300, 340]), Verdict::Changed);
         assert_eq!(verdict([10_000, 12_000], [100_000, 102_000]), Verdict::Changed);
         assert_eq!(
@@ -273,7 +320,7 @@ mod tests {
         let counts = |samples, weight| Counts { samples, weight };
         let (own, totals) =
             ([counts(5, 5), counts(6, 505)], [counts(1000, 1000), counts(1001, 1500)]);
-        assert_eq!(Change::new(own, totals, TIME_NOISE).verdict, Verdict::Noise);
+        assert_eq!(Change::new(own, totals, false).verdict, Verdict::Noise);
     }
 
     #[test]

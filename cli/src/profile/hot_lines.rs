@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use hashbrown::HashMap;
 
-use super::{CodeKind, FrameId, Labels, Profile, package_of};
+use super::{CodeKind, FrameId, Labels, Line, Profile, package_of};
 
 /// Smaller shares are not worth a mention.
 const MIN_PERCENT: u64 = 2;
@@ -30,7 +30,9 @@ impl Profile {
             return Vec::new();
         }
         let mut lines = HashMap::<FrameId, HashMap<Option<Cause>, u64>>::new();
-        for (stack, counts) in self.by_stack() {
+        let (mut stacks, mut frames_of_lines) = (self.by_stack(), HashMap::new());
+        stacks.sort_by_cached_key(|_, it| Reverse(it.weight));
+        for (stack, counts) in stacks {
             let mut library = None;
             for id in self.stacks.innermost_first(stack) {
                 let frame = &self.frames[id];
@@ -40,6 +42,13 @@ impl Profile {
                         let cause = waiting
                             .or(library
                                 .map(|it| Cause::Package(package_of(it, &self.about.folder))));
+                        // A lambda or a comprehension shares its line with the function around it.
+                        let id = match frame.line {
+                            Line::At(line) => {
+                                *frames_of_lines.entry((&frame.file, line)).or_insert(id)
+                            }
+                            _ => id,
+                        };
                         *lines.entry(id).or_default().entry(cause).or_default() += counts.weight;
                         break;
                     }

@@ -19,7 +19,7 @@ mod stack_tree;
 mod view;
 mod waiting;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -78,6 +78,8 @@ pub struct About {
     pub folder: String,
     /// An installed package that counts as the user's own code.
     pub my_package: Option<String>,
+    /// The options that have removed or merged frames or samples, such as `--my-code`.
+    pub filters: BTreeSet<String>,
     /// By its path, a checksum of each source file as it was when it ran.
     pub source_checksums: BTreeMap<String, u64>,
     /// The `/proc` folder of a recorded process that still runs. It may be in a container, with files of its own.

@@ -1,6 +1,7 @@
 //! The source files of a profile's functions. A profile keeps a checksum of each, so that a file which has changed
 //! since is never taken for the one that ran.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -23,15 +24,20 @@ pub enum NoSource {
 }
 
 impl Profile {
-    /// Keeps the checksums of the files that have not changed since the program `started`.
-    pub fn note_sources(&mut self, started: SystemTime) {
+    /// Keeps the checksums of the files that have not changed since the program `started`. A relative path may
+    /// be from any folder that a process was in, so it counts only if it is one of the `arguments` of our command.
+    pub fn note_sources(&mut self, started: SystemTime, arguments: &[OsString]) {
         let python = self.frames.iter().filter(|it| it.is_python());
         let files: HashSet<_> = python.map(|it| &it.file).collect();
         let is_wanted = |file: &str| {
             paths::in_installed_packages(file).is_some()
                 || paths::in_standard_library(file).is_none()
         };
-        for file in files.into_iter().filter(|it| is_wanted(it)) {
+        let has_folder = self.about.running_process.is_some();
+        let is_located = |file: &str| {
+            has_folder || file.starts_with('/') || arguments.iter().any(|it| it == file)
+        };
+        for file in files.into_iter().filter(|it| is_wanted(it) && is_located(it)) {
             let path = self.about.path_of(file);
             let checksum = read(&path)
                 .filter(|_| changed_at(&path).is_some_and(|it| it <= started))

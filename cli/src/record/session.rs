@@ -45,7 +45,7 @@ pub fn record(options: &Options, report: &Report) -> Result<ExitCode> {
     let result = profile.and_then(|mut profile| {
         let folder = options.target.pid.map(|pid| process::path(pid, ""));
         profile.about.running_process = folder.filter(|it| it.join("root").is_dir());
-        started.into_iter().for_each(|it| profile.note_sources(it));
+        started.into_iter().for_each(|it| profile.note_sources(it, &options.target.command));
         if let Some(existing) = existing_file.filter(|_| has_failed_immediately) {
             output::explain_not_replaced(existing);
             return Ok(());

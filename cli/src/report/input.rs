@@ -137,7 +137,7 @@ fn read_recording(
     profile.about.start =
         file.modified().ok().and_then(|end| end.checked_sub(profile.about.duration));
     if let Some(start) = profile.about.start {
-        profile.note_sources(start_before_copying(start, first));
+        profile.note_sources(real_start(start, first), &[]);
     }
     profile.about.notes.extend(note_on_other_events(&events, event).filter(|_| name.is_none()));
     let sampled = profile.total();
@@ -146,9 +146,9 @@ fn read_recording(
     Ok((profile, reader.damage().or(unfinished)))
 }
 
-/// A copy of a recording has a later date than the original. Its samples count their time from the machine's boot, which
-/// gives the real start if it was made since then.
-fn start_before_copying(by_file_date: SystemTime, first_sample: u64) -> SystemTime {
+/// Copying a recording gives it a later date. Sample times count from boot, so for a recording made since this boot they
+/// give the real start.
+fn real_start(by_file_date: SystemTime, first_sample: u64) -> SystemTime {
     /// perf's clock and the monotonic one drift apart by less than this.
     const DRIFT: Duration = Duration::from_secs(60);
     let age = Duration::from_nanos(source::now().saturating_sub(first_sample));

@@ -80,6 +80,18 @@ impl Selection {
         Self { all_frames: self.all_frames, python_only: self.python_only, ..Self::default() }
     }
 
+    fn filters(&self) -> impl Iterator<Item = &'static str> {
+        let given = [
+            ("--my-code", self.my_code.is_some()),
+            ("--by", self.by.is_some()),
+            ("--focus", !self.focus.is_empty()),
+            ("--hide", !self.hide.is_empty()),
+            ("--thread", !self.thread.is_empty()),
+            ("--process", !self.process.is_empty()),
+        ];
+        given.into_iter().filter(|it| it.1).map(|it| it.0)
+    }
+
     fn drops_samples(&self) -> bool {
         !self.focus.is_empty() || self.chooses_threads()
     }
@@ -140,15 +152,18 @@ impl Selection {
             let pids = some_of(threads().map(|it| it.pid).collect::<BTreeSet<_>>(), 10);
             return Some(format!("--process {pid} matches no process; there are {pids}"));
         }
+        let needs_kinds = self.my_code.is_some() || self.by.is_some();
+        if needs_kinds
+            && views.iter().any(|it| it.has_only_short_paths() && it.about.my_package.is_none())
+        {
+            let text = "the paths in these folded stacks are too short to tell your code from libraries; name your \
+                        package, as in --my-code=shop, or use a pprof file";
+            return Some(text.to_owned());
+        }
         match self.my_code.as_ref()? {
             Some(name) if !packages().any(|it| it == name) => {
                 Some(format!("--my-code={} matches no package; the nearest are {}", quoted(name), nearest(name, packages())))
             }
-            None if views.iter().any(|it| it.has_only_short_paths()) => Some(
-                "the paths in these folded stacks are too short to tell your code from libraries; name your package, \
-                 as in --my-code=shop, or use a pprof file"
-                    .to_owned(),
-            ),
             _ if !views.iter().any(|it| it.code_kinds().contains(&CodeKind::Mine)) => Some(
                 "--my-code matches no frame, because all the Python code is in installed packages or the standard \
                  library; name your package, as in --my-code=shop"
@@ -159,11 +174,7 @@ impl Selection {
     }
 
     pub fn apply(&self, view: Profile) -> Profile {
-        if !self.drops_samples()
-            && self.hide.is_empty()
-            && self.my_code.is_none()
-            && self.by.is_none()
-        {
+        if self.filters().next().is_none() {
             return view;
         }
         let labels = Labels::new(&view, self.has_full_paths());
@@ -210,6 +221,7 @@ impl Selection {
             }
             is_in_focus
         });
+        selected.about.filters.extend(self.filters().map(String::from));
         if self.drops_samples() {
             let percent =
                 100.0 * selected.total().weight as f64 / view.total().weight.max(1) as f64;
@@ -231,8 +243,10 @@ fn group_of(frame: &Frame, kind: CodeKind, profile: &Profile) -> Option<Frame> {
     } else {
         kind
     };
-    let is_shown =
-        !matches!(kind, CodeKind::Native | CodeKind::Kernel) || !profile.about.has_callers;
+    // Our own library works for the function that it was called from.
+    let is_ours = frame.file.ends_with("/perftramp/_native.so");
+    let is_shown = !(is_ours || matches!(kind, CodeKind::Native | CodeKind::Kernel))
+        || !profile.about.has_callers;
     is_shown
         .then(|| Frame::new(Kind::Python, package_of(frame, &profile.about.folder), kind.words()))
 }

@@ -106,7 +106,6 @@ impl<'a> Description<'a> {
         });
         Self {
             summary: comparison.summary(),
-            hot_lines: Vec::new(),
             changes: Some(changes.collect()),
             noise_scale: comparison.noise_scale,
             ..Self::new(&comparison.profile, &comparison.labels, false)

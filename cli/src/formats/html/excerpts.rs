@@ -38,7 +38,7 @@ pub fn of_hot_functions<'a>(profile: &Profile, labels: &'a Labels) -> HashMap<&'
             Err(NoSource::Unreadable) => Excerpt::Missing("The file could not be read where this page was made."),
             Err(NoSource::Unverified) => Excerpt::Missing(
                 "The profile has no checksum of this file, so its text may not be what ran. A file gets none if it \
-                 was edited after the program had started.",
+                 was edited after the program had started, or could not be found by its name.",
             ),
         };
         (function.label, excerpt)

@@ -23,7 +23,7 @@ const initial = {
   time: "all",
   threads: profile.changes ? "thread-1" : "all",
   zoom: /** @type {number[]} */ ([]),
-  selected: profile.frames[profile.hotLines[0]?.frame]?.[0] ?? -1,
+  selected: profile.changes ? -1 : (profile.frames[profile.hotLines[0]?.frame]?.[0] ?? -1),
   order: 0,
 };
 let state = initial;
@@ -43,7 +43,7 @@ function drawHeader() {
     ...profile.warnings.map((text) => element("li", "warning", `Warning: ${text}`)),
     ...profile.notes.map((text) => element("li", "quiet", `Note: ${text}`)),
   );
-  byId("answer").hidden = profile.hotLines.length === 0;
+  byId("answer").hidden = profile.hotLines.length === 0 || profile.changes !== null;
   for (const { frame, label, percent, remark } of profile.hotLines) {
     const [id, line] = profile.frames[frame];
     const text = profile.functions[id].source?.lines?.find(([number]) => number === line)?.[1].trim();

@@ -56,6 +56,8 @@ pub struct Details {
     pub source_checksums: BTreeMap<String, u64>,
     #[prost(string, optional, tag = "9")]
     pub my_package: Option<String>,
+    #[prost(string, repeated, tag = "10")]
+    pub filters: Vec<String>,
 }
 
 #[derive(Clone, Message)]

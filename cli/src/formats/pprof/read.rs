@@ -214,6 +214,7 @@ impl Reader {
                 .take(10_000)
                 .collect(),
             source_checksums: details.map(|it| it.source_checksums.clone()).unwrap_or_default(),
+            filters: details.iter().flat_map(|it| &it.filters).map(printable).collect(),
             my_package: details.and_then(|it| it.my_package.clone()),
             has_callers: details.is_some_and(|it| it.has_callers),
             counts_actions: details.is_some_and(|it| it.counts_actions),

@@ -133,6 +133,7 @@ fn head(profile: &Profile, labels: &Labels, string: &mut impl FnMut(&str) -> u64
             is_wall: about.is_wall,
             has_tasks: about.has_tasks,
             source_checksums: about.source_checksums.clone(),
+            filters: about.filters.iter().cloned().collect(),
             my_package: about.my_package.clone(),
             gil_holders: about.gil_holders.clone(),
         }),

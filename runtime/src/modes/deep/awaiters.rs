@@ -9,6 +9,7 @@
 //! that awaits one that is already known. A stale word cannot meet that condition.
 
 use std::ffi::c_void;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use cpython_layout::layout::OBJECT_TYPE;
 
@@ -26,8 +27,9 @@ use crate::sys::stack::StackWords;
 const MAX_WORDS_BETWEEN_AWAITERS: usize = 256;
 /// How many words of the stack are tried with one system call.
 const BATCH_SIZE: usize = 16;
-const DIRECT_THROWS: usize = 32;
-const MAX_WORDS_OF_DIRECT_THROW: usize = 512;
+const CACHE_ENTRIES: usize = 32;
+/// A throw that uses more stack than this is not cached.
+const MAX_WORDS_TO_THROWER: usize = 512;
 
 /// The frames that a throw has passed through, and the frame that started it.
 pub struct Throw {
@@ -45,29 +47,41 @@ pub enum Thrower {
 /// Throws that were found to pass through no awaiter, such as those of `contextlib.contextmanager`. The search takes
 /// system calls, so it is not repeated for them.
 #[derive(Default)]
-pub struct DirectThrows([Option<ThrowSite>; DIRECT_THROWS]);
+pub struct DirectThrows([Option<ThrowSite>; CACHE_ENTRIES]);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct ThrowSite {
     /// The identities of the thrower's code and of the generator's, and the thrower's position.
     codes: [u64; 2],
     position: u32,
-    /// The words of stack that lie below the thrower's trampoline. Each awaiter would add to them.
-    depth: usize,
+    /// A hash of the interpreter's return addresses below the thrower's trampoline, and of their places. An awaiter would
+    /// add to them. One that is left from an earlier call can only cause a needless search.
+    native_calls: u64,
 }
 
 impl ThrowSite {
     fn of(py: Python, tag: Tag, call: Call) -> Option<Self> {
         let thrower = call.frame.caller_before_start()?;
-        let (depth, _) = innermost_trampoline(py, call.stack, MAX_WORDS_OF_DIRECT_THROW)
+        let (depth, _) = innermost_trampoline(py, call.stack, MAX_WORDS_TO_THROWER)
             .filter(|it| it.1 == thrower.address())?;
         let codes = [running::identity(thrower.code()?, tag)?, running::identity(call.code, tag)?];
-        Some(Self { codes, position: thrower.position(), depth })
+        let code = py
+            .loaded_object()?
+            .segments(libc::PT_LOAD, libc::PF_X)
+            .find(|it| it.contains(&(py.default_evaluator() as usize as u64)))?;
+        let mut hasher = DefaultHasher::new();
+        depth.hash(&mut hasher);
+        call.stack
+            .iter()
+            .take(depth)
+            .enumerate()
+            .filter(|it| code.contains(&(it.1 as u64)))
+            .for_each(|it| it.hash(&mut hasher));
+        Some(Self { codes, position: thrower.position(), native_calls: hasher.finish() })
     }
 
     fn index(self) -> usize {
-        let [thrower_serial, generator_serial] = self.codes.map(|it| (it >> 32) as usize);
-        (thrower_serial * 7 + generator_serial) % DIRECT_THROWS
+        (self.native_calls ^ self.codes[0] >> 32 ^ self.codes[1] >> 32) as usize % CACHE_ENTRIES
     }
 }
 

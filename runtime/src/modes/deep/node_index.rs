@@ -11,7 +11,7 @@ use protocol::call_tree::NODE_SIZE;
 use super::call_tree::Node;
 use crate::sinks::CodeAddress;
 
-/// The two addresses in a node. Linux gives out longer ones than 48 bits only on request.
+/// A node's caller and the rest of its chain, 48 bits each. Linux returns higher addresses only if `mmap` is asked for them.
 type Key = [[u8; 6]; 2];
 
 #[derive(Default)]

@@ -18,14 +18,20 @@ pub fn kind_of_processor_specific_call(number: i64, _arguments: [u64; 6]) -> Wai
 }
 
 /// Why the stub cannot run in a process, if it cannot. `read` gives the text of one of its files in `/proc`.
-pub fn why_unsupported(read: impl Fn(&str) -> String) -> Option<&'static str> {
+pub fn why_unsupported(
+    read: impl Fn(&str) -> std::io::Result<String>,
+) -> std::io::Result<Option<&'static str>> {
     let is_control_stack =
         |line: &str| line.starts_with("VmFlags:") && line.split(' ').any(|it| it == "ss");
-    if read("smaps").lines().any(is_control_stack) {
-        return Some("it uses a guarded control stack");
+    // Reading `smaps` is slow for a large process, so it is left out if the processor lacks that feature.
+    const HWCAP_GCS: usize = 1 << 32;
+    if rustix::param::linux_hwcap().0 & HWCAP_GCS != 0
+        && read("smaps")?.lines().any(is_control_stack)
+    {
+        return Ok(Some("it uses a guarded control stack"));
     }
-    (crate::arch::end_of_addresses() <= mailbox_layout::ADDRESS)
-        .then_some("this kernel gives programs fewer than 48 bits of addresses")
+    Ok((crate::arch::end_of_addresses() <= mailbox_layout::ADDRESS)
+        .then_some("this kernel gives programs fewer than 48 bits of addresses"))
 }
 
 /// The variable that a function with this `code` loads first, to return it or pass it on: it has an `adrp`, perhaps

@@ -52,8 +52,8 @@ pub struct Registers {
 }
 
 impl Registers {
-    /// `blocked_in` is the call that `/proc` showed just before the stop. `None` if the thread has been killed, or
-    /// may be in another call. A detour would then lose that call's timeout.
+    /// `blocked_in` is the call that `/proc` showed just before the stop. Returns `None` if the thread has been killed, or is
+    /// at an `svc` that is not `blocked_in`. The kernel may be about to restart that call, and a detour would lose its timeout.
     pub fn read(memory: &impl Memory, thread: u32, blocked_in: Option<SystemCall>) -> Option<Self> {
         let general: [u64; 34] = sets::read(thread, sets::GENERAL)?;
         let [thread_pointer] = sets::read(thread, sets::THREAD_POINTER)?;

@@ -10,14 +10,16 @@ pub use self::registers::{Registers, has_signal_frame};
 pub use self::wait_kinds::kind_of_processor_specific_call;
 
 /// Why the stub cannot run in a process, if it cannot. `read` gives the text of one of its files in `/proc`.
-pub fn why_unsupported(read: impl Fn(&str) -> String) -> Option<&'static str> {
-    let status = read("status");
+pub fn why_unsupported(
+    read: impl Fn(&str) -> std::io::Result<String>,
+) -> std::io::Result<Option<&'static str>> {
+    let status = read("status")?;
     let features = status.lines().find(|line| line.starts_with("x86_Thread_features:"));
     if features.is_some_and(|features| features.contains("shstk")) {
         // A detour ends with a `ret` that matches no `call`.
-        return Some("it uses a shadow stack");
+        return Ok(Some("it uses a shadow stack"));
     }
-    (!is_x86_feature_detected!("xsave")).then_some("this processor has no XSAVE instruction")
+    Ok((!is_x86_feature_detected!("xsave")).then_some("this processor has no XSAVE instruction"))
 }
 
 /// The variable that a function with this `code` loads first, to return it or pass it on: it has a
