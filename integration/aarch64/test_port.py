@@ -105,6 +105,9 @@ def test_report_reads_what_stock_perf_has_recorded(lab, perf, python, report):
     report(share_with_chain(stacks))
 
 
+MAILBOX_ADDRESS = "6a5c0e7f0000-"
+
+
 def attach_and_detach(lab, process):
     assert "are enabled" in switch(lab, "attach", process, "--timeout=60")
     assert "are disabled" in switch(lab, "detach", process, "--timeout=60")
@@ -114,7 +117,9 @@ def test_attaching_keeps_the_registers_of_a_running_thread(lab, version):
     (lab.folder / "flag").write_bytes(b"\0")
     process = lab.start(base_python(version), *REGISTERS, "spin_until", "flag")
     process.read_line()
-    attach_and_detach(lab, process)
+    # The thread takes two detours, to map the mailbox and to queue a call, but never serves that.
+    assert "long native call" in switch(lab, "attach", process, "--timeout=2", status=1)
+    assert MAILBOX_ADDRESS in Path(f"/proc/{process.pid}/maps").read_text()
     with open(lab.folder / "flag", "r+b") as flag:
         flag.write(b"\1")
     assert process.finish().result[0] == 0

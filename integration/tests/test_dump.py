@@ -15,6 +15,8 @@ from support.matrix import FREE_THREADED, INTERPRETERS
 from support.preload import base_python
 
 WAITERS = PROGRAMS / "waiters.py"
+#: aarch64 has no `pause` system call, so glibc polls no descriptors instead.
+PAUSED = "waiting: other" if os.uname().machine == "x86_64" else "waiting: sleep"
 
 
 def threads_once(lab, pid, is_settled, program=None, **options):
@@ -61,13 +63,11 @@ def test_a_deadlock_and_a_thread_that_keeps_the_gil_are_shown(lab, version):
     threads = threads_once(
         lab,
         process.pid,
-        lambda it: (
-            it["MainThread"]["state"] == "waiting: other" and it["wanting"]["state"] == waits
-        ),
+        lambda it: it["MainThread"]["state"] == PAUSED and it["wanting"]["state"] == waits,
     )
     assert [name for name, it in threads.items() if it["holds_gil"]] == ["MainThread"] * has_gil
     text = lab.run(perftramp(), "dump", process.pid).out
-    assert re.search(rf'"MainThread": waiting: other.*\n    hold_gil \({WAITERS}:\d+\)\n', text)
+    assert re.search(rf'"MainThread": {PAUSED}.*\n    hold_gil \({WAITERS}:\d+\)\n', text)
 
 
 def test_a_stopped_process_stays_stopped(lab):
