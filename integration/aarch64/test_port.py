@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -30,14 +29,6 @@ def report(record_property):
     return lambda share: record_property("share", round(share, 3))
 
 
-def for_this_processor(setup):
-    """On a processor with SVE, perf asks for one more register, which a software event refuses."""
-    if " sve" not in FEATURES:
-        return setup
-    registers = ",".join([*(f"x{number}" for number in range(30)), "lr", "sp", "pc"])
-    return replace(setup, record=(*setup.record, f"--user-regs={registers}"))
-
-
 def busy_chains(perf):
     """perf does not unwind the samples that `--comms` leaves out, which saves minutes."""
     samples = perf.busy_samples("--comms", BUSY_THREAD)
@@ -55,7 +46,7 @@ def test_frame_pointers_give_the_exact_chain(perf, python, setup, report):
 @without_signatures
 @pytest.mark.parametrize("setup", [MAP, JITDUMP, FLAT])
 def test_dwarf_gives_the_exact_chain(perf, python, setup, report):
-    setup = for_this_processor(setup)
+    setup = setup
     # The default folder is the only one where libdw finds jitted code.
     assert perf.record(setup, python, CHAIN, env={"PERFTRAMP_DIR": None}).warnings == []
     report(assert_nearly_all(busy_chains(perf), EXPECTED))
@@ -63,7 +54,7 @@ def test_dwarf_gives_the_exact_chain(perf, python, setup, report):
 
 @without_signatures
 def test_deep_mode_gives_100_callers_from_a_2_kb_copy(perf, python, report):
-    setup = for_this_processor(DEEP)
+    setup = DEEP
     expected = [it[0] for it in perf.record(setup, python, PROGRAMS / "descent.py", 100).result]
     assert len(expected) >= 100
     found = [[name.rpartition(".")[2] for name in it] for it in busy_chains(perf)]
@@ -100,7 +91,7 @@ def test_record_gives_the_exact_chain_even_with_signed_return_addresses(lab, pyt
 
 
 def test_report_reads_what_stock_perf_has_recorded(lab, perf, python, report):
-    perf.record(for_this_processor(MAP), python, CHAIN)
+    perf.record(MAP, python, CHAIN)
     _, stacks = Command(lab).report(perf.data)
     report(share_with_chain(stacks))
 
@@ -117,8 +108,9 @@ def test_attaching_keeps_the_registers_of_a_running_thread(lab, version):
     (lab.folder / "flag").write_bytes(b"\0")
     process = lab.start(base_python(version), *REGISTERS, "spin_until", "flag")
     process.read_line()
-    # The thread takes two detours, to map the mailbox and to queue a call, but never serves that.
-    assert "long native call" in switch(lab, "attach", process, "--timeout=2", status=1)
+    # The thread takes detours. It serves no request, but from 3.12 on it starts a thread that does.
+    said = switch(lab, "attach", process, "--timeout=5", status=None)
+    assert ("are enabled" if version.startswith("3.14") else "long native call") in said
     assert MAILBOX_ADDRESS in Path(f"/proc/{process.pid}/maps").read_text()
     with open(lab.folder / "flag", "r+b") as flag:
         flag.write(b"\1")

@@ -16,6 +16,10 @@ from .lab import TIMEOUT, wait_until
 #: without relying on perftramp.
 BUSY_THREAD = "busy-leaf"
 CPU_CLOCK = ("-e", "cpu-clock", "-F", "999")
+#: On an Arm processor with SVE, perf asks for one more register, which a software event refuses.
+REGISTERS = []
+if " sve" in Path("/proc/cpuinfo").read_text():
+    REGISTERS = ["--user-regs=" + ",".join([*(f"x{it}" for it in range(30)), "lr", "sp", "pc"])]
 
 
 @dataclass
@@ -48,7 +52,8 @@ class Perf:
         self._count += 1
         self.data = self.lab.folder / f"{self._count}.data"
         # Watching for BPF programs adds a second to each recording.
-        return [self.program, "record", "--no-bpf-event", "-o", self.data, *event, *setup.record]
+        command = [self.program, "record", "--no-bpf-event", "-o", self.data, *event, *setup.record]
+        return command + REGISTERS * ("dwarf" in " ".join(setup.record))
 
     def record(self, setup, *command, env=None, event=CPU_CLOCK, **options):
         """Record `command` from launch, with Python function names enabled."""

@@ -105,7 +105,7 @@ def test_attaching_while_the_interpreter_starts_or_shuts_down(lab, version, runs
 def test_a_write_that_is_blocked_on_a_full_pipe_is_never_interrupted(lab, threads):
     process = lab.start(base_python("3.9"), "-u", PROGRAMS / "targets.py", "long-write", threads)
     writing = Path(f"/proc/{process.pid}/syscall")
-    wait_until(lambda: writing.read_text().startswith("1 0x1 "), "the write")
+    wait_until(lambda: writing.read_text().split()[1:2] == ["0x1"], "the write")
     said = switch(lab, "attach", process, "--timeout", 1, status=0 if threads else 1)
     assert ("are enabled" if threads else "would lose data") in said
     assert process.finish().out == "x" * 200_000 + "\n"
