@@ -46,7 +46,6 @@ def test_frame_pointers_give_the_exact_chain(perf, python, setup, report):
 @without_signatures
 @pytest.mark.parametrize("setup", [MAP, JITDUMP, FLAT])
 def test_dwarf_gives_the_exact_chain(perf, python, setup, report):
-    setup = setup
     # The default folder is the only one where libdw finds jitted code.
     assert perf.record(setup, python, CHAIN, env={"PERFTRAMP_DIR": None}).warnings == []
     report(assert_nearly_all(busy_chains(perf), EXPECTED))
