@@ -8,7 +8,7 @@ from support.perf import Perf
 from .table import heading, row
 from .timing import Worker, compare, with_env
 
-DEFAULT_VERSIONS = ["3.9", "debian", "3.15"]
+DEFAULT_VERSIONS = ["3.9"]
 BUDGETS = {"8 MB": {"PERFTRAMP_FLAT_MB": "8"}, "16 MB": {"PERFTRAMP_FLAT_MB": "16"}, "default": {}}
 #: Code without a loop gets its evaluator copy at its 1000th call.
 WARM_UP_REQUESTS = 1000

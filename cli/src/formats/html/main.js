@@ -38,6 +38,7 @@ function control(name) {
 function drawHeader() {
   document.title = profile.title;
   byId("title").textContent = profile.title;
+  document.querySelector("main")?.classList.toggle("comparison", profile.changes !== null);
   byId("summary").textContent = profile.summary;
   byId("remarks").append(
     ...profile.warnings.map((text) => element("li", "warning", `Warning: ${text}`)),
