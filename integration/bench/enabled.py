@@ -6,7 +6,7 @@ from support.matrix import BUILTIN_SUPPORT
 from .table import heading, row
 from .timing import WORKLOADS, compare, with_env
 
-DEFAULT_VERSIONS = ["3.9", "3.15"]
+DEFAULT_VERSIONS = ["3.9", "3.11", "3.13"]
 PYPERFORMANCE = ["richards", "deltablue", "raytrace", "nbody", "coroutines"]
 MODES = {"mixed": with_env(MAP.env), "deep": with_env(DEEP.env)}
 OWN = {"own": with_env({**MAP.env, "PERFTRAMP_BUILTIN": "1"})}

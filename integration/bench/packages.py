@@ -9,7 +9,8 @@ from support.install import WORK, python_with_wheel, run_tool
 
 # Django 4.2 where possible, so that results are comparable. Python 3.6 and 3.7 get Django 3.2.
 DJANGO = "django<5"
-NUMPY = "numpy<2.2"
+# Any version that has a wheel: building one would take minutes, and disturb the timings.
+NUMPY = "numpy"
 SYMPY = "sympy==1.12"
 PYPERFORMANCE = "pyperformance==1.14.0"
 PY_SPY = "py-spy==0.4.4"
