@@ -63,7 +63,7 @@ def test_the_stacks_are_those_of_perf_script(lab, command, setup, build):
 def python_chains(stacks):
     chains = Counter()
     for stack, weight in stacks.items():
-        chains[tuple(functions(stack)) if "(thread)" not in stack[0] else ()] += weight
+        chains[tuple(functions([it for it in stack if it.endswith((".py)", ">)"))]))] += weight
     return chains
 
 
@@ -77,7 +77,7 @@ def test_deep_modes_python_callers_are_those_of_perf_script(lab, command, record
     else:
         command.record_and_keep(django)
         perf.data = lab.folder / "perf.data"
-    ours = python_chains(command.report(perf.data, "--python-only")[1])
+    ours = python_chains(command.report(perf.data, "--all-frames")[1])
     samples = perf.samples("--max-stack=1000")
     theirs = Counter(tuple(it.chain) for it in samples if it.chain)
     assert theirs.total() > 300 and (ours & theirs).total() > 0.99 * theirs.total()

@@ -13,7 +13,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use cpython_layout::layout::OBJECT_TYPE;
 
-use super::call_tree::Node;
+use super::node_index::Node;
 use super::running;
 use crate::arch::fast_path::Tag;
 use crate::arch::{self, HEAP_ADDRESSES};

@@ -7,7 +7,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::call_tree::Node;
+use super::node_index::Node;
 use crate::arch::fast_path::CallSite;
 
 const MIN_ENTRIES: usize = 1 << 10;

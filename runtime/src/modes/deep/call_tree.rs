@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use elf_image::Storage;
 use protocol::call_tree::{MAGIC, NODE_SIZE, encode_node};
 
-use super::node_index::NodeIndex;
+use super::node_index::{Node, NodeIndex};
 use crate::problem::{Kind, Problem, Topic};
 use crate::settings::Settings;
 use crate::sinks::CodeAddress;
@@ -28,14 +28,6 @@ use crate::sys::MappedFile;
 /// Files grow fourfold from the first to the largest.
 const FIRST_FILE_BYTES: usize = 64 << 10;
 const LARGEST_FILE_BYTES: usize = 4 << 20;
-
-/// The address of a node. It stands for a whole chain of callers, innermost first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Node(pub usize);
-
-impl Node {
-    pub const NO_CALLERS: Self = Self(0);
-}
 
 #[derive(Default)]
 pub struct CallTree {

@@ -18,7 +18,8 @@ use protocol::settings::Backend;
 
 use self::awaiters::{DirectThrows, Thrower};
 use self::call_sites::CallSites;
-use self::call_tree::{CallTree, Node};
+use self::call_tree::CallTree;
+use self::node_index::Node;
 use super::{Call, Counts, HookOrder, Mode};
 use crate::arch::fast_path::{FastPath, Target};
 use crate::arch::{self, Trampoline};

@@ -8,8 +8,15 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashTable};
 use protocol::call_tree::NODE_SIZE;
 
-use super::call_tree::Node;
 use crate::sinks::CodeAddress;
+
+/// The address of a node. It stands for a whole chain of callers, innermost first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Node(pub usize);
+
+impl Node {
+    pub const NO_CALLERS: Self = Self(0);
+}
 
 /// A node's caller and the rest of its chain, 48 bits each. Linux returns higher addresses only if `mmap` is asked for them.
 type Key = [[u8; 6]; 2];

@@ -15,7 +15,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use super::call_tree::Node;
+use super::node_index::Node;
 use crate::arch::fast_path::{FAST_PATH, RUNNING_FRAMES, RunningFrame, Table, Tag};
 use crate::cpython::{Code, Frame, Python};
 use crate::sys::PerThread;
