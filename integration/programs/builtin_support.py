@@ -144,8 +144,8 @@ def jit():
     loop([0] * 50000)
     assert is_compiled()
     sys.activate_stack_trampoline("perf")
-    loop([0] * 50000)
-    was_compiled = is_compiled()
+    # The JIT may take more than one round, and discards code from time to time.
+    was_compiled = any(loop([0] * 50000) or is_compiled() for _ in range(20))
     loop([0] * 1000 + [1])
     return was_compiled
 
