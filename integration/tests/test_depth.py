@@ -10,7 +10,7 @@ import pytest
 from support.command import Command, warnings
 from support.install import PROGRAMS, compiled, need, python_with_wheel, run_tool
 from support.lab import DEEP, FRAME_POINTERS, MAP
-from support.matrix import by_default
+from support.matrix import INLINES_CALLS, by_default
 from support.perf import Perf, assert_nearly_all
 
 DEPTHS = PROGRAMS / "depths.py"
@@ -97,10 +97,13 @@ def test_calls_that_cannot_be_named_are_marked_and_warned_of(
     done, stacks = Command(lab).record(
         command, f"--mode={mode}", "--python-only", "-F", "299", **options
     )
-    assert re.search(f"{marker}.*{cause}", warnings(done))
     # The leaf works for 0.08 s.
     marked = sum(count for stack, count in stacks.items() if marker in stack[-1])
-    assert marked >= 20 and not any("leaf (" in stack[-1] for stack in stacks)
+    assert bool(re.search(f"{marker}.*{cause}", warnings(done))) == (marked > 0)
+    # Where calls are not inlined, `record` can read the real frames from the interpreter instead.
+    read = {stack: count for stack, count in stacks.items() if "leaf (" in stack[-1]}
+    assert all("<lambda>" in str(stack[-3:]) for stack in read)
+    assert marked + sum(read.values()) >= 20 and not (read and version in INLINES_CALLS)
 
 
 def test_report_says_when_other_threads_have_lost_names(lab, options):

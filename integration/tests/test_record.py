@@ -210,7 +210,9 @@ def test_the_printed_command_makes_the_recording(lab, command):
 def test_flat_mode_is_recorded_without_a_call_graph(command, flags, mode):
     words, env = [*flags, "--", command.python, PROGRAMS / "chain.py"], {"PERFTRAMP_MODE": mode}
     done = command.run("record", "-f", "table", *words, env=env)
-    assert re.search(r"^  self  function\n *[\d.]+%  leaf \(", done.out, re.M), done.out
+    # On some processors the list's iterator takes as long as the function's own bytecode.
+    first_rows = r"^  self  function\n(.*listiter_next.*\n)? *[\d.]+%  leaf \("
+    assert re.search(first_rows, done.out, re.M), done.out
     assert warnings(done) == ""
 
 

@@ -76,7 +76,8 @@ def test_without_stacks_the_table_is_one_list_of_the_functions_that_ran(command)
     table = command.run("report").out
     *rows, python = re.findall(r"^ *([\d.]+)%  (.*)", table, re.M)
     assert "\n  self  function\n" in table and "(thread)" not in table
-    assert rows[0][1].startswith("_PyEval_EvalFrameDefault (")
+    # On some processors the list's iterator takes as long as the evaluator.
+    assert any(name.startswith("_PyEval_EvalFrameDefault (") for _, name in rows[:2])
     assert sum(float(share) for share, _ in rows) == pytest.approx(100, abs=3)
     assert python[1] == "in Python functions' own bytecode" and float(python[0]) < 5
 
