@@ -128,7 +128,7 @@ def jit():
             # The JIT would compile a loop, and its code has no names.
             with open("/proc/thread-self/comm", "wb", buffering=0) as name:
                 name.write(b"busy-leaf")
-                sum(range(2 * 10**7))
+                pow(7, 10**6)
                 name.write(b"python")
 
     def loop(flags):
@@ -144,8 +144,8 @@ def jit():
     loop([0] * 50000)
     assert is_compiled()
     sys.activate_stack_trampoline("perf")
-    # The JIT may take more than one round, and discards code from time to time.
-    was_compiled = any(loop([0] * 50000) or is_compiled() for _ in range(20))
+    loop([0] * 50000)
+    was_compiled = is_compiled()
     loop([0] * 1000 + [1])
     return was_compiled
 
