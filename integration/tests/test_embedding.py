@@ -196,5 +196,5 @@ def test_the_library_exports_only_its_entry_points():
     declared = re.findall(
         r"^\w.*?(perftramp_\w+)\(", library().with_name("perftramp.h").read_text(), re.M
     )
-    private = {"PyInit__native", "__gmon_start__", "_perftramp_serve"}
+    private = {"PyInit__native", "init_native", "__gmon_start__", "_perftramp_serve"}
     assert set(symbols.split()) == {*declared, *private}
