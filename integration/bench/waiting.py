@@ -65,7 +65,7 @@ def tasks(lab: Lab, version: str) -> list[str]:
     flags = ["--tasks", "-d", TASK_SECONDS, "-p", process.pid, "-o", "out.folded"]
     said = lab.run(perftramp(), "record", *flags).err
     rate, cost = re.search(r"tasks was lowered to (\S+) .* takes (.*)", said).groups()
-    found = weight_under(read_folded(lab.folder / "out.folded"), "forever", "[awaiting]")
+    found = weight_under(read_folded(lab.folder / "out.folded"), "forever", "Event.wait")
     theirs = ""
     if version in HAS_SAMPLER:
         flags = ["--async-aware", "--async-mode=all", "-d", TASK_SECONDS, "--collapsed"]
