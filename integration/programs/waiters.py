@@ -23,9 +23,18 @@ def lock_waiter():
 
 
 def socket_reader():
-    ours, _theirs = socket.socketpair()
-    threading.Timer(SECONDS, _theirs.send, [b"x"]).start()
+    """Returns how long it had to wait, which depends on when the sender got a CPU."""
+    ours, theirs = socket.socketpair()
+    sent_at = []
+
+    def send():
+        sent_at.append(time.monotonic())
+        theirs.send(b"x")
+
+    threading.Timer(SECONDS, send).start()
+    start = time.monotonic()
     ours.recv(1)
+    return sent_at[0] - start
 
 
 def spinner():
@@ -112,7 +121,8 @@ def hold_gil():
     ctypes.PyDLL(None).pause()
 
 
-def want_gil():
+def want_gil(is_running):
+    is_running.set()
     while True:
         time.sleep(0.001)
 
@@ -126,7 +136,10 @@ class Service:
         barrier.wait()
         print("ready", flush=True)
         sys.stdin.readline()
-        threading.Thread(target=want_gil, name="wanting").start()
+        # `start` can return before `threading` has listed the thread with its name.
+        is_running = threading.Event()
+        threading.Thread(target=want_gil, args=[is_running], name="wanting").start()
+        is_running.wait()
         hold_gil()
 
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 from support.command import Command
-from support.formats import SVG
+from support.formats import SVG, read_folded, weight_under
 from support.install import PROGRAMS
 
 PROGRAM = PROGRAMS / "my_code.py"
@@ -40,7 +40,10 @@ def test_the_function_that_does_more_is_first_although_everything_has_moved(lab)
         assert rows(table)[0][0] == "count" and table.count("Fraction.__new__ (") == 1
     assert "--my-code=" in command.run("diff", "1.folded", "4.pb.gz", "--my-code", status=1).err
     said = command.run("diff", "1.pb.gz", "4.pb.gz", "--fail-above", 20, status=1).err
-    assert re.search(r"count \(.* has grown by [56]\d\.\d%", said)
+    before, after = (read_folded(lab.folder / f"{work}.folded") for work in (1, 4))
+    growth = (weight_under(after, "count") - weight_under(before, "count")) / before.total()
+    percent = float(re.search(r"count \(.* has grown by ([\d.]+)%", said)[1])
+    assert percent == pytest.approx(100 * growth, abs=3)
     command.run("diff", "1.pb.gz", "4.pb.gz", "--fail-above", 100)
     command.run("diff", "4.pb.gz", "1.pb.gz", "--fail-above", 50, "-o", "out.svg")
     groups = ElementTree.parse(lab.folder / "out.svg").iter(f"{SVG}g")

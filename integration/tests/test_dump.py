@@ -1,6 +1,5 @@
 """`perftramp dump` prints every thread's stack, and only reads the process."""
 
-import json
 import os
 import re
 import signal
@@ -9,25 +8,14 @@ from pathlib import Path
 
 import pytest
 from support.command import ordinary_user, perftramp
+from support.dump import state_of, threads_once
 from support.install import PROGRAMS, need
-from support.lab import wait_until
 from support.matrix import FREE_THREADED, INTERPRETERS
 from support.preload import base_python
 
 WAITERS = PROGRAMS / "waiters.py"
 #: aarch64 has no `pause` system call, so glibc polls no descriptors instead.
 PAUSED = "waiting: other" if os.uname().machine == "x86_64" else "waiting: sleep"
-
-
-def threads_once(lab, pid, is_settled, program=None, **options):
-    """Return the threads by name, as soon as they satisfy `is_settled`."""
-
-    def read():
-        dump = json.loads(lab.run(program or perftramp(), "dump", pid, "--json", **options).out)
-        threads = {thread["name"]: thread for thread in dump["threads"]}
-        return is_settled(threads) and threads
-
-    return wait_until(read, "the threads to settle")
 
 
 def is_deadlocked(threads):
@@ -63,7 +51,7 @@ def test_a_deadlock_and_a_thread_that_keeps_the_gil_are_shown(lab, version):
     threads = threads_once(
         lab,
         process.pid,
-        lambda it: it["MainThread"]["state"] == PAUSED and it["wanting"]["state"] == waits,
+        lambda it: state_of(it, "MainThread") == PAUSED and state_of(it, "wanting") == waits,
     )
     assert [name for name, it in threads.items() if it["holds_gil"]] == ["MainThread"] * has_gil
     text = lab.run(perftramp(), "dump", process.pid).out

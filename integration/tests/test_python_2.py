@@ -1,6 +1,5 @@
 """Python 2.7, which has no frame evaluation hook. perftramp patches its evaluator's entry."""
 
-import json
 import re
 import sys
 from functools import partial
@@ -11,6 +10,7 @@ from support import regression
 from support.attach import named, switch, wait_for_sleep
 from support.callgrind import MAX_ADDED, whole_process
 from support.command import perftramp
+from support.dump import state_of, threads_once
 from support.files import names_in_output, qualnames
 from support.formats import read_folded
 from support.install import PROGRAMS, compiled, python_without_wheel, run_tool
@@ -350,17 +350,11 @@ def test_attach_reaches_a_sleeping_process(lab, version, how):
 
 @every_build
 def test_dump_shows_names_lines_threads_and_the_gil(lab, version):
-    def threads_once(is_settled):
-        def read():
-            dump = json.loads(lab.run(perftramp(), "dump", process.pid, "--json").out)
-            threads = {thread["name"]: thread for thread in dump["threads"]}
-            return is_settled(threads) and threads
-
-        return wait_until(read, "the threads to settle")
-
     process = lab.start(base_python(version), IDLE, "thread")
     process.read_line()
-    threads = threads_once(lambda it: it.get("the waiter", {}).get("state") == "waiting: I/O")
+    threads = threads_once(
+        lab, process.pid, lambda it: state_of(it, "the waiter") == "waiting: I/O"
+    )
     frame = {"name": "Waiter.wait", "file": str(IDLE), "line": line_of(IDLE, "os.read(0, 1)")}
     assert threads["the waiter"]["frames"][0] == frame
     assert [it["name"] for it in threads["the waiter"]["frames"][1:2]] == ["Thread.run"]
@@ -370,9 +364,14 @@ def test_dump_shows_names_lines_threads_and_the_gil(lab, version):
     process = lab.start(base_python(version), IDLE, "keep-gil")
     process.read_line()
     threads = threads_once(
-        lambda it: it["wanting"]["state"] == "waiting: GIL" and it["MainThread"]["holds_gil"]
+        lab,
+        process.pid,
+        lambda it: (
+            state_of(it, "wanting") == "waiting: GIL"
+            and it["MainThread"]["frames"][0]["name"] == "Base.keep_gil"
+        ),
     )
-    assert threads["MainThread"]["frames"][0]["name"] == "Base.keep_gil"
+    assert threads["MainThread"]["holds_gil"]
 
 
 @one_build

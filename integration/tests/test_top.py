@@ -13,20 +13,22 @@ from support.command import on_terminal
 from support.install import PROGRAMS
 from support.lab import TIMEOUT
 
-LEAVE_ALTERNATE_SCREEN, SHOW_CURSOR = b"\x1b[?1049l", b"\x1b[?25h"
+LEAVE_ALTERNATE_SCREEN, SHOW_CURSOR, HIDE_CURSOR = b"\x1b[?1049l", b"\x1b[?25h", b"\x1b[?25l"
 
 
 class Terminal:
     def __init__(self, lab, *command):
         self.process, self.file = on_terminal(lab, *command)
         self.screen, self.received = pyte.Screen(100, 24), b""
-        self.stream = pyte.ByteStream(self.screen)
+        self.stream, self.shown_bytes = pyte.ByteStream(self.screen), 0
 
     def read(self, timeout):
         if select.select([self.file], [], [], timeout)[0]:
-            data = self.file.read(65536)
-            self.received += data
-            self.stream.feed(data)
+            self.received += self.file.read(65536)
+            # Each update ends by hiding the cursor. One that has only partly arrived is held back.
+            end = max(self.shown_bytes, self.received.rfind(HIDE_CURSOR))
+            self.stream.feed(self.received[self.shown_bytes : end])
+            self.shown_bytes = end
 
     def wait_for(self, pattern):
         deadline = time.monotonic() + TIMEOUT
@@ -43,7 +45,7 @@ class Terminal:
                 self.read(TIMEOUT)
         assert flags & termios.ECHO and flags & termios.ICANON
         assert LEAVE_ALTERNATE_SCREEN in self.received
-        assert self.received.rfind(SHOW_CURSOR) > self.received.rfind(b"\x1b[?25l")
+        assert self.received.rfind(SHOW_CURSOR) > self.received.rfind(HIDE_CURSOR)
         return self.process.wait()
 
 
@@ -55,8 +57,8 @@ def busy_target(lab, command):
 
 def test_keys_sort_filter_and_pause(lab, command):
     terminal = Terminal(lab, command.program, "top", "-p", busy_target(lab, command).pid)
-    shown = terminal.wait_for(r"▼self.*\n.*%  +(CPU|GIL)? *spinner \(")
-    assert re.search(r"% +[\d.]+% +lock +\d+  idle one", shown) and "3 threads" in shown
+    busy, idle = r"▼self.*\n.*%  +(CPU|GIL)? *spinner \(", r"% +[\d.]+% +lock +\d+  idle one"
+    terminal.wait_for(rf"3 threads[\s\S]*{busy}[\s\S]*{idle}")
     terminal.file.write(b"w")
     terminal.wait_for(r"▼waiting.*\n.* lock  (Thread|Event|Condition)\.")
     terminal.file.write(b"/SPIN\r")

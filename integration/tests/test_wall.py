@@ -39,7 +39,8 @@ def assert_five_threads_add_up(command, program, has_gil=True, prefix=(), **opti
         assert seconds.total() == pytest.approx(lifetime, rel=0.05), (name, seconds)
         expected = {"running": real["running"], "CPU": real["CPU"]}
         blocked = lifetime - real["running"] - real["CPU"]
-        expected.update({reasons[name]: 1.2} if name in reasons else {"GIL": blocked * has_gil})
+        waited = real["result"] if name == "reader" else 1.2
+        expected.update({reasons[name]: waited} if name in reasons else {"GIL": blocked * has_gil})
         shown = {reason: seconds[reason] for reason in expected}
         assert shown == pytest.approx(expected, abs=0.05 * lifetime), (name, seconds)
     return done

@@ -30,14 +30,18 @@ class Derived(Base):
     pass
 
 
-def want_gil():
-    # type: () -> None
+def want_gil(is_running):
+    # type: (threading.Event) -> None
+    is_running.set()
     while True:
         time.sleep(0.001)
 
 
 if sys.argv[1] == "keep-gil":
-    threading.Thread(target=want_gil, name="wanting").start()
+    # `start` can return before `threading` has listed the thread with its name.
+    is_running = threading.Event()
+    threading.Thread(target=want_gil, args=[is_running], name="wanting").start()
+    is_running.wait()
     os.write(1, b"ready\n")
     Derived().keep_gil()
 os.write(1, b"ready\n")
