@@ -16,7 +16,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import install, matrix  # noqa: E402
+from support import install, matrix, stolen_time  # noqa: E402
 from support.command import Command  # noqa: E402
 from support.lab import SETUPS, Lab, Setup, remove_maps_of_descendants  # noqa: E402
 from support.perf import Perf  # noqa: E402
@@ -26,6 +26,10 @@ STARTED = time.time()
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the longer suite")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(stolen_time)
 
 
 def pytest_sessionstart(session):

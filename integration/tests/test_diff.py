@@ -23,6 +23,7 @@ def save_folded(lab, name, stacks):
     (lab.folder / name).write_text("".join(f"{stack} {count}\n" for stack, count in stacks.items()))
 
 
+@pytest.mark.compares_clocks
 def test_the_function_that_does_more_is_first_although_everything_has_moved(lab):
     for folder, version, work, first_lines in ("old", "3.9", 1, ""), ("new/src", "3.13", 4, "\n\n"):
         (lab.folder / folder).mkdir(parents=True)
@@ -51,6 +52,7 @@ def test_the_function_that_does_more_is_first_although_everything_has_moved(lab)
     assert fills["count"] != fills["add_fractions"]
 
 
+@pytest.mark.compares_clocks
 def test_twenty_pairs_of_identical_runs_raise_no_alarm(command):
     """The program does a fixed amount of work, so its time varies with the machine."""
     program = "def a(): sum(range(N))\ndef b(): sum(range(2 * N))\ndef c(): sum(range(3 * N))\n"

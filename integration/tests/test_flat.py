@@ -35,6 +35,7 @@ def assert_named(names, expected):
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "debian", "3.13", among=PYTHON_BUILDS))
+@pytest.mark.compares_clocks
 def test_samples_are_proportional_to_each_functions_cpu_time(perf, python, record_property):
     """The work is in the ratio 1:3:6, but the time need not be: in some processes, the processor
     runs one function much more slowly throughout."""

@@ -24,6 +24,7 @@ FILE = "/x (/y);\x07 <b>.py"
 THREAD = "1/1 ;<i>\x1b[2J\nz"
 
 
+@pytest.mark.compares_clocks
 def test_shares_are_right_in_every_format(lab, record_property):
     command = Command(lab)
     done, _ = command.record_and_keep([command.python, PROGRAMS / "shares.py", 1.5])

@@ -30,6 +30,7 @@ def description(path):
     return gzip.decompress(base64.b64decode(packed)).decode()
 
 
+@pytest.mark.compares_clocks
 def test_the_first_screen_has_the_answer_and_the_views_follow_each_other(lab, command):
     record(lab, command, "-o", "out.html")
     first, zoomed, back, chosen, everything, native, found, inverted, thread = use_page(
@@ -123,6 +124,7 @@ def test_markup_stays_text(lab):
     assert name in str([row[2] for row in seen["source"]][0])
 
 
+@pytest.mark.compares_clocks
 def test_a_comparison_has_the_largest_change_first(lab, command):
     for work in 1, 4:
         record(lab, command, "-o", f"{work}.pb.gz", arguments=[work])

@@ -165,6 +165,7 @@ def test_lines_and_depth(command):
     assert warnings(done) == ""
 
 
+@pytest.mark.compares_clocks
 def test_rate_and_event(command):
     _, stacks = command.record([command.python, PROGRAMS / "chain.py"], "--rate", 200)
     assert 24 <= weight_under(stacks, "leaf") <= 45

@@ -34,20 +34,24 @@ def assert_right_shares(lab, version, *arguments):
 
 @pytest.mark.parametrize("kind", ["bytecode", "calls"])
 @pytest.mark.parametrize("version", INTERPRETERS)
+@pytest.mark.compares_clocks
 def test_each_line_gets_its_share(lab, version, kind):
     assert_right_shares(lab, version, kind)
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.11", "debian", among=INTERPRETERS))
+@pytest.mark.compares_clocks
 def test_a_line_with_one_long_call_gets_its_share(lab, version):
     assert_right_shares(lab, version, "long calls")
 
 
 @pytest.mark.parametrize("version", FREE_THREADED)
+@pytest.mark.compares_clocks
 def test_a_threads_own_copy_of_the_bytecode_has_lines(lab, version):
     assert_right_shares(lab, version, "bytecode", "in a thread")
 
 
+@pytest.mark.compares_clocks
 def test_every_format_and_the_table_have_the_running_line(lab, command):
     outputs = [word for name in [*READERS, "out.txt"] for word in ["-o", name]]
     flags = ["--lines", "--python-only", *outputs]

@@ -16,6 +16,7 @@ def saved(command):
     return command.run("record", "--lines", "-o", "saved.pb.gz", "--", command.python, PROGRAM)
 
 
+@pytest.mark.compares_clocks
 def test_the_answer_is_printed_after_a_recording(command):
     answer = rf"wrote .*\n.*your own code.*\n +([\d.]+)%  add_fractions \(\S+:{SLOW_LINE}\), "
     said = saved(command).err
@@ -35,6 +36,7 @@ def test_the_code_that_starts_a_worker_is_not_mine(lab, command):
     assert weight_under(stacks, "work") > 0 and "<string>" not in str(stacks)
 
 
+@pytest.mark.compares_clocks
 def test_library_time_is_charged_to_the_line_that_called_it_in_every_format(lab, command):
     outputs = [word for name in READERS for word in ["-o", name]]
     command.run("record", "--my-code", *outputs, "--", command.python, PROGRAM)

@@ -30,15 +30,18 @@ def assert_requests_add_up(command, python, *loop):
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.10", "3.13", "3.15", among=INTERPRETERS))
+@pytest.mark.compares_clocks
 def test_each_await_gets_its_share(command, version):
     assert_requests_add_up(command, base_python(version))
 
 
 @pytest.mark.parametrize("version", by_default("3.11", among=["3.8", "3.11", "3.14"]))
+@pytest.mark.compares_clocks
 def test_uvloop_changes_nothing(command, version):
     assert_requests_add_up(command, python_with_wheel(version, "uvloop"), "uvloop")
 
 
+@pytest.mark.compares_clocks
 def test_a_blocking_call_in_a_coroutine_is_pointed_out(command):
     done, stacks = command.record([command.python, AWAITERS, "blocking"], "--tasks")
     assert weight_under(stacks, "blocking", "handler", "[waiting: sleep]") == pytest.approx(
@@ -64,6 +67,7 @@ def test_dump_shows_which_task_awaits_which(lab, version):
 
 
 @pytest.mark.parametrize("version", ["3.9", "3.14"])
+@pytest.mark.compares_clocks
 def test_ten_thousand_tasks_lower_the_rate_and_keep_their_time(lab, version):
     process = lab.start(base_python(version), AWAITERS, "idle", "asyncio", 10_000)
     process.read_line()

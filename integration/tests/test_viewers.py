@@ -22,6 +22,7 @@ def both_files(lab, *program):
         command.run("report", "-o", name)
 
 
+@pytest.mark.compares_clocks
 def test_the_viewers_show_the_shares(lab):
     both_files(lab, PROGRAMS / "shares.py", 3)
     matched = look(lab, "svg", "out.svg", "^medium ")["matched"]

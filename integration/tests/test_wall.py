@@ -47,6 +47,7 @@ def assert_five_threads_add_up(command, program, has_gil=True, prefix=(), **opti
 
 
 @pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.12", "3.15", among=VERSIONS))
+@pytest.mark.compares_clocks
 def test_each_threads_time_and_reasons_add_up(lab, version):
     command = Command(lab, version)
     assert warnings(assert_five_threads_add_up(command, WAITERS)) == ""
@@ -60,15 +61,18 @@ def test_each_threads_time_and_reasons_add_up(lab, version):
 
 
 @pytest.mark.parametrize("version", by_default("3.14t", among=FREE_THREADED))
+@pytest.mark.compares_clocks
 def test_no_thread_waits_for_the_gil_of_a_free_threaded_build(lab, version):
     assert_five_threads_add_up(Command(lab, version), WAITERS, has_gil=False)
 
 
+@pytest.mark.compares_clocks
 def test_an_ordinary_users_times_add_up():
     with ordinary_user() as (command, as_user):
         assert warnings(assert_five_threads_add_up(command, "programs/waiters.py", **as_user)) == ""
 
 
+@pytest.mark.compares_clocks
 def test_many_short_waits_add_up(lab, command):
     flags = ["--wall", "-f", "speedscope", "-o", "out.json"]
     real = json.loads(command.run("record", *flags, "--", command.python, WAITERS, "brief").out)
@@ -79,6 +83,7 @@ def test_many_short_waits_add_up(lab, command):
     assert seconds["sleep"] / (seconds["sleep"] + seconds["I/O"]) == pytest.approx(share, abs=0.07)
 
 
+@pytest.mark.compares_clocks
 def test_threads_that_were_waiting_before_the_recording_are_included(lab, version):
     process = lab.start(base_python(version), WAITERS, "deadlock")
     process.read_line()
@@ -99,6 +104,7 @@ def test_running_time_keeps_its_native_frames_and_the_file_is_read_back(lab, com
     assert "of elapsed time in all threads" in command.run("report", "out.pb.gz").out
 
 
+@pytest.mark.compares_clocks
 def test_a_recording_that_was_mostly_waiting_names_the_option(command):
     done, _ = command.record([command.python, "-c", "import time; time.sleep(0.6)"])
     assert re.search(r"mostly waiting.*--wall", done.err)
@@ -107,6 +113,7 @@ def test_a_recording_that_was_mostly_waiting_names_the_option(command):
     assert "--wall" not in command.record([command.python, "-c", busy])[0].err
 
 
+@pytest.mark.compares_clocks
 def test_without_perf_events_stacks_are_read_from_memory(lab, python):
     record = [perftramp(), "record", "-o", "out.folded", "--", python, PROGRAMS / "shares.py", 1]
     (warning,) = warnings(lab.run(*WITHOUT_PERF_EVENTS, *record)).split("\n")
@@ -116,6 +123,7 @@ def test_without_perf_events_stacks_are_read_from_memory(lab, python):
     assert weights == pytest.approx([60, 120], abs=12) and not list(lab.files.iterdir())
 
 
+@pytest.mark.compares_clocks
 def test_without_perf_events_waits_add_up(command):
     assert_five_threads_add_up(command, WAITERS, prefix=WITHOUT_PERF_EVENTS)
 
@@ -126,12 +134,14 @@ def test_an_option_that_contradicts_it_is_refused(command, flag):
     assert f"leave out {flag.split('=')[0]}" in said
 
 
+@pytest.mark.compares_clocks
 def test_a_wait_for_a_cpu_belongs_to_the_function_that_was_interrupted(command):
     done, stacks = command.record([command.python, WAITERS, "alternating"], "--wall")
     real, found = json.loads(done.out), [weight_under(stacks, it) for it in ["compute", "nap"]]
     assert found[0] / sum(found) == pytest.approx(real["compute"] / sum(real.values()), abs=0.07)
 
 
+@pytest.mark.compares_clocks
 def test_without_perf_events_a_function_that_sleeps_gets_little_cpu_time(lab, python):
     record = [perftramp(), "record", "-o", "out.folded", "--", python, WAITERS, "alternating"]
     lab.run(*WITHOUT_PERF_EVENTS, *record)

@@ -71,6 +71,7 @@ def test_a_greenlet_has_only_its_own_callers(command, mode):
 
 @pytest.mark.parametrize("flags", [[], ["--lines"], ["--mode=mixed", "--rate=999"]], ids=str)
 @pytest.mark.parametrize("version", ["3.6", "3.13"])
+@pytest.mark.compares_clocks
 def test_functions_of_the_same_name_are_separate_frames(lab, version, flags):
     command = Command(lab, version)
     _, stacks = command.record([command.python, SHAPES, "namesakes"], "--python-only", *flags)
@@ -92,6 +93,7 @@ def test_threads_have_their_python_names(lab, version):
     assert names == {"python", "größe 名 and a name of some length", "with a dict"}
 
 
+@pytest.mark.compares_clocks
 def test_cpu_time_that_no_sample_covers_is_warned_of_and_the_remedy_works(command):
     program = [command.python, SHAPES, "short_threads"]
     done, _ = command.record(program)
