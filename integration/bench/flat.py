@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from support.lab import FLAT, Lab, Setup
+from support.lab import FLAT, PLAIN, Lab
 from support.perf import Perf
 
 from .table import heading, row
@@ -20,7 +20,7 @@ class FlatWorker(Worker):
         super().__init__(lab, version, workload, {**FLAT.env, **budget})
         self.time(WARM_UP_REQUESTS)
         perf = Perf(lab)
-        with perf.attached(Setup("plain", settings=FLAT.settings, record=()), self.pid):
+        with perf.attached(PLAIN, self.pid):
             self.time(SAMPLED_REQUESTS)
         symbols = perf.read("script", "-F", "ip,sym")
         named, unnamed = symbols.count(" py::"), symbols.count(" _PyEval_EvalFrameDefault")

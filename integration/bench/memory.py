@@ -2,7 +2,8 @@
 
 import json
 
-from support.install import PROGRAMS, python_with_wheel
+from support.callgrind import search_path
+from support.install import python_with_wheel
 from support.lab import DEEP, MAP, Lab
 
 from .packages import needed_by
@@ -20,11 +21,11 @@ print(json.dumps([resource.getrusage(0).ru_maxrss / 1024, perftramp.status()["no
 def run(lab: Lab, versions: list[str]) -> None:
     heading("Peak resident memory of the sympy workload.", "Python", "disabled", *MODES)
     for version in versions:
-        path = ":".join(map(str, [PROGRAMS, *needed_by("sympy", version)]))
+        shared = {**search_path(version, *needed_by("sympy", version)), "PYTHONHASHSEED": "0"}
 
-        def measure(env: dict, version: str = version, path: str = path) -> list:
-            env = {"PYTHONPATH": path, "PYTHONHASHSEED": "0", **env}
-            return json.loads(lab.run(python_with_wheel(version), "-c", PROGRAM, env=env).out)
+        def measure(env: dict, version: str = version, shared: dict = shared) -> list:
+            python = python_with_wheel(version)
+            return json.loads(lab.run(python, "-c", PROGRAM, env={**shared, **env}).out)
 
         # The first run compiles the package.
         (disabled, _), cells = [measure({}) for _ in range(2)][1], []

@@ -9,8 +9,8 @@ from support.install import WORK, python_with_wheel, run_tool
 
 # Django 4.2 where possible, so that results are comparable. Python 3.6 and 3.7 get Django 3.2.
 DJANGO = "django<5"
-# Any version that has a wheel: building one would take minutes, and disturb the timings.
-NUMPY = "numpy"
+# The newest that has a wheel for each Python: no single release has one for both 3.6 and 3.15.
+NUMPY = "numpy<3"
 SYMPY = "sympy==1.12"
 PYPERFORMANCE = "pyperformance==1.14.0"
 PY_SPY = "py-spy==0.4.4"

@@ -17,16 +17,15 @@ SAMPLER_START_SECONDS = 0.6
 
 
 class PerftrampWorker(Worker):
-    """Runs under `perftramp record`, which writes a flame graph when the worker ends."""
+    """Runs under `perftramp record`, which writes folded stacks when the worker ends."""
 
     def __init__(self, lab: Lab, version: str, workload: str, flags: Sequence[object] = ()) -> None:
-        self.graph = lab.folder / "flame.svg"
-        wrapper = [perftramp(version), "record", "-F", RATE, "-o", self.graph, *flags, "--"]
+        self.stacks = lab.folder / "out.folded"
+        wrapper = [perftramp(version), "record", "-F", RATE, "-o", self.stacks, *flags, "--"]
         super().__init__(lab, version, workload, {}, wrapper)
 
     def check(self, warnings: list[str]) -> None:
-        # Beside many waiting threads, the working one is too narrow to be drawn.
-        assert re.search(r"\(\S*(timed|threading)\.py", self.graph.read_text()), warnings
+        assert "timed.py" in self.stacks.read_text(), warnings
 
 
 class BuiltinJitdumpWorker(Worker):

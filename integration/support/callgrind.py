@@ -45,7 +45,9 @@ def _run(lab: Lab, env: dict, *command: object) -> tuple[Finished, dict[str, Cou
     with tempfile.TemporaryDirectory(dir=lab.folder) as folder:
         tool = ["valgrind", "--tool=callgrind", "--collect-systime=yes", "--dump-line=no"]
         tool.append(f"--callgrind-out-file={folder}/%p")
-        done = lab.run(*tool, *command, env={**env, "PYTHONHASHSEED": "0"}, timeout=1800)
+        # Simulating the caches is several times slower than counting.
+        timeout = 1800 if SIMULATION[0] in command else 600
+        done = lab.run(*tool, *command, env={**env, "PYTHONHASHSEED": "0"}, timeout=timeout)
         counts = {}
         for path in Path(folder).iterdir():
             lab.pids.add(int(path.stem))

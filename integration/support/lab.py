@@ -45,6 +45,7 @@ JITDUMP = Setup("jitdump", "perf_jit", record=("-k", "1", "--call-graph", "dwarf
 DEEP = Setup("deep", settings={"PERFTRAMP_MODE": "deep"}, record=("--call-graph", "dwarf,2048"))
 LINES = Setup("lines", settings={**DEEP.settings, "PERFTRAMP_LINES": "1"}, record=DEEP.record)
 FLAT = Setup("flat", settings={"PERFTRAMP_MODE": "flat"})
+PLAIN = Setup("plain", settings=FLAT.settings, record=())
 #: The modes of matrix.txt, in which every failure case runs. Each is the constant of its name
 #: above.
 SETUPS = [globals()[mode.upper()] for mode in MODES]

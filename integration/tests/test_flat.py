@@ -8,12 +8,11 @@ import pytest
 from support import disassembly
 from support.files import evaluator_copies, names_in_images, qualnames
 from support.install import PROGRAMS, python_with_wheel
-from support.lab import FLAT, JITDUMP, Setup
+from support.lab import FLAT, JITDUMP, PLAIN
 from support.matrix import INTERPRETERS, PERF_BUILDS, by_default
 from support.perf import BUSY_THREAD, Perf
 
 PROGRAM = PROGRAMS / "flat.py"
-PLAIN = Setup("plain", settings=FLAT.settings, record=())
 HIGH_RATE = ("-e", "cpu-clock", "-F", "9999")
 #: These vary in being shared, position-independent and stripped, and in having split-off cold code.
 PYTHON_BUILDS = [*INTERPRETERS, "frame-pointers"]
