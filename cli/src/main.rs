@@ -52,15 +52,6 @@ mod testing;
 mod text;
 mod top;
 
-use std::io;
-use std::process::ExitCode;
-
-fn main() -> ExitCode {
-    commands::run().unwrap_or_else(|error| {
-        // A broken pipe only means that the reader of our output, such as `head`, has read enough.
-        if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
-            text::tell(format_args!("error: {error:#}"));
-        }
-        signals::received().map_or(ExitCode::FAILURE, exit::by_signal)
-    })
+fn main() -> std::process::ExitCode {
+    commands::run()
 }

@@ -39,7 +39,7 @@ def test_the_function_that_does_more_is_first_although_everything_has_moved(lab)
     for before in "1.pb.gz", "1.folded":
         table = command.run("diff", before, "4.pb.gz").out
         assert rows(table)[0][0] == "count" and table.count("Fraction.__new__ (") == 1
-    assert "--my-code=" in command.run("diff", "1.folded", "4.pb.gz", "--my-code", status=1).err
+    assert "--my-code=" in command.run("diff", "1.folded", "4.pb.gz", "--my-code", status=2).err
     said = command.run("diff", "1.pb.gz", "4.pb.gz", "--fail-above", 20, status=1).err
     before, after = (read_folded(lab.folder / f"{work}.folded") for work in (1, 4))
     growth = (weight_under(after, "count") - weight_under(before, "count")) / before.total()
@@ -89,14 +89,14 @@ def test_what_cannot_be_compared_is_refused_with_the_reason(command):
         (["cpu.pb.gz", "-o", "out.folded"], r"\.txt, \.svg or \.html"),
         (["cpu.pb.gz", "-f", "table", "-o", "cpu.pb.gz"], "would be overwritten"),
     ]:
-        assert re.search(reason, command.run("diff", "cpu.pb.gz", *arguments, status=1).err)
+        assert re.search(reason, command.run("diff", "cpu.pb.gz", *arguments, status=2).err)
 
 
 def test_a_process_must_be_chosen_in_both_profiles(command):
     for name in "old.pb.gz", "new.pb.gz":
         program = "import os; print(os.getpid()); sum(range(3000000))"
         pid = command.run("record", "-o", name, "--", command.python, "-c", program).out.strip()
-    done = command.run("diff", "old.pb.gz", "new.pb.gz", "--process", pid, status=1)
+    done = command.run("diff", "old.pb.gz", "new.pb.gz", "--process", pid, status=2)
     assert "nothing of the earlier profile" in done.err
 
 
@@ -104,7 +104,7 @@ def test_a_filtered_profile_is_compared_only_under_the_same_filter(command):
     command.run("record", "-o", "all.pb.gz", "--", command.python, PROGRAM)
     command.run("report", "all.pb.gz", "--my-code", "-o", "mine.pb.gz")
     compare = ["diff", "all.pb.gz", "mine.pb.gz", "--fail-above", 0]
-    assert "saved with --my-code" in command.run(*compare, status=1).err
+    assert "saved with --my-code" in command.run(*compare, status=2).err
     assert "+0.0%, within noise" in command.run(*compare, "--my-code").out
 
 

@@ -12,6 +12,9 @@ use crate::report::{self, OutputOptions, Report};
 use crate::signals;
 use crate::text::{quoted, tell};
 
+/// As with diff(1), status 1 is kept for a difference, so that a CI job can tell it from a failure to compare.
+pub const ERROR_STATUS: u8 = 2;
+
 #[derive(clap::Args)]
 #[command(
     mut_arg("format", |it| it.hide_possible_values(true).help("table, svg or html [default: chosen by the extension of FILE]")),
@@ -25,7 +28,8 @@ pub struct Arguments {
     #[arg(value_hint = ValueHint::FilePath)]
     after: PathBuf,
     /// Exit with status 1 if a function's self time, or the total, has grown beyond noise by more than this
-    /// percentage of the earlier total. If every function is slower alike, up to 25% more time counts as noise
+    /// percentage of the earlier total. If every function is slower alike, up to 25% more time counts as noise. An
+    /// error gives status 2
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
     /// The event to compare, if the recordings have several [default: the first]

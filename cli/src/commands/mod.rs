@@ -12,10 +12,13 @@ mod report;
 mod run;
 mod top;
 
+use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+
+use crate::{exit, signals, text};
 
 #[derive(Parser)]
 #[command(name = "perftramp", version, arg_required_else_help = true)]
@@ -48,9 +51,23 @@ enum Command {
 }
 
 /// Parses the command line, and runs the subcommand that it names.
-pub fn run() -> Result<ExitCode> {
+pub fn run() -> ExitCode {
     let command = Command::parse();
-    crate::signals::stop_ignoring_sigchld();
+    let failure = match command {
+        Command::Diff(_) => ExitCode::from(diff::ERROR_STATUS),
+        _ => ExitCode::FAILURE,
+    };
+    signals::stop_ignoring_sigchld();
+    run_subcommand(command).unwrap_or_else(|error| {
+        // A broken pipe only means that the reader of our output, such as `head`, has read enough.
+        if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+            text::tell(format_args!("error: {error:#}"));
+        }
+        signals::received().map_or(failure, exit::by_signal)
+    })
+}
+
+fn run_subcommand(command: Command) -> Result<ExitCode> {
     match command {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments),
