@@ -14,6 +14,7 @@ from support.install import (
     file_lock,
     provisioned,
     python_with_wheel,
+    python_without_wheel,
     run_tool,
     wheel,
 )
@@ -105,3 +106,6 @@ def test_the_command_installed_on_its_own_profiles_another_interpreter(lab, inst
     run_tool([tool, *installer[1:], wheel()], env={**os.environ, **folders}, cwd=lab.folder)
     program = [provisioned("python/3.6"), PROGRAMS / "shares.py", 0.2]
     assert "spin (" in lab.run(lab.folder / "bin/perftramp", "record", "-f", "table", *program).out
+    path = f"{python_without_wheel('3.8').parent}:{os.environ['PATH']}"
+    checked = lab.run(lab.folder / "bin/perftramp", "doctor", env={"PATH": path})
+    assert "python3 is CPython 3.8" in checked.out

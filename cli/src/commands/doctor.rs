@@ -6,9 +6,12 @@ use std::process::ExitCode;
 
 use crate::{doctor, signals};
 
+/// pipx and `uv tool` put one of these in an environment that serves only this command, and not the user's programs.
+const TOOL_ENVIRONMENT_FILES: [&str; 2] = ["pipx_metadata.json", "uv-receipt.toml"];
+
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The interpreter to check [default: the one in this program's folder, or else python3]
+    /// The interpreter to check [default: that of the environment in which perftramp is installed, or else python3]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
 }
@@ -20,6 +23,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 
 fn default_python() -> PathBuf {
     let program = env::current_exe().unwrap_or_default();
+    let is_tool_environment =
+        TOOL_ENVIRONMENT_FILES.iter().any(|name| program.with_file_name("..").join(name).exists());
     let mut siblings = ["python3", "python"].into_iter().map(|name| program.with_file_name(name));
-    siblings.find(|path| path.is_absolute() && path.is_file()).unwrap_or("python3".into())
+    siblings
+        .find(|path| !is_tool_environment && path.is_absolute() && path.is_file())
+        .unwrap_or("python3".into())
 }
