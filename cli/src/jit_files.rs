@@ -3,6 +3,8 @@
 
 use std::io::{self, BufRead, Read};
 
+use crate::fields::{u32_at, u64_at};
+
 /// No more than this is read of one line or one record. The rest of a record is machine code.
 const MAX_ENTRY_BYTES: u64 = 64 << 10;
 
@@ -94,14 +96,6 @@ fn read_record(input: &mut impl Read, record: &mut Vec<u8>) -> Option<u64> {
     body.by_ref().take(MAX_ENTRY_BYTES).read_to_end(record).ok()?;
     io::copy(&mut body, &mut io::sink()).ok()?;
     (body.limit() == 0).then_some(size)
-}
-
-fn u64_at(record: &[u8], offset: usize) -> Option<u64> {
-    record.get(offset..)?.first_chunk().copied().map(u64::from_ne_bytes)
-}
-
-fn u32_at(record: &[u8], offset: usize) -> Option<u32> {
-    record.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }
 
 fn string_at(record: &[u8], offset: usize) -> Option<Vec<u8>> {

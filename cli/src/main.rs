@@ -3,8 +3,9 @@
 //!
 //! The modules form layers, listed here from the lowest. A module imports only from lower layers.
 //!
-//! 1. `arch`, `jit_files`, `library`, `scratch`, `sys`, `testing`, `text`: small helpers that stand alone.
-//! 2. `elf`, `inherited`, `progress`: ELF files, what the profiled program must inherit, and progress bars.
+//! 1. `arch`, `fields`, `library`, `scratch`, `sys`, `testing`, `text`: small helpers that stand alone.
+//! 2. `elf`, `inherited`, `jit_files`, `progress`: ELF files, what the profiled program must inherit, perf maps and
+//!    jitdumps, and progress bars.
 //! 3. `exit`, `kernel`, `output`, `signals`: exit status, perf permissions, output files and signals.
 //! 4. `process`, `profile`: inspecting another process and attaching to it, and the model of a profile.
 //! 5. `formats`, `interpreter`, `leftovers`, `perf`: writing a profile, reading an interpreter's memory, the
@@ -25,6 +26,7 @@ mod doctor;
 mod dump;
 mod elf;
 mod exit;
+mod fields;
 mod formats;
 #[allow(unsafe_code)]
 mod inherited;

@@ -34,16 +34,16 @@ pub fn write(profile: &Profile, labels: &Labels, out: &mut dyn Write) -> io::Res
 /// The widths are those of the later profile. A frame's colour is the change in its self time, unless the table
 /// marks that function as noise.
 pub fn write_comparison(comparison: &Comparison, out: &mut dyn Write) -> io::Result<()> {
-    let (profile, mut weights) = (&comparison.profile, IndexMap::<_, [u64; 2]>::new());
+    let (profile, mut counts) = (&comparison.profile, IndexMap::<_, [u64; 2]>::new());
     for (&(side, stack), it) in &profile.counts {
-        weights.entry(stack).or_default()[side as usize] = profile.count(it.weight);
+        counts.entry(stack).or_default()[side as usize] = profile.count(it.weight);
     }
-    if weights.values().all(|it| it[1] == 0) {
+    if counts.values().all(|it| it[1] == 0) {
         return Err(io::Error::other("the later profile has no samples to draw; use a table"));
     }
     let labels = folded::escaped_labels(profile, &comparison.labels);
     let noise = comparison.stacks_within_noise();
-    let lines = weights.into_iter().map(|(stack, [before, after])| {
+    let lines = counts.into_iter().map(|(stack, [before, after])| {
         let before = if noise.contains(&stack) { after } else { before };
         format!("{} {after}", folded::line(profile, &labels, stack, before))
     });

@@ -10,10 +10,9 @@ use hashbrown::{HashMap, HashSet};
 use super::code::{Code, CodeObjects};
 use super::heap::{Fields, Heap};
 use crate::arch::PTHREAD_TID;
-use crate::process::{self, Located};
+use crate::process::{self, Located, MAX_INTERPRETERS};
 use crate::profile::{Frame, Kind, Line};
 
-const MAX_INTERPRETERS: usize = 1 << 10;
 const MAX_THREADS: usize = 1 << 16;
 /// How long a thread state or a module that was not there is taken to be still missing.
 const RELISTING_INTERVAL: Duration = Duration::from_millis(10);

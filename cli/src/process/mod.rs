@@ -47,6 +47,7 @@ pub use self::error::{Interrupted, NoInterpreter};
 pub use self::handle::Process;
 pub use self::info::*;
 pub use self::located::{Located, locate_interpreter};
+pub use self::target::MAX_INTERPRETERS;
 pub use self::thread_status::{Scheduling, State, ThreadStatus};
 pub use self::wait_kind::WaitKind;
 

@@ -19,7 +19,7 @@ use super::thread::StoppedThread;
 use crate::arch::page_size;
 
 /// This ends the walk through a list of interpreters that changes while it is being read.
-const MAX_INTERPRETERS: usize = 1 << 10;
+pub const MAX_INTERPRETERS: usize = 1 << 10;
 /// Python 2 has no function that returns this variable without checking it.
 const GIL_HOLDER_VARIABLE: &str = "_PyThreadState_Current";
 

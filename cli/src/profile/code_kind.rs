@@ -134,8 +134,13 @@ impl Profile {
         kinds.collect()
     }
 
+    /// Whether the user's code can be told from libraries, by its paths or because the user has named its package.
+    pub fn knows_my_code(&self) -> bool {
+        self.about.my_package.is_some() || !self.has_only_short_paths()
+    }
+
     /// Whether it comes from folded stacks whose paths do not say which code is a library's.
-    pub fn has_only_short_paths(&self) -> bool {
+    fn has_only_short_paths(&self) -> bool {
         let mut python = self.frames.iter().filter(|it| it.is_python());
         self.about.event.is_empty() && !python.any(|it| it.file.starts_with('/'))
     }

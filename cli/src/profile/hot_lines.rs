@@ -26,7 +26,7 @@ enum Cause<'a> {
 impl Profile {
     /// The largest is first.
     pub fn hot_lines(&self, labels: &Labels, most: usize) -> Vec<HotLine> {
-        if self.has_only_short_paths() && self.about.my_package.is_none() {
+        if !self.knows_my_code() {
             return Vec::new();
         }
         let mut lines = HashMap::<FrameId, HashMap<Option<Cause>, u64>>::new();

@@ -14,7 +14,7 @@ pub struct Labels {
 impl Labels {
     pub fn new(profile: &Profile, has_full_paths: bool) -> Self {
         let python = || profile.frames.iter().filter(|it| it.is_python());
-        let short = paths::shorten(python().map(|it| &*it.file), &profile.about.folder);
+        let short = profile.short_paths();
         let mut first_lines = HashMap::<_, HashSet<_>>::new();
         python().for_each(|it| {
             _ = first_lines.entry((&it.name, &it.file)).or_default().insert(it.first_line)
@@ -55,6 +55,14 @@ impl Labels {
     /// that is needed to tell it from another.
     pub fn function(&self, id: FrameId) -> &str {
         &self.functions[id as usize]
+    }
+}
+
+impl Profile {
+    /// Maps the file of each Python frame to its short path.
+    pub(super) fn short_paths(&self) -> HashMap<&str, &str> {
+        let files = self.frames.iter().filter(|it| it.is_python()).map(|it| &*it.file);
+        paths::shorten(files, &self.about.folder)
     }
 }
 

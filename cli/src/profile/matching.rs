@@ -4,7 +4,7 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::frame::{Frame, Frames, Kind, Line};
-use super::{CodeKind, Profile, Thread, call_helpers, paths};
+use super::{CodeKind, Profile, Thread, call_helpers};
 
 /// From 3.12 on, these have no frames of their own.
 const COMPREHENSIONS: [&str; 3] = ["<listcomp>", "<dictcomp>", "<setcomp>"];
@@ -12,10 +12,7 @@ const COMPREHENSIONS: [&str; 3] = ["<listcomp>", "<dictcomp>", "<setcomp>"];
 /// The result has one thread for each profile, in this order. Its frames have the paths that they have in `after`.
 pub fn side_by_side(before: &Profile, after: &Profile) -> Profile {
     let (moved, mut known) = (moved_files(before, after), HashMap::new());
-    let [short_before, short_after] = [before, after].map(|profile| {
-        let python = profile.frames.iter().filter(|it| it.is_python());
-        paths::shorten(python.map(|it| &*it.file), &profile.about.folder)
-    });
+    let [short_before, short_after] = [before, after].map(Profile::short_paths);
     let mut comparable = |profile: &Profile, side: u32| {
         let mut frames = Frames::default();
         let ids = profile.frames.iter().map(|frame| {

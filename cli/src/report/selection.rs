@@ -1,5 +1,6 @@
 //! The options that choose what of a profile is shown. They apply to every format.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use crate::profile::{CodeKind, Detail, Frame, FrameId, Kind, Labels, Profile, Thread, package_of};
@@ -124,12 +125,14 @@ impl Selection {
             .iter()
             .map(|it| ("--focus", it))
             .chain(self.hide.iter().map(|it| ("--hide", it)));
+        let labels = LazyCell::new(|| {
+            Vec::from_iter(views.iter().map(|it| Labels::new(it, self.has_full_paths())))
+        });
         for (flag, text) in texts {
-            let matches = |view: &&Profile| {
-                let labels = Labels::new(view, self.has_full_paths());
-                matching_frames(view, &labels, std::slice::from_ref(text)).contains(&true)
+            let matches = |(view, labels): (&&Profile, _)| {
+                matching_frames(view, labels, std::slice::from_ref(text)).contains(&true)
             };
-            if !views.iter().any(matches) {
+            if !views.iter().zip(&*labels).any(matches) {
                 let names = frames()
                     .flat_map(|it| [&*it.name, it.name.rsplit('.').next().unwrap_or_default()]);
                 return Some(format!(
@@ -153,9 +156,7 @@ impl Selection {
             return Some(format!("--process {pid} matches no process; there are {pids}"));
         }
         let needs_kinds = self.my_code.is_some() || self.by.is_some();
-        if needs_kinds
-            && views.iter().any(|it| it.has_only_short_paths() && it.about.my_package.is_none())
-        {
+        if needs_kinds && views.iter().any(|it| !it.knows_my_code()) {
             let text = "the paths in these folded stacks are too short to tell your code from libraries; name your \
                         package, as in --my-code=shop, or use a pprof file";
             return Some(text.to_owned());

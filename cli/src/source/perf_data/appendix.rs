@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
-use super::format::u64_at;
+use crate::fields::u64_at;
 
 const MAGIC: &[u8; 16] = b"perftramp pprof1";
 const FOOTER_SIZE: u64 = 8 + MAGIC.len() as u64;

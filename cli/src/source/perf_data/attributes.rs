@@ -5,7 +5,7 @@ use std::io;
 use linux_perf_data::linux_perf_event_reader::{PerfEventAttr, SampleFormat};
 use perf_event_open_sys::bindings::perf_event_attr;
 
-use super::format::{u32_at, u64_at};
+use crate::fields::{u32_at, u64_at};
 
 const OWN_SIZE_OFFSET: usize = 4;
 const SAMPLE_TYPE_OFFSET: usize = 24;

@@ -1,5 +1,7 @@
 //! The numbers of the perf.data format. All supported machines are little-endian.
 
+use crate::fields::{u32_at, u64_at};
+
 pub const MAGIC: &[u8] = b"PERFILE2";
 /// The size of the header in a file, and in what perf writes to a pipe.
 pub const HEADER_SIZE: u64 = 104;
@@ -59,14 +61,6 @@ pub fn push_record(out: &mut Vec<u8>, kind: u32, misc: u16, body: &[u8]) {
     let size = (Head::SIZE + body.len()) as u64;
     out.extend((u64::from(kind) | u64::from(misc) << 32 | size << 48).to_le_bytes());
     out.extend(body);
-}
-
-pub fn u64_at(bytes: &[u8], offset: usize) -> Option<u64> {
-    bytes.get(offset..)?.first_chunk().copied().map(u64::from_le_bytes)
-}
-
-pub fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
-    bytes.get(offset..)?.first_chunk().copied().map(u32::from_le_bytes)
 }
 
 /// The bytes before the first zero.

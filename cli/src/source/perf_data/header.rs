@@ -11,6 +11,7 @@ use linux_perf_data::linux_perf_event_reader::constants::PERF_RECORD_MISC_BUILD_
 
 use super::attributes::Attributes;
 use super::format::*;
+use crate::fields::{u32_at, u64_at};
 use crate::source::record::{MAX_BUILD_ID_BYTES, Record};
 
 /// The most that is read of all sections together.

@@ -9,8 +9,8 @@ use linux_perf_data::linux_perf_event_reader::RecordType;
 use linux_perf_data::{PerfFileReader, PerfFileRecord, UserRecordType};
 
 use super::checked_stream::{CheckedStream, Progress, Writing};
-use super::format::u64_at;
 use super::header::{DataEnd, Header, parse_build_id};
+use crate::fields::u64_at;
 use crate::source::event::Event;
 use crate::source::record::Record;
 
