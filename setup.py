@@ -19,6 +19,10 @@ except ImportError:
     from wheel.bdist_wheel import bdist_wheel
 
 ROOT = Path(__file__).resolve().parent
+STANDARD_LIBRARY_NOTICE = (
+    "std; license: MIT OR Apache-2.0; repository: https://github.com/rust-lang/rust; "
+    "Copyright The Rust Project Contributors"
+)
 PRELOAD = "perftramp/_preload.so"
 
 # The table of versions is read as text, so that pip can get the metadata without cargo.
@@ -84,7 +88,8 @@ def built_file(kind: str) -> str:
 def third_party_notices() -> str:
     """Return a line about each crate that the build has used, and each distinct licence text."""
     folders = {Path(it["manifest_path"]).parent for it in cargo_artifacts() if is_downloaded(it)}
-    notices = ["perftramp is built from these Rust crates, unchanged.", ""]
+    notices = ["perftramp is built from Rust's standard library and these crates, unchanged.", ""]
+    notices.append(STANDARD_LIBRARY_NOTICE)
     users: Dict[str, List[str]] = {}
     for folder in sorted(folders):
         manifest = (folder / "Cargo.toml").read_text(encoding="utf-8")

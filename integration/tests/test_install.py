@@ -30,7 +30,7 @@ def test_the_wheel_is_for_every_python_and_has_all_its_files():
     assert any(name.endswith(".data/scripts/perftramp") for name in names)
     assert sum("LICENSE" in name for name in names) == 2
     notices = zipfile.ZipFile(wheel()).read("perftramp/THIRD-PARTY-NOTICES.txt").decode()
-    assert all(it in notices for it in ["inferno-", "dynasmrt-", "Intel Corporation"])
+    assert all(it in notices for it in ["inferno-", "dynasmrt-", "Intel Corporation", "\nstd; "])
     # These come from the table of versions, so a version without a row in matrix.txt fails here.
     (metadata,) = [name for name in names if name.endswith("/METADATA")]
     text = zipfile.ZipFile(wheel()).read(metadata).decode()
