@@ -49,13 +49,13 @@ def test_variables_and_options_choose_the_back_end(lab, python, version, builtin
         assert (found, done.err) == ([backend] if backend else [], ""), (options, variables)
 
 
-@pytest.mark.parametrize("value", [None, "0"])
+@pytest.mark.parametrize("value", [None, "", "0"])
 def test_when_disabled_start_up_imports_only_our_small_modules(lab, python, version, value):
     plain = lab.run(python_without_wheel(version), PROGRAMS / "state.py").result
     state = lab.run(python, PROGRAMS / "state.py", env={PERF: value}).result
     assert (state["loaded"], state["active"]) == (False, False)
     added = set(state["modules"]) - set(plain["modules"]) - FOR_READING_PTH_FILES
-    assert added == {"_perftramp_boot"} if value is None else all("perftramp" in it for it in added)
+    assert all("perftramp" in it for it in added) if value else added == {"_perftramp_boot"}
 
 
 @pytest.mark.parametrize("check", ["sys_functions", "package", "overlapping_blocks"])

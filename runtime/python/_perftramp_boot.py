@@ -48,9 +48,9 @@ else:
         sys.__dict__["is_stack_trampoline_active"] = is_stack_trampoline_active
     if (
         sys._xoptions
-        or b"PYTHONPERFSUPPORT" in posix.environ
-        or b"PYTHON_PERF_JIT_SUPPORT" in posix.environ
-        or (original_activate and b"PERFTRAMP_BUILTIN" in posix.environ)
+        or posix.environ.get(b"PYTHONPERFSUPPORT")
+        or posix.environ.get(b"PYTHON_PERF_JIT_SUPPORT")
+        or (original_activate and posix.environ.get(b"PERFTRAMP_BUILTIN"))
     ):
         from perftramp import _startup
 
