@@ -68,6 +68,9 @@ def exec_again(variable):
 
 def put_file_in_the_way(kind, path, variable):
     path, victim = path.replace("PID", str(os.getpid())), os.path.abspath("victim")
+    # An earlier process with the same id may have left one.
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
     if kind == "stale":
         with open(path, "w") as old:
             old.write("1000 10 stale_jit\n2000 10 py::stale:old.py\ntorn")

@@ -15,6 +15,7 @@ from .install import PROGRAMS, ROOT
 from .matrix import MODES
 
 TIMEOUT = 120
+FILE_OF_PROCESS = re.compile(r"(?:perf|perftramp|jit|jitted)-(\d+)[-.]")
 
 
 @dataclass(frozen=True)
@@ -141,11 +142,10 @@ class Lab:
                 os.killpg(process.pid, signal.SIGKILL)
             with process:
                 pass
-        for path in Path("/tmp").iterdir():
-            made = re.match(r"(?:perf|perftramp|jit|jitted)-(\d+)[-.]", path.name)
-            if made and int(made[1]) in self.pids:
+        for name in os.listdir("/tmp"):
+            if (made := FILE_OF_PROCESS.match(name)) and int(made[1]) in self.pids:
                 with suppress(OSError):
-                    path.unlink()
+                    os.unlink(f"/tmp/{name}")
 
 
 def map_path(pid):

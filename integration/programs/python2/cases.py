@@ -282,7 +282,10 @@ def no_room():
 def link_at_map():
     # type: () -> list
     open("victim", "w").close()
-    os.symlink(os.path.abspath("victim"), "/tmp/perf-%d.map" % os.getpid())
+    # This replaces a map that an earlier process with the same id has left.
+    link = "/tmp/perf-%d.link" % os.getpid()
+    os.symlink(os.path.abspath("victim"), link)
+    os.rename(link, "/tmp/perf-%d.map" % os.getpid())
     original = entry()
     return [failure_of_activation(), os.path.getsize("victim"), entry() == original]
 
