@@ -95,9 +95,11 @@ def test_nothing_grows_over_a_million_evals_of_one_name(lab, python, setup):
 @sized(9000)
 def test_a_name_costs_under_300_bytes_and_its_text(lab, python, setup, count, record_property):
     growth = lab.run(python, GROWTH, "distinct", count, env=setup.env).result
-    record_property("bytes", growth["memory"] / count - 50)
+    # A free-threaded interpreter itself keeps the file name of each code object.
+    added = growth["memory"] - lab.run(python, GROWTH, "distinct", count).result["memory"]
+    record_property("bytes", added / count - 50)
     assert growth["names"] == count and growth["descriptors"] == 0
-    assert growth["memory"] / count < 300 + 50
+    assert added / count < 300 + 50
 
 
 @pytest.mark.parametrize(
