@@ -77,6 +77,8 @@ def is_long(item):
     explicit, row = explicit_parameters(item), matrix.ROWS.get(("python", version))
     if row is None or not runs_on_every_version(item):
         return False
+    if item.get_closest_marker("slow") and "slow-tests" not in row.tags:
+        return True
     if mode is not None and "setup" not in explicit:
         return mode not in row.default_modes
     return "version" not in explicit and "every-test" not in row.tags

@@ -120,6 +120,7 @@ def test_failures_are_explained_and_leave_an_earlier_profile(lab):
     assert earlier.read_text().startswith("# callgrind format")
 
 
+@pytest.mark.long
 def test_a_child_whose_exec_fails_does_not_count_its_parent_again(lab):
     profile = Profile(lab, base_python("3.11"), "-S", PROGRAMS / "failed_exec.py")
     assert profile.calls["<module>", "counted"] == 4 * 5

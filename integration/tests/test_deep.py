@@ -30,6 +30,7 @@ def source_locations(sample):
 @pytest.mark.parametrize("build", PERF_BUILDS)
 @pytest.mark.parametrize("version", INTERPRETERS)
 @pytest.mark.parametrize("depth", by_default(900, among=[10, 100, 900]))
+@pytest.mark.slow
 def test_the_stack_is_the_one_that_traceback_gives(lab, build, python, depth, record_property):
     perf = Perf(lab, build)
     event = ("-e", "cpu-clock", "-F", "499")
@@ -53,6 +54,7 @@ def test_frames_from_before_activation_or_a_fork_are_callers_too(perf, python, h
 @pytest.mark.parametrize(
     "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 6))]
 )
+@pytest.mark.slow
 def test_random_call_graphs_give_exactly_the_interpreters_stacks(lab, build, version, seed):
     python = python_with_tools(version)
     env = {**LINES.env, "PYTHONPATH": compiled(PROGRAMS / "hooks.c", version).parent}

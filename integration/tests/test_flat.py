@@ -131,6 +131,7 @@ def test_a_child_has_copies_of_its_own(lab, perf, python):
 
 @pytest.mark.parametrize("version", PYTHON_BUILDS)
 @pytest.mark.parametrize("step", [14, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_copy_is_the_original_instruction_for_instruction(lab, python, step, record_property):
     program = lab.start(python, PROGRAM, "evaluator")
     original = int(program.read_line())

@@ -3,7 +3,7 @@
 import pytest
 from support.files import names_in_images, names_in_output, qualnames
 from support.install import PROGRAMS, python_with_wheel
-from support.lab import NO_IMAGE, SETUPS, map_path
+from support.lab import DEEP, NO_IMAGE, SETUPS, map_path
 from support.matrix import by_default
 from support.perf import assert_nearly_all
 
@@ -29,6 +29,7 @@ RECORDERS = [record_from_launch, record_running_child]
 
 @pytest.mark.parametrize("how", ["os", "libc"])
 @pytest.mark.parametrize("record", RECORDERS)
+@pytest.mark.slow
 def test_a_child_has_complete_stacks_and_its_own_files(lab, perf, python, setup, record, how):
     pids = record(lab, perf, python, setup, how)
     assert_nearly_all([it.chain for it in perf.busy_samples()], CHAIN)
@@ -47,6 +48,7 @@ def test_the_perf_map_alone_gives_a_child_function_names(lab, perf, record):
 
 
 @pytest.mark.parametrize("version", by_default("3.11"))
+@pytest.mark.parametrize("setup", by_default(DEEP, among=SETUPS))
 def test_names_survive_300_nested_forks(lab, python, setup):
     done = lab.run(python, HOSTILE, "generations", env=setup.env)
     names = qualnames(names_in_output(lab, setup, done.result["pid"]))
@@ -71,6 +73,7 @@ def test_children_never_write_to_their_parents_files(lab, python, setup, how):
         assert {how, "in_child"} <= set(qualnames(names_in_output(lab, setup, child)))
 
 
+@pytest.mark.slow
 def test_children_that_exec_get_no_files_and_no_descriptors(lab, python, setup):
     done = lab.run(python, HOSTILE, "subprocesses", env=setup.env)
     assert all(f"-{done.pid}" in path.name for path in lab.files.iterdir())

@@ -35,6 +35,7 @@ def depth_reached(lab, python, env, *arguments):
 @pytest.mark.parametrize("version", [*VERSIONS, "debian"])
 @pytest.mark.parametrize("how", ["call", "subscript"])
 @pytest.mark.parametrize("limit, stack", [(10**6, 0), (900, 128 << 10)])
+@pytest.mark.slow
 def test_recursion_goes_as_deep_as_without_perftramp(
     lab, python, version, setup, how, limit, stack, record_property
 ):
@@ -82,6 +83,7 @@ def test_nothing_grows_without_new_names(lab, python, setup, kind, usual, times)
 
 
 @sized(40)
+@pytest.mark.slow
 def test_a_parent_does_not_grow_with_forks_and_a_childs_files_are_small(lab, python, setup, count):
     assert_no_growth(lab.run(python, GROWTH, "forks", count, env=setup.env).result)
 

@@ -156,6 +156,7 @@ def test_images_work_where_blocks_cannot_be_reserved(lab, python, setup):
     )
 
 
+@pytest.mark.slow
 def test_deleted_files_are_reported_and_written_again_on_request(perf, python, setup):
     done = perf.record(setup, python, HOSTILE, "deleted", setup.backend)
     (warning,) = done.warnings
@@ -190,6 +191,7 @@ def denying(when, version, env=()):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.slow
 def test_names_come_from_an_image_where_memory_cannot_become_executable(
     perf, python, version, setup, when
 ):
@@ -217,6 +219,7 @@ def test_no_name_is_lost_when_the_process_ends_abruptly(lab, python, setup, how,
 
 
 @pytest.mark.parametrize("when", ["at_once", "after_a_call", "in_place"])
+@pytest.mark.slow
 def test_a_worker_that_drops_root_still_writes_names(lab, python, setup, when):
     need_root()
     done, names = run_in_own_tmp(lab, python, setup, "drop_root", when, options="rw")

@@ -66,6 +66,7 @@ def test_co_extra_is_shared(lab, python, version, setup):
     assert found == ["Class.before", "Class.after", "Class.never"]
 
 
+@pytest.mark.slow
 def test_names_work_after_the_interpreter_restarts(lab, perf, python, version, setup):
     host = compiled(PROGRAMS / "restarting.c", version, embed=True)
     runs = [f"import os, leaf\ndef {name}(): leaf.leaf()\n{name}()" for name in ["one", "two"]]
@@ -78,6 +79,7 @@ def test_names_work_after_the_interpreter_restarts(lab, perf, python, version, s
 
 
 @pytest.mark.parametrize("library", ["asyncio", "greenlet", "gevent"])
+@pytest.mark.slow
 def test_switched_stacks_have_the_right_callers(perf, version, setup, library):
     if library == "gevent" and not has_gevent(version):
         pytest.skip(f"gevent cannot be installed on {version}")
@@ -132,6 +134,7 @@ class Editor:
         return self.until(command)
 
 
+@pytest.mark.slow
 def test_debugpy_stops_at_a_breakpoint_in_a_named_function(lab, version, setup):
     python = python_with_tools(version)
     with socket.create_server(("127.0.0.1", 0)) as server:

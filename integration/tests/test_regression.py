@@ -11,13 +11,13 @@ FILES += ["test_threading", "test_fork1", "test_gc"]
 #: These take CPython's tests from a row of the longer suite.
 LACK_TESTS = ["3.13t", "3.14", "3.14t", "3.15"]
 #: Each file runs once on each version, and takes the modes in rotation. So it runs in every mode
-#: too, but not in every combination of the two. The default suite has every third case.
+#: too, but not in every combination of the two. The default suite has every fifth case.
 CASES = [
     pytest.param(
         file,
         version,
         SETUPS[(row + column) % len(SETUPS)],
-        marks=[pytest.mark.long] if (row + column) % 3 or version in LACK_TESTS else [],
+        marks=[pytest.mark.long] if (row + column) % 5 or version in LACK_TESTS else [],
     )
     for row, file in enumerate(FILES)
     for column, version in enumerate(VERSIONS)

@@ -54,6 +54,7 @@ def test_native_frames_appear_between_the_python_ones(perf, python):
 
 
 @pytest.mark.parametrize("version", INTERPRETERS)
+@pytest.mark.slow
 def test_a_second_recording_of_a_running_process_names_newer_functions(lab, perf, python, setup):
     server = lab.start(python, PROGRAMS / "server.py", env=setup.env)
     server.read_line()
@@ -69,6 +70,7 @@ def test_a_second_recording_of_a_running_process_names_newer_functions(lab, perf
             assert_nearly_all(chains, ["<module>", "serve", name, "leaf"])
 
 
+@pytest.mark.slow
 def test_each_thread_has_its_own_stack(perf, python, setup):
     perf.record(setup, python, PROGRAMS / "threads.py")
     samples, found = perf.busy_samples(), set()

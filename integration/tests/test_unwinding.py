@@ -59,6 +59,7 @@ def test_a_child_forked_while_a_thread_unwinds_can_unwind(lab, unwind):
 
 
 @pytest.mark.parametrize("runs", [8, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_daemon_threads_end_at_exit(lab, python, setup, runs):
     for _ in range(runs):
         assert lab.run(python, UNWINDING, "daemons", env=setup.env).err == ""
@@ -76,6 +77,7 @@ def gdb():
     return ["gdb", "-nx", "-batch", "-iex", "set auto-load off"]
 
 
+@pytest.mark.slow
 def test_gdb_attaches_and_shows_names(lab, python, setup):
     need(os.geteuid() == 0, "root, to attach")
     program = lab.start(python, UNWINDING, "wait", env=setup.env)
