@@ -142,10 +142,13 @@ def descend_while_a_library_loads(path):
     ours, theirs = socket.socketpair()
     os.environ["CONSTRUCTOR_SOCKET"] = str(theirs.fileno())
     dlopen = ctypes.CDLL(None).dlopen
-    threading.Thread(target=dlopen, args=[path.encode(), os.RTLD_NOW]).start()
+    loader = threading.Thread(target=dlopen, args=[path.encode(), os.RTLD_NOW])
+    loader.start()
     ours.recv(1)
     has_left = has_left_the_stack(DEEP)
     ours.send(b"x")
+    # Returning closes the sockets, so the constructor must have read its byte.
+    loader.join()
     return has_left
 
 

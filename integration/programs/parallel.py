@@ -79,7 +79,12 @@ def interpreter_from_before_activation():
 
 
 def first_calls_in_interpreters():
-    in_threads(*[lambda: in_new_interpreter(NEW_FUNCTIONS)] * 3)
+    # CPython replaces a debug allocator for a moment while it creates or destroys an interpreter,
+    # which crashes any other one that is running.
+    created = [interpreters.create() for _ in range(3)]
+    in_threads(*(lambda it=it: run_in(it, NEW_FUNCTIONS) for it in created))
+    for interpreter in created:
+        interpreters.destroy(interpreter)
 
 
 def recursion_in_interpreter():
