@@ -16,7 +16,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import install, matrix, stolen_time  # noqa: E402
+from support import install, matrix  # noqa: E402
 from support.command import Command  # noqa: E402
 from support.lab import SETUPS, Lab, Setup, remove_maps_of_descendants  # noqa: E402
 from support.perf import Perf  # noqa: E402
@@ -28,8 +28,12 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the longer suite")
 
 
-def pytest_configure(config):
-    config.pluginmanager.register(stolen_time)
+def pytest_itemcollected(item):
+    """Repeat a measurement that fails, since a virtual machine can be paused at any time."""
+    # The machines of scripts/test-aarch64 lack the plugin.
+    can_repeat = item.config.pluginmanager.has_plugin("rerunfailures")
+    if can_repeat and item.get_closest_marker("compares_clocks"):
+        item.add_marker(pytest.mark.flaky(reruns=2, rerun_except="^AssertionError: status "))
 
 
 def pytest_sessionstart(session):
