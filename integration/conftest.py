@@ -22,6 +22,10 @@ from support.lab import SETUPS, Lab, Setup, remove_maps_of_descendants  # noqa: 
 from support.perf import Perf  # noqa: E402
 
 STARTED = time.time()
+#: How support/lab.py reports a process that has failed, or that does not go on.
+CRASHES_AND_HANGS = (
+    "^TimeoutExpired|^AssertionError: (status |ended early|no output|gave up waiting)"
+)
 
 
 def pytest_addoption(parser):
@@ -33,7 +37,7 @@ def pytest_itemcollected(item):
     # The machines of scripts/test-aarch64 lack the plugin.
     can_repeat = item.config.pluginmanager.has_plugin("rerunfailures")
     if can_repeat and item.get_closest_marker("compares_clocks"):
-        item.add_marker(pytest.mark.flaky(reruns=2, rerun_except="^AssertionError: status "))
+        item.add_marker(pytest.mark.flaky(reruns=2, rerun_except=CRASHES_AND_HANGS))
 
 
 def pytest_sessionstart(session):

@@ -9,12 +9,17 @@ def leaf(seconds=0.15):
     items = [None] * 450
     name = os.open("/proc/thread-self/comm", os.O_WRONLY)
     os.write(name, b"busy-leaf")
-    end = time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID) + seconds
-    while time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID) < end:
+    now = time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID)
+    end, was_paused = now + seconds, False
+    while now < end:
         # perf loses the callers of a sample in the vDSO, or on a `ret` that follows `pop rbp`. So
         # this loop seldom reads the clock, and does no arithmetic, which would call C functions.
         for _ in items:
             for _ in items:
                 pass
+        before, now = now, time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID)
+        # A pause of a virtual machine counts as CPU time, but gives no samples.
+        if now - before > 0.03 and not was_paused:
+            end, was_paused = end + now - before, True
     os.write(name, b"python")
     os.close(name)

@@ -245,7 +245,7 @@ def forking_often():
     little CPU time all along, until the input ends."""
     workers, (lifeline, held_end) = [], os.pipe()
     ready()
-    while not select.select([0], [], [], 0.03)[0]:
+    while not select.select([0], [], [], 0.03)[0] or not workers:
         workers.append(os.fork())
         if workers[-1] == 0:
             os.close(held_end)

@@ -43,6 +43,26 @@ def wait_for_sleep(process):
     wait_until(lambda: status(process, "State").startswith("S"), "the target to sleep")
 
 
+def let_it_work(pid, ticks=10):
+    """Wait until the process's CPU time has grown that many times. One large step would not do,
+    because a pause of a virtual machine counts as CPU time."""
+
+    def used():
+        return int(Path(f"/proc/{pid}/stat").read_text().split()[13])
+
+    for _ in range(ticks):
+        before = used()
+        wait_until(lambda before=before: used() > before, "some samples")
+
+
+def wait_for_stop(pid):
+    def has_stopped():
+        states = [it.read_text() for it in Path(f"/proc/{pid}/task").glob("*/status")]
+        return all("State:\tT" in it for it in states)
+
+    wait_until(has_stopped, "all threads to stop")
+
+
 def assert_right_results(process):
     assert status(process, "TracerPid") == "0"
     process.terminate()

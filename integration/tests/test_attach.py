@@ -12,6 +12,7 @@ import pytest
 from support.attach import (
     assert_right_results,
     attach_under_gdb,
+    let_it_work,
     named,
     status,
     switch,
@@ -251,11 +252,7 @@ def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
     process.write_line()
     late = int(process.read_line())
     lab.pids.update([early, late])
-
-    def ticks():
-        return int(Path(f"/proc/{late}/stat").read_text().split()[13])
-
-    wait_until(lambda: ticks() >= 30, "some samples")
+    let_it_work(late, 30)
     recording.send_signal(signal.SIGINT)
     assert warnings(recording.finish()) == ""
     stacks = read_folded(lab.folder / "out.folded")

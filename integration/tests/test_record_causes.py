@@ -3,10 +3,9 @@
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
-from support.attach import switch, target
+from support.attach import let_it_work, switch, target
 from support.command import perftramp, warnings
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS
@@ -18,14 +17,6 @@ def start_recording(lab, process, *flags):
     recording = lab.start(perftramp(), "record", "-p", process.pid, "-o", "out.folded", *flags)
     assert "recording process" in recording.stderr.readline().decode()
     return recording
-
-
-def let_it_work(pid):
-    def ticks():
-        return int(Path(f"/proc/{pid}/stat").read_text().split()[13])
-
-    goal = ticks() + 10
-    wait_until(lambda: ticks() >= goal, "some samples")
 
 
 def stop(recording, how=signal.SIGTERM):

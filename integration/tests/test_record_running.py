@@ -5,12 +5,13 @@ import os
 import re
 import select
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.attach import MAILBOX, switch, target
+from support.attach import MAILBOX, let_it_work, switch, target, wait_for_stop
 from support.command import perftramp, restore_default_sigint, warnings
 from support.formats import read_folded, weight_under
 from support.install import PROGRAMS, compiled
@@ -29,15 +30,6 @@ def stop_recording(lab, recording, name="out.folded"):
     return warnings(recording.finish()), read_folded(lab.folder / name)
 
 
-def used_ticks(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().split()[13])
-
-
-def let_it_work(process, ticks=30):
-    start = used_ticks(process.pid)
-    wait_until(lambda: used_ticks(process.pid) >= start + ticks, "some samples")
-
-
 def share_under(stacks, *chain):
     return weight_under(stacks, *chain) / sum(stacks.values())
 
@@ -45,9 +37,9 @@ def share_under(stacks, *chain):
 def test_names_stay_on_until_the_last_of_two_recordings_ends(lab):
     process = target(lab, "3.9", "busy")
     first, second = (start_recording(lab, process, it) for it in ["1.folded", "2.folded"])
-    let_it_work(process, 10)
+    let_it_work(process.pid, 10)
     stop_recording(lab, first, "1.folded")
-    let_it_work(process)
+    let_it_work(process.pid, 30)
     said, stacks = stop_recording(lab, second, "2.folded")
     assert said == "" and share_under(stacks, "step") > 0.9
     assert "already disabled" in switch(lab, "detach", process)
@@ -67,7 +59,7 @@ def test_an_attach_during_a_recording_outlasts_it(lab):
     process = target(lab, "3.9", "busy")
     recording = start_recording(lab, process)
     switch(lab, "attach", process)
-    let_it_work(process, 5)
+    let_it_work(process.pid, 5)
     stop_recording(lab, recording)
     assert "already enabled" in switch(lab, "attach", process)
 
@@ -94,7 +86,7 @@ def test_a_process_whose_main_thread_has_ended_is_named(lab):
     state = Path(f"/proc/{process.pid}/stat")
     wait_until(lambda: state.read_text().split()[2] == "Z", "the main thread's end")
     recording = start_recording(lab, process)
-    let_it_work(process)
+    let_it_work(process.pid, 30)
     said, stacks = stop_recording(lab, recording)
     assert said == "" and share_under(stacks, "without_main_thread.<locals>.work", "step") > 0.9
     assert "already disabled" in switch(lab, "detach", process)
@@ -106,8 +98,9 @@ def test_workers_that_are_forked_while_the_recording_starts_are_named(lab):
     process.write_line()
     workers = json.loads(process.read_line())
     lab.pids.update(workers)
-    goals = {pid: used_ticks(pid) + 3 for pid in workers}
-    wait_until(lambda: all(used_ticks(pid) >= goals[pid] for pid in workers), "samples of each")
+    assert workers
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(lambda pid: let_it_work(pid, 3), workers))
     recording.send_signal(signal.SIGINT)
     said = warnings(recording.finish())
     file = json.loads((lab.folder / "out.speedscope.json").read_text())
@@ -145,6 +138,7 @@ def recording_of_worker_without_safe_point(lab):
     recording = start_recording(lab, process)
     # Until the worker is in its loop, an attach would succeed.
     recording.send_signal(signal.SIGSTOP)
+    wait_for_stop(recording.pid)
     process.write_line()
     worker = SimpleNamespace(pid=int(process.read_line()))
     lab.pids.add(worker.pid)
@@ -173,7 +167,8 @@ def test_a_failed_attach_is_forgotten_once_another_succeeds(lab):
     with open(lab.folder / "stop", "r+b") as file:
         file.write(b"\1")
     wait_until(lambda: any(lab.files.glob(f"perftramp-{worker.pid}-*")), "names")
-    let_it_work(worker)
+    let_it_work(worker.pid, 30)
     os.kill(worker.pid, signal.SIGSTOP)
+    wait_for_stop(worker.pid)
     said, _ = stop_recording(lab, recording)
     assert f"`perftramp detach {worker.pid}`" in said
