@@ -53,6 +53,10 @@ def start(coroutine, name):
     return task
 
 
+def say_ready_once_suspended():
+    loop.call_soon(lambda: print("ready", flush=True))
+
+
 async def in_group():
     if not hasattr(asyncio, "TaskGroup"):
         return await asyncio.wait([start(forever(), "member")])
@@ -64,7 +68,7 @@ async def idle():
     tasks = [start(forever(), "extra") for _ in range(int(sys.argv[3]) if sys.argv[3:] else 0)]
     tasks.append(start(in_group(), "the group"))
     await asyncio.sleep(0.01)
-    print("ready", flush=True)
+    say_ready_once_suspended()
     await forever()
 
 
@@ -86,7 +90,7 @@ async def tangled():
     tasks = [start(with_shared(shared), "sharing") for _ in range(5)]
     tasks.append(start(with_finished_member(), "gathering"))
     await asyncio.sleep(0.01)
-    print("ready", flush=True)
+    say_ready_once_suspended()
     await forever()
 
 

@@ -79,8 +79,8 @@ def interpreter_from_before_activation():
 
 
 def first_calls_in_interpreters():
-    # CPython replaces a debug allocator for a moment while it creates or destroys an interpreter,
-    # which crashes any other one that is running.
+    # While CPython creates or destroys an interpreter, it briefly swaps the debug allocator for
+    # the default one. That crashes any other interpreter that is running.
     created = [interpreters.create() for _ in range(3)]
     in_threads(*(lambda it=it: run_in(it, NEW_FUNCTIONS) for it in created))
     for interpreter in created:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 from leaf import leaf
 
@@ -64,8 +65,9 @@ def until_stopped():
     try:
         leaf()
         print(os.getpid(), flush=True)
+        # A signal that arrived just before `signal.pause()` would not end it.
         while True:
-            signal.pause()
+            time.sleep(0.05)
     except KeyboardInterrupt:
         tidy_up()
         sys.exit(5)

@@ -1,12 +1,16 @@
 """Reads the output of `perftramp dump --json`."""
 
 import json
+import os
 
 from .command import perftramp
 from .lab import wait_until
 
+#: aarch64 has no `pause` system call, so glibc polls no descriptors instead.
+PAUSED = "waiting: other" if os.uname().machine == "x86_64" else "waiting: sleep"
 
-def threads_once(lab, pid, is_settled, program=None, **options):
+
+def wait_for_threads(lab, pid, is_settled, program=None, **options):
     """Return the threads by name, as soon as they satisfy `is_settled`."""
 
     def read():

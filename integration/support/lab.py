@@ -73,12 +73,13 @@ class Finished:
 
 
 class Process(subprocess.Popen):
-    def read_line(self):
-        """Return the next line of output. Nothing is buffered, so `finish` gets the rest."""
-        line = b""
+    def read_line(self, stream=None):
+        """Return the next line of `stream`, which is stdout by default. Nothing is buffered, so
+        `finish` gets the rest."""
+        line, stream = b"", stream or self.stdout
         while not line.endswith(b"\n"):
-            assert select.select([self.stdout], [], [], TIMEOUT)[0], "no output"
-            byte = os.read(self.stdout.fileno(), 1)
+            assert select.select([stream], [], [], TIMEOUT)[0], "no output"
+            byte = os.read(stream.fileno(), 1)
             assert byte, f"ended early: {self.stderr.read().decode(errors='replace')}"
             line += byte
         return line.decode().rstrip("\n")

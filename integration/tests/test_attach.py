@@ -85,7 +85,8 @@ def test_detach_restores_the_interpreters_own_evaluator(lab, version):
         assert said in switch(lab, verb, process)
         process.write_line()
         assert process.read_line() == has_own
-    assert status(process, "Threads") == "1" and int(status(process, "SigBlk"), 16) == 0
+    wait_until(lambda: status(process, "Threads") == "1", "the helper thread's end")
+    assert int(status(process, "SigBlk"), 16) == 0
 
 
 @pytest.mark.parametrize("kind", ["busy", "threaded", "joining"])
@@ -248,7 +249,7 @@ def test_record_attaches_to_a_family_and_leaves_each_as_it_found_it(lab):
     printed = lab.run(*record, "--dry-run").out
     assert re.findall(r" attach (\d+);", printed) == [str(process.pid), str(early)]
     recording = lab.start(*record, preexec_fn=restore_default_sigint)
-    assert "recording process" in recording.stderr.readline().decode()
+    assert "recording process" in recording.read_line(recording.stderr)
     process.write_line()
     late = int(process.read_line())
     lab.pids.update([early, late])

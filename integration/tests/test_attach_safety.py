@@ -24,6 +24,8 @@ from support.matrix import INTERPRETERS
 from support.preload import base_python, libpython, library
 
 PTRACE_DETACH = 17
+#: The number of the system call `pause`, or of `ppoll` on aarch64.
+PAUSE_CALL = "34" if os.uname().machine == "x86_64" else "73"
 #: The stub's first instructions: sub rsp, 2688; and rsp, -64.
 STUB_START = b"\x48\x81\xec" + struct.pack("<I", 2688) + b"\x48\x83\xe4\xc0"
 #: Each state of programs/attach_states.py, and the interpreter that the default suite runs it on.
@@ -120,8 +122,16 @@ def test_a_program_that_writes_to_a_slow_reader_gets_names_between_two_writes(la
     assert process.finish(status=-signal.SIGTERM).err == ""
 
 
+def pausing_target(lab, *work):
+    """Another thread says that the target is ready, possibly before the main thread pauses."""
+    process = target(lab, "3.9", "pause-beside", *work)
+    call = Path(f"/proc/{process.pid}/syscall")
+    wait_until(lambda: call.read_text().split()[0] == PAUSE_CALL, "the pause")
+    return process
+
+
 def test_a_pause_of_the_main_thread_goes_on_while_another_thread_works(lab):
-    process = target(lab, "3.9", "pause-beside", "write_to_slow_reader")
+    process = pausing_target(lab, "write_to_slow_reader")
     for verb in ["attach", "detach", "attach"]:
         switch(lab, verb, process)
     process.send_signal(signal.SIGUSR1)
@@ -132,7 +142,7 @@ def test_a_pause_of_the_main_thread_goes_on_while_another_thread_works(lab):
 def test_a_sleeping_main_thread_is_left_alone_even_if_the_active_thread_cannot_be_used(lab):
     (lab.folder / "stop").write_bytes(b"\0")
     library = compiled(PROGRAMS / "native_loops.c", "3.9")
-    process = target(lab, "3.9", "pause-beside", "spin_on_small_stack", library)
+    process = pausing_target(lab, "spin_on_small_stack", library)
     wait_until(lambda: "/stop" in Path(f"/proc/{process.pid}/maps").read_text(), "the loop")
     said = switch(lab, "attach", process, "--timeout", 2, status=None)
     process.send_signal(signal.SIGUSR1)
@@ -144,7 +154,7 @@ def test_a_stopped_main_thread_is_woken_only_if_another_thread_took_its_signal(l
     """The other thread is in a blocked write, so the main thread must be used. gdb holds the
     command back from releasing it, while a signal arrives or the write makes progress."""
     os.mkfifo(lab.folder / "fifo")
-    process = target(lab, "3.9", "pause-beside", "write_to_fifo", "fifo")
+    process = pausing_target(lab, "write_to_fifo", "fifo")
     writer = next(
         it for it in Path(f"/proc/{process.pid}/task").iterdir() if it.name != str(process.pid)
     )

@@ -8,14 +8,12 @@ from pathlib import Path
 
 import pytest
 from support.command import ordinary_user, perftramp
-from support.dump import state_of, threads_once
+from support.dump import PAUSED, state_of, wait_for_threads
 from support.install import PROGRAMS, need
 from support.matrix import FREE_THREADED, INTERPRETERS
 from support.preload import base_python
 
 WAITERS = PROGRAMS / "waiters.py"
-#: aarch64 has no `pause` system call, so glibc polls no descriptors instead.
-PAUSED = "waiting: other" if os.uname().machine == "x86_64" else "waiting: sleep"
 
 
 def is_deadlocked(threads):
@@ -28,7 +26,7 @@ def is_deadlocked(threads):
 def test_a_deadlock_and_a_thread_that_keeps_the_gil_are_shown(lab, version):
     process = lab.start(base_python(version), WAITERS, "deadlock")
     process.read_line()
-    threads = threads_once(lab, process.pid, is_deadlocked)
+    threads = wait_for_threads(lab, process.pid, is_deadlocked)
     mappings = Path(f"/proc/{process.pid}/maps").read_text()
     assert not re.search(r"/_native\b|/perftramp-\d|memfd", mappings)
     line = WAITERS.read_text().splitlines().index("        with second:") + 1
@@ -48,7 +46,7 @@ def test_a_deadlock_and_a_thread_that_keeps_the_gil_are_shown(lab, version):
     process.write_line()
     has_gil = version not in FREE_THREADED
     waits = "waiting: GIL" if has_gil else "waiting: sleep"
-    threads = threads_once(
+    threads = wait_for_threads(
         lab,
         process.pid,
         lambda it: state_of(it, "MainThread") == PAUSED and state_of(it, "wanting") == waits,
@@ -63,7 +61,7 @@ def test_a_stopped_process_stays_stopped(lab):
     process.read_line()
     process.send_signal(signal.SIGSTOP)
     for _ in range(2):
-        threads = threads_once(
+        threads = wait_for_threads(
             lab, process.pid, lambda it: {x["state"] for x in it.values()} == {"stopped"}
         )
         assert threads["MainThread"]["frames"][0]["name"] == "Service.hang"
@@ -75,7 +73,7 @@ def test_a_process_in_a_container_is_read(lab):
     container = lab.start(*namespaces, base_python("3.9"), WAITERS, "deadlock")
     container.read_line()
     pid = int(subprocess.check_output(["pgrep", "-P", str(container.pid)]))
-    threads = threads_once(lab, pid, is_deadlocked)
+    threads = wait_for_threads(lab, pid, is_deadlocked)
     assert set(threads) == {"MainThread", "forwards", "backwards"}
     assert threads["MainThread"]["tid"] == pid
 
@@ -88,7 +86,7 @@ def test_an_ordinary_user_reads_only_their_own_processes():
         if not scope.exists() or scope.read_text() == "0\n":
             assert (
                 len(
-                    threads_once(
+                    wait_for_threads(
                         command.lab, process.pid, is_deadlocked, command.program, **as_user
                     )
                 )

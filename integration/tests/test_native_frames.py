@@ -190,7 +190,7 @@ def test_a_container_that_ends_during_the_recording_has_whole_stacks(lab):
     lab.pids.add(1)
     record = [perftramp(), "record", "-p", pid, "-o", "out.folded"]
     recording = lab.start(*record, env={"PERFTRAMP_DIR": private})
-    assert b"recording process" in recording.stderr.readline()
+    assert "recording process" in recording.read_line(recording.stderr)
     container.write_line()
     container.finish()
     assert warnings(recording.finish()) == ""

@@ -10,7 +10,7 @@ from support import regression
 from support.attach import named, switch, wait_for_sleep
 from support.callgrind import MAX_ADDED, whole_process
 from support.command import perftramp
-from support.dump import state_of, threads_once
+from support.dump import state_of, wait_for_threads
 from support.files import names_in_output, qualnames
 from support.formats import read_folded
 from support.install import PROGRAMS, compiled, python_without_wheel, run_tool
@@ -352,7 +352,7 @@ def test_attach_reaches_a_sleeping_process(lab, version, how):
 def test_dump_shows_names_lines_threads_and_the_gil(lab, version):
     process = lab.start(base_python(version), IDLE, "thread")
     process.read_line()
-    threads = threads_once(
+    threads = wait_for_threads(
         lab, process.pid, lambda it: state_of(it, "the waiter") == "waiting: I/O"
     )
     frame = {"name": "Waiter.wait", "file": str(IDLE), "line": line_of(IDLE, "os.read(0, 1)")}
@@ -363,7 +363,7 @@ def test_dump_shows_names_lines_threads_and_the_gil(lab, version):
 
     process = lab.start(base_python(version), IDLE, "keep-gil")
     process.read_line()
-    threads = threads_once(
+    threads = wait_for_threads(
         lab,
         process.pid,
         lambda it: (

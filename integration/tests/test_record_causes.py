@@ -15,7 +15,7 @@ from support.preload import base_python
 
 def start_recording(lab, process, *flags):
     recording = lab.start(perftramp(), "record", "-p", process.pid, "-o", "out.folded", *flags)
-    assert "recording process" in recording.stderr.readline().decode()
+    assert "recording process" in recording.read_line(recording.stderr)
     return recording
 
 
@@ -40,8 +40,8 @@ def test_a_process_in_flat_mode_is_said_to_keep_it(lab, flags):
     process.read_line()
     switch(lab, "attach", process, env={"PERFTRAMP_MODE": "flat"})
     recording = lab.start(perftramp(), "record", "-p", process.pid, *flags)
-    assert "keeps the mode" in recording.stderr.readline().decode()
-    assert "recording process" in recording.stderr.readline().decode()
+    assert "keeps the mode" in recording.read_line(recording.stderr)
+    assert "recording process" in recording.read_line(recording.stderr)
     process.write_line()
     let_it_work(process.pid)
     assert f"--mode deep (after `perftramp detach {process.pid}`)" in stop(recording)

@@ -35,7 +35,7 @@ def test_the_program_keeps_control_of_its_own_activation(lab, python, during, af
 
     check([("pass", False)])
     recording = lab.start(perftramp(), "record", "-p", process.pid, "-o", "out.folded")
-    assert "recording process" in recording.stderr.readline().decode()
+    assert "recording process" in recording.read_line(recording.stderr)
     check(during)
     recording.send_signal(signal.SIGTERM)
     recording.finish(status=None)

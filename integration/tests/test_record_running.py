@@ -21,7 +21,7 @@ from support.lab import wait_until
 def start_recording(lab, process, name="out.folded"):
     record = [perftramp(), "record", "-p", process.pid, "-o", name]
     recording = lab.start(*record, preexec_fn=restore_default_sigint)
-    assert "recording process" in recording.stderr.readline().decode()
+    assert "recording process" in recording.read_line(recording.stderr)
     return recording
 
 
@@ -48,7 +48,7 @@ def test_names_stay_on_until_the_last_of_two_recordings_ends(lab):
 def test_a_recording_that_was_killed_does_not_keep_names_on_after_the_next(lab):
     process = target(lab, "3.9", "busy")
     killed = lab.start(perftramp(), "record", "-p", process.pid, env={"TMPDIR": lab.folder})
-    killed.stderr.readline()
+    killed.read_line(killed.stderr)
     killed.kill()
     killed.wait()
     lab.run(perftramp(), "record", "-p", process.pid, "-d", 0.2)

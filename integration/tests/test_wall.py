@@ -8,9 +8,9 @@ from collections import Counter
 
 import pytest
 from support.command import Command, ordinary_user, perftramp, warnings
+from support.dump import PAUSED, state_of, wait_for_threads
 from support.formats import firefox_samples, functions, read_folded, weight_under
 from support.install import PROGRAMS
-from support.lab import wait_until
 from support.matrix import FREE_THREADED, VERSIONS, by_default
 from support.preload import base_python
 
@@ -153,11 +153,9 @@ def test_a_process_that_hangs_with_the_gil_is_left_alone(lab):
     process = lab.start(base_python("3.12"), WAITERS, "deadlock")
     process.read_line()
     process.write_line()
-    wait_until(lambda: "hold_gil" in lab.run(perftramp(), "dump", process.pid).out, "the hang")
+    wait_for_threads(lab, process.pid, lambda it: state_of(it, "MainThread") == PAUSED)
     threads = sorted(os.listdir(f"/proc/{process.pid}/task"))
-    done = lab.run(
-        perftramp(), "record", "--wall", "-p", process.pid, "-d", 0.2, "-o", "out.folded"
-    )
+    done = lab.run(perftramp(), "record", "--wall", "-p", process.pid, "-d", 1, "-o", "out.folded")
     assert "holds the GIL" in warnings(done)
-    assert weight_under(read_folded(lab.folder / "out.folded"), "hold_gil") > 150
+    assert weight_under(read_folded(lab.folder / "out.folded"), "hold_gil") > 750
     assert sorted(os.listdir(f"/proc/{process.pid}/task")) == threads
