@@ -15,7 +15,14 @@ from support.install import (
     wheel,
 )
 from support.lab import DEEP, MAP, map_path
-from support.matrix import BUILTIN_SUPPORT, INLINES_CALLS, SUPPORTED_RANGE, VERSIONS, by_default
+from support.matrix import (
+    BUILTIN_SUPPORT,
+    FREE_THREADED,
+    INLINES_CALLS,
+    SUPPORTED_RANGE,
+    VERSIONS,
+    by_default,
+)
 from support.perf import assert_nearly_all
 
 GROWTH = PROGRAMS / "growth.py"
@@ -95,10 +102,14 @@ def test_nothing_grows_over_a_million_evals_of_one_name(lab, python, setup):
 
 
 @sized(9000)
-def test_a_name_costs_under_300_bytes_and_its_text(lab, python, setup, count, record_property):
+def test_a_name_costs_under_300_bytes_and_its_text(
+    lab, version, python, setup, count, record_property
+):
     growth = lab.run(python, GROWTH, "distinct", count, env=setup.env).result
-    # A free-threaded interpreter itself keeps the file name of each code object.
-    added = growth["memory"] - lab.run(python, GROWTH, "distinct", count).result["memory"]
+    added = growth["memory"]
+    if version in FREE_THREADED:
+        # Such an interpreter itself keeps the file name of each code object.
+        added -= lab.run(python, GROWTH, "distinct", count).result["memory"]
     record_property("bytes", added / count - 50)
     assert growth["names"] == count and growth["descriptors"] == 0
     assert added / count < 300 + 50
