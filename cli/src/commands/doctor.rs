@@ -11,7 +11,7 @@ const TOOL_ENVIRONMENT_FILES: [&str; 2] = ["pipx_metadata.json", "uv-receipt.tom
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The interpreter to check [default: that of the environment in which perftramp is installed, or else python3]
+    /// The interpreter to check [default: the one beside this program, or python3 after an installation with pipx or uv tool]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
 }
