@@ -25,7 +25,8 @@ class PerftrampWorker(Worker):
         super().__init__(lab, version, workload, {}, wrapper)
 
     def check(self, warnings: list[str]) -> None:
-        assert "timed.py" in self.stacks.read_text(), warnings
+        step = r"\.<locals>\.(step|<lambda>) \([^;]*workloads\.py"
+        assert re.search(step, self.stacks.read_text()), warnings
 
 
 class BuiltinJitdumpWorker(Worker):
