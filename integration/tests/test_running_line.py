@@ -1,6 +1,7 @@
 """With --lines, the innermost function's time is charged to the line that was running."""
 
 import json
+import os
 import re
 from collections import Counter
 
@@ -12,6 +13,8 @@ from support.lab import DEEP
 from support.matrix import FREE_THREADED, INTERPRETERS, by_default
 
 PROGRAM = PROGRAMS / "three_lines.py"
+#: The emulated aarch64 machines have one slow processor, and lose samples at a higher rate.
+RATE = 4000 if os.uname().machine == "x86_64" else 999
 
 
 def shares_by_line(stacks):
@@ -25,11 +28,11 @@ def shares_by_line(stacks):
 
 def assert_right_shares(lab, version, *arguments):
     command = Command(lab, version)
-    flags = ["--lines", "--python-only", "--rate", 4000]
+    flags = ["--lines", "--python-only", "--rate", RATE]
     done, stacks = command.record([command.python, PROGRAM, *arguments], *flags)
     expected, found = json.loads(done.out), shares_by_line(stacks)
-    assert {line: found.get(line, 0) for line in expected} == pytest.approx(expected, abs=3), found
     assert warnings(done) == ""
+    assert {line: found.get(line, 0) for line in expected} == pytest.approx(expected, abs=3), found
 
 
 @pytest.mark.parametrize("kind", ["bytecode", "calls"])
