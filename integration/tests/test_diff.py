@@ -52,16 +52,18 @@ def test_the_function_that_does_more_is_first_although_everything_has_moved(lab)
     assert fills["count"] != fills["add_fractions"]
 
 
-@pytest.mark.compares_clocks
 def test_twenty_pairs_of_identical_runs_raise_no_alarm(command):
     """The program does a fixed amount of work, so its time varies with the machine."""
     program = "def a(): sum(range(N))\ndef b(): sum(range(2 * N))\ndef c(): sum(range(3 * N))\n"
-    program += "N = 20000\nfor _ in range(80): a(); b(); c()"
+    # Rounds of one length could keep in step with the samples, which would then miss a function.
+    program += "for N in range(5000, 35000, 375): a(); b(); c()"
     for run in range(7):
         command.run("record", "-o", f"{run}.pb.gz", "--", command.python, "-c", program)
     for before, after in itertools.combinations(range(7), 2):
         table = command.run("diff", f"{before}.pb.gz", f"{after}.pb.gz").out
-        assert {mark for _, _, mark in rows(table)} <= {"noise", "same share"}, table
+        # If all changes are small, the only row is their sum.
+        changes = re.findall(r"^ *[-+][\d.]+ s .*", table, re.M)
+        assert changes and all(re.search("  (noise|same share)  ", it) for it in changes), table
 
 
 def test_noise_does_not_fail_a_job(lab, command):
