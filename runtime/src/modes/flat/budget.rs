@@ -17,7 +17,7 @@ const HOT_CALLS: u32 = 50;
 const LOOP_WEIGHT: u32 = 10;
 /// The budget is divided by these to give the shares of all speculative copies, and of those in imports.
 const SPECULATIVE_DIVISOR: usize = 2;
-const IMPORT_DIVISOR: usize = 20;
+const IMPORT_DIVISOR: usize = 16;
 const MEGABYTE: usize = 1 << 20;
 
 /// Why a function should have a copy now.
