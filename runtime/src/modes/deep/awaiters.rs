@@ -71,9 +71,9 @@ struct ThrowSite {
 }
 
 impl ThrowSite {
-    fn of(py: Python, tag: Tag, call: Call, markers: [Node; 2]) -> Option<Self> {
+    fn of(py: Python, tag: Tag, call: Call) -> Option<Self> {
         let thrower = call.frame.caller_before_start()?;
-        let (depth, frame) = innermost_trampoline(py, call.stack, MAX_WORDS_TO_THROWER, markers)?;
+        let (depth, frame) = innermost_trampoline(py, call.stack, MAX_WORDS_TO_THROWER)?;
         if frame != thrower.address() {
             return None;
         }
@@ -97,15 +97,14 @@ impl ThrowSite {
     }
 }
 
-/// Looks for a throw that has led to `call`. `markers` are those of the call tree.
+/// Looks for a throw that has led to `call`.
 pub fn find<'py>(
     py: Python<'py>,
     tag: Tag,
     call: Call<'py>,
-    markers: [Node; 2],
     direct: &mut DirectThrows,
 ) -> Resumption<'py> {
-    let Some(signs) = SignsOfThrow::of(py, tag, call, markers) else { return Resumption::Direct };
+    let Some(signs) = SignsOfThrow::of(py, tag, call) else { return Resumption::Direct };
     let started = StartedThrow::take();
     if !signs.may_have_awaiter() {
         return Resumption::Direct;
@@ -122,7 +121,6 @@ pub fn find<'py>(
 struct SignsOfThrow<'a> {
     py: Python<'a>,
     call: Call<'a>,
-    markers: [Node; 2],
     caller: Option<Frame<'a>>,
     /// The caller, if it is a generator that a throw is passing through.
     linked_awaiter: Option<Frame<'a>>,
@@ -135,7 +133,7 @@ struct SignsOfThrow<'a> {
 
 impl<'a> SignsOfThrow<'a> {
     /// `None` for an ordinary call.
-    fn of(py: Python<'a>, tag: Tag, call: Call<'a>, markers: [Node; 2]) -> Option<Self> {
+    fn of(py: Python<'a>, tag: Tag, call: Call<'a>) -> Option<Self> {
         let caller = call.frame.caller_before_start();
         // A frame also looks suspended while it calls a trace function, but is then in the table of running frames.
         let linked_awaiter =
@@ -146,7 +144,7 @@ impl<'a> SignsOfThrow<'a> {
         }
 
         let generator = call.frame.awaitable_generator();
-        Some(Self { py, call, markers, caller, linked_awaiter, follows_throw, generator })
+        Some(Self { py, call, caller, linked_awaiter, follows_throw, generator })
     }
 
     fn may_have_awaiter(&self) -> bool {
@@ -184,8 +182,7 @@ impl<'a> SignsOfThrow<'a> {
     fn search_unless_known_direct(&self, tag: Tag, direct: &mut DirectThrows) -> Resumption<'a> {
         let may_be_direct =
             self.call.is_throw && !self.follows_throw && self.linked_awaiter.is_none();
-        let site =
-            if may_be_direct { ThrowSite::of(self.py, tag, self.call, self.markers) } else { None };
+        let site = if may_be_direct { ThrowSite::of(self.py, tag, self.call) } else { None };
         let remembered = site.and_then(|site| direct.0.get_mut(site.index()));
         if remembered.as_deref() == Some(&site) {
             return Resumption::Direct;
@@ -207,13 +204,12 @@ impl<'a> SignsOfThrow<'a> {
 
     /// `None` if there is no memory for it, or if memory cannot be read safely.
     fn search(&self) -> Option<Chain<'a>> {
-        let candidates =
-            Search::new(self.py, self.call.stack, self.generator, self.markers)?.run()?;
+        let candidates = Search::new(self.py, self.call.stack, self.generator)?.run()?;
         chain_of_awaiters(self.py, self.generator, self.linked_awaiter, &candidates)
     }
 
     fn first_in_throw(&self, Chain { awaiters, slot }: Chain<'a>) -> Resumption<'a> {
-        let thrower = thrower_of(self.py, self.caller, &awaiters, self.call.stack, self.markers);
+        let thrower = thrower_of(self.py, self.caller, &awaiters, self.call.stack);
         Resumption::FirstInThrow(Throw { awaiters, thrower, slot })
     }
 }
@@ -224,13 +220,12 @@ fn thrower_of<'py>(
     caller: Option<Frame<'py>>,
     awaiters: &[Frame<'py>],
     stack: StackWords,
-    markers: [Node; 2],
 ) -> Thrower<'py> {
     let mut next = caller;
     for awaiter in awaiters {
         if next.is_some_and(|frame| frame.address() == awaiter.address()) {
             if awaiter.hides_its_callers() {
-                return hidden_thrower(py, stack, markers);
+                return hidden_thrower(py, stack);
             }
             next = awaiter.caller();
         }
@@ -284,8 +279,8 @@ fn chain_of_awaiters<'py>(
 
 /// The innermost trampoline on the stack is the thrower's, unless the thrower started while names were
 /// disabled. To confirm it, we look for the frame's address, which the throw saves on the stack.
-fn hidden_thrower<'py>(py: Python<'py>, stack: StackWords, markers: [Node; 2]) -> Thrower<'py> {
-    match innermost_trampoline(py, stack, usize::MAX, markers) {
+fn hidden_thrower<'py>(py: Python<'py>, stack: StackWords) -> Thrower<'py> {
+    match innermost_trampoline(py, stack, usize::MAX) {
         Some((index, frame)) if stack.iter().take(index).any(|word| word == frame) => {
             // SAFETY: the frame is running, because a trampoline clears its frame's entry. It cannot end
             // before the slow path does, which holds the GIL and runs no Python code.

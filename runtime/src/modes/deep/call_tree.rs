@@ -60,12 +60,8 @@ impl CallTree {
         Ok(())
     }
 
-    pub fn markers(&self) -> [Node; 2] {
-        [self.watched, self.settled]
-    }
-
     pub fn is_marker(&self, node: Node) -> bool {
-        self.markers().contains(&node)
+        node == self.watched || node == self.settled
     }
 
     /// The node for `caller` followed by `rest`, or the settled marker if the tree cannot grow. `None` if the node

@@ -59,8 +59,7 @@ impl Mode for Deep {
         let address = namer.trampoline_for(call.code)?.0;
         let tag = namer.trampolines.tag;
 
-        let markers = self.tree.markers();
-        let resumption = awaiters::find(namer.py, tag, call, markers, &mut self.direct_throws);
+        let resumption = awaiters::find(namer.py, tag, call, &mut self.direct_throws);
         let has_awaiters = !matches!(resumption, Resumption::Direct);
         let callers = match resumption {
             Resumption::Direct => {

@@ -83,25 +83,31 @@ pub(super) fn floor_of(frame: Frame) -> Option<usize> {
 /// Changes the callers that the later calls from `frame` get, if it has an entry.
 pub(super) fn replace_callers(frame: Frame, callers: Node) {
     with_entry(frame, |entry| {
-        // The frame's trampoline keeps the old node, so perf must not reach it by the stack.
-        if entry.callers.swap(callers.0, Relaxed) != callers.0 {
+        let old_callers = entry.callers.swap(callers.0, Relaxed);
+        if old_callers != callers.0 {
+            // The frame's trampoline keeps the old node, so perf must not reach it by the stack.
             entry.stack_floor.store(NO_ALLOWANCE, Relaxed);
+            entry.replaced_frame.store(frame.address(), Relaxed);
+            entry.replaced_callers.store(old_callers, Relaxed);
         }
     });
 }
 
-/// The address of the frame in the entry at `address`, if there is such an entry in use, and its callers.
-pub(super) fn entry_at(py: Python, address: usize) -> Option<(usize, Node)> {
+/// The address of the frame in the entry at `address`, if there is such an entry and that frame has started with
+/// `callers`.
+pub(super) fn frame_in_entry(py: Python, address: usize, callers: Node) -> Option<usize> {
     with_table(py, |table| {
         let offset = address.checked_sub(table.as_ptr().addr())?;
         let entry = table.get(offset / size_of::<RunningFrame>())?;
-        let is_aligned = offset % size_of::<RunningFrame>() == 0;
         let frame = entry.frame.load(Relaxed);
-        if is_aligned && frame != 0 {
-            Some((frame, Node(entry.callers.load(Relaxed))))
-        } else {
-            None
+        if offset % size_of::<RunningFrame>() != 0 || frame == 0 {
+            return None;
         }
+
+        let has_them = entry.callers.load(Relaxed) == callers.0;
+        let had_them = entry.replaced_frame.load(Relaxed) == frame
+            && entry.replaced_callers.load(Relaxed) == callers.0;
+        if has_them || had_them { Some(frame) } else { None }
     })
 }
 

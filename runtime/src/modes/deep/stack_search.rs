@@ -40,22 +40,14 @@ pub struct Search<'a> {
     stack: StackWords<'a>,
     /// The generator that is about to run.
     generator: Option<usize>,
-    /// Those of the call tree.
-    markers: [Node; 2],
     memory: CheckedReader,
     /// Each word that may point to an object, with the highest index at which it has been seen.
     seen: HashMap<usize, usize>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(
-        py: Python<'a>,
-        stack: StackWords<'a>,
-        generator: Option<usize>,
-        markers: [Node; 2],
-    ) -> Option<Self> {
-        let memory = CheckedReader::new()?;
-        Some(Self { py, stack, generator, markers, memory, seen: HashMap::new() })
+    pub fn new(py: Python<'a>, stack: StackWords<'a>, generator: Option<usize>) -> Option<Self> {
+        Some(Self { py, stack, generator, memory: CheckedReader::new()?, seen: HashMap::new() })
     }
 
     /// Returns the candidates, innermost first.
@@ -103,7 +95,7 @@ impl<'a> Search<'a> {
             if index < piece.start {
                 continue;
             }
-            if frame_of_trampoline(self.py, latest, self.markers).is_some() {
+            if frame_of_trampoline(self.py, latest).is_some() {
                 return Some((objects, true));
             }
             if !may_be_object(word, self.stack)
@@ -155,25 +147,16 @@ fn may_be_object(word: usize, stack: StackWords) -> bool {
 }
 
 /// Searches up to `limit` words for a running trampoline. Returns how many it has passed, and the address of its frame.
-/// `markers` are those of the call tree.
-pub fn innermost_trampoline(
-    py: Python,
-    stack: StackWords,
-    limit: usize,
-    markers: [Node; 2],
-) -> Option<(usize, usize)> {
+pub fn innermost_trampoline(py: Python, stack: StackWords, limit: usize) -> Option<(usize, usize)> {
     let mut latest = [0; 3];
     stack.iter().take(limit).enumerate().find_map(|(index, word)| {
         latest = [latest[1], latest[2], word];
-        Some((index, frame_of_trampoline(py, latest, markers)?))
+        Some((index, frame_of_trampoline(py, latest)?))
     })
 }
 
 /// The address of the running frame whose trampoline has left these three `words` on the stack.
-fn frame_of_trampoline(py: Python, words: [usize; 3], markers: [Node; 2]) -> Option<usize> {
-    let (flagged_callers, entry) = arch::saved_by_deep_trampoline(words)?;
-    let saved_callers = Node(flagged_callers & !BY_STACK_FLAG);
-    let (frame, callers) = running::entry_at(py, entry)?;
-    // When a path proves hot, its running frames get their real callers, but their trampolines keep the marker.
-    if callers == saved_callers || markers.contains(&saved_callers) { Some(frame) } else { None }
+fn frame_of_trampoline(py: Python, words: [usize; 3]) -> Option<usize> {
+    let (callers, entry) = arch::saved_by_deep_trampoline(words)?;
+    running::frame_in_entry(py, entry, Node(callers & !BY_STACK_FLAG))
 }
