@@ -172,12 +172,10 @@ impl Interpreters {
             Err(error) => match error.downcast_ref() {
                 Some(NoInterpreter::Ended(_)) => return processes.remove(&pid)?.guide,
                 Some(NoInterpreter::Loading(_)) => {}
-                _ if start < process.first_search + MAPPING_TIME => {
-                    process.next_search = Some(process.first_search + MAPPING_TIME);
-                }
                 _ => {
                     debug!("process {pid}: its samples get no Python frames for now: {error:#}");
-                    process.next_search = Some(start + (start - process.first_search));
+                    let wait = (start - process.first_search).max(MAPPING_TIME);
+                    process.next_search = Some(start + wait);
                 }
             },
         }
