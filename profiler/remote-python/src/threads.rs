@@ -127,13 +127,20 @@ impl Threads {
     }
 
     pub(super) fn all_states(&self) -> Vec<u64> {
-        let of_interpreter = |interpreter| {
+        self.states_by_interpreter().concat()
+    }
+
+    fn states_by_interpreter(&self) -> Vec<Vec<u64>> {
+        let mut lists = Vec::new();
+        let mut room = MAX_THREADS;
+        for interpreter in self.interpreters() {
             let first = self.follow(interpreter, self.heap.layout.lists.interpreter_threads);
-            chain(first, MAX_THREADS, |state| {
-                self.heap.pointer(state, self.heap.layout.thread.next)
-            })
-        };
-        self.interpreters().into_iter().flat_map(of_interpreter).take(MAX_THREADS).collect()
+            let next = |state| self.heap.pointer(state, self.heap.layout.thread.next);
+            let list = chain(first, room, next);
+            room -= list.len();
+            lists.push(list);
+        }
+        lists
     }
 
     /// The first in each interpreter's list, which is where a new thread state is put.
@@ -241,20 +248,23 @@ impl Threads {
     /// Finds every thread's states. Thread `wanted` gets an entry even if it has none.
     fn list_states(&mut self, wanted: u32) -> Result<(), StackError> {
         let newest = self.newest_states();
-        let all = self.all_states();
         let mut states = HashMap::<u32, Vec<u64>>::new();
-        for &state in &all {
-            if let Some(tid) = self.tid_of_state(state) {
-                states.entry(tid).or_default().push(state);
+        let mut may_be_starting = false;
+        for list in self.states_by_interpreter() {
+            let mut tids = HashSet::new();
+            for state in list {
+                let tid = self.tid_of_state(state);
+                // Until a new thread starts, its state has no id or its creator's.
+                may_be_starting |= tid.is_none() || !tids.insert(tid);
+                if let Some(tid) = tid {
+                    states.entry(tid).or_default().push(state);
+                }
             }
         }
         if states.is_empty() && self.has_exited() {
             return Err(StackError::Exited);
         }
-
-        // Until a new thread starts, its state has no id or its creator's.
-        let has_each_its_own_thread = states.len() == all.len();
-        self.listed_newest = has_each_its_own_thread.then_some(newest);
+        self.listed_newest = if may_be_starting { None } else { Some(newest) };
 
         // Threads that run no Python code are remembered too, so that they do not cause a listing each time.
         let without_states = self.states.iter().filter(|(_, states)| states.is_empty());
