@@ -10,6 +10,7 @@ mod checked_stream;
 mod decompression;
 mod deferred;
 mod erase;
+mod features;
 mod format;
 mod header;
 mod reader;

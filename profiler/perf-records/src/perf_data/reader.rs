@@ -14,8 +14,9 @@ use linux_perf_data::{PerfFileReader, PerfFileRecord, UserRecordType};
 
 use super::checked_stream::{CheckedStream, Progress, Writing};
 use super::deferred::{Joiner, UserChain};
+use super::features::parse_build_id;
 use super::format::DEFERRED_CHAIN;
-use super::header::{DataEnd, Header, parse_build_id};
+use super::header::{DataEnd, Header};
 use super::started_command::started_command;
 use crate::event::Event;
 use crate::record::Record;
