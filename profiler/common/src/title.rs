@@ -71,22 +71,30 @@ pub fn of_python_command(words: &[impl AsRef<OsStr>]) -> Option<String> {
 /// that looks like an interpreter counts only if no other program precedes it, and what follows looks like Python code.
 fn of_wrapped_python(arguments: &[&OsStr]) -> Option<String> {
     let position = arguments.iter().position(|word| is_interpreter(word))?;
-    if has_other_program(&arguments[..position]) {
-        return None;
-    }
+    let interpreter = arguments[position];
 
-    let code = code_in(&arguments[position + 1..]);
-    if let Code::Script(script) = code
-        && !script.as_bytes().ends_with(b".py")
-    {
-        return None;
+    match (role_after(&arguments[..position]), code_in(&arguments[position + 1..])) {
+        (Role::Argument, _) => None,
+        (_, Code::Script(script)) if !script.as_bytes().ends_with(b".py") => None,
+        // Any text can follow another program's `-m`.
+        (Role::Unclear, Code::Module(_)) => Some(command_line([interpreter])),
+        (_, code) => Some(title(interpreter, &code)),
     }
-    Some(title(arguments[position], &code))
 }
 
-/// Whether a word among a wrapper's arguments can only be a program that is not a wrapper.
-fn has_other_program(arguments: &[&OsStr]) -> bool {
+/// What a word among a wrapper's arguments is.
+enum Role {
+    Program,
+    /// A program that is not a wrapper comes before it.
+    Argument,
+    /// It depends on which options have a value, as `python` does in `sudo -E tool --language python`.
+    Unclear,
+}
+
+/// The role of the word that follows these `arguments` of a wrapper.
+fn role_after(arguments: &[&OsStr]) -> Role {
     let mut may_be_value = false;
+    let mut may_have_program = false;
     for word in arguments {
         let text = word.as_bytes();
         let is_option = text.starts_with(b"-");
@@ -94,12 +102,15 @@ fn has_other_program(arguments: &[&OsStr]) -> bool {
         let is_number = text.first().is_some_and(u8::is_ascii_digit);
         let is_wrapper = WRAPPERS.contains(&file_name(word)) || SUBCOMMANDS.contains(&text);
 
-        if !(may_be_value || is_option || is_setting || is_number || is_wrapper) {
-            return true;
+        if !(is_option || is_setting || is_number || is_wrapper) {
+            if !may_be_value {
+                return Role::Argument;
+            }
+            may_have_program = true;
         }
         may_be_value = is_option && !is_setting && text != b"--";
     }
-    false
+    if may_have_program && may_be_value { Role::Unclear } else { Role::Program }
 }
 
 /// The title of a running process. It may have written any text over its `words`, so they are believed only if
@@ -268,6 +279,12 @@ mod tests {
             ("uv run --with X python -m app X", "python -m app"),
             ("sudo tool --language python X", "sudo"),
             ("sudo tool --language python -mX", "sudo"),
+            ("sudo -E tool --language python -mX", "python"),
+            ("time -p tool -l python -m X", "python"),
+            ("perf record -o out -g python app.py X", "python app.py"),
+            ("perf record -g -o out python -m app X", "python -m app"),
+            ("sudo -E python -m app X", "python -m app"),
+            ("sudo -u me -E -- python -m app X", "python -m app"),
             ("timeout 5 nice -n 1 -- tool --language python X.py", "timeout"),
             ("timeout 5 sudo -u me python app.py X", "python app.py"),
             ("sh -c 'python app.py X'", "sh"),
