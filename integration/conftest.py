@@ -17,7 +17,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import install, matrix  # noqa: E402
+from support import install, machine, matrix  # noqa: E402
 from support.clocks import ClockMismatch  # noqa: E402
 from support.command import Command  # noqa: E402
 from support.lab import SETUPS, Lab, Setup, remove_maps_of_descendants  # noqa: E402
@@ -36,7 +36,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    install.quick_only = config.getoption("--quick")
+    machine.quick_only = config.getoption("--quick")
 
 
 def pytest_itemcollected(item):
@@ -170,10 +170,10 @@ def command(lab):
 def rerun_alone(request):
     """A comparison of clocks that has failed beside other tests is repeated while none runs."""
     is_rerun = getattr(request.node, "execution_count", 1) > 1
-    install.WORK.mkdir(parents=True, exist_ok=True)
-    with open(install.WORK / "processors.lock", "w") as processors:
+    machine.WORK.mkdir(parents=True, exist_ok=True)
+    with open(machine.WORK / "processors.lock", "w") as processors:
         # While a rerun waits, no other test can start.
-        with install.file_lock("next-test"):
+        with machine.file_lock("next-test"):
             fcntl.flock(processors, fcntl.LOCK_EX if is_rerun else fcntl.LOCK_SH)
         yield
         # A process that a test has forked may still have the descriptor.

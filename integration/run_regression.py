@@ -5,7 +5,7 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from support import install, regression
+from support import install, machine, regression
 from support.lab import SETUPS
 from support.matrix import VERSIONS
 
@@ -33,7 +33,7 @@ def main():
 
 def submit(pool, python, version, setup, files):
     plain_python = install.python_without_wheel(version)
-    logs = install.WORK / "regression" / f"{version}-{setup.name}"
+    logs = machine.WORK / "regression" / f"{version}-{setup.name}"
     logs.mkdir(parents=True, exist_ok=True)
 
     def one(file):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support.attach import switch, wait_for_sleep
 from support.command import WITH_HOOK, Command, perftramp
-from support.install import PROGRAMS, ROOT
 from support.lab import DEEP, FLAT, FRAME_POINTERS, JITDUMP, MAP, MIXED, NO_IMAGE, Setup
+from support.machine import PROGRAMS, ROOT
 from support.matrix import VERSIONS
 from support.perf import BUSY_THREAD, assert_nearly_all
 from support.preload import base_python

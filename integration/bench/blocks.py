@@ -2,8 +2,9 @@
 
 import statistics
 
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import Lab
+from support.machine import PROGRAMS
 from support.matrix import NEWEST
 from support.sources import wrapper_for
 

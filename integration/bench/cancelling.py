@@ -1,7 +1,8 @@
 """Wall time of cancelling asyncio tasks that wait many `await`s deep."""
 
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import Lab
+from support.machine import PROGRAMS
 
 from .table import heading, row
 from .timing import Ratios

@@ -3,8 +3,9 @@
 from functools import partial
 
 from support.callgrind import search_path
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import FLAT, MIXED, PLAIN, Lab, Setup
+from support.machine import PROGRAMS
 from support.perf import BUSY_THREAD, Perf
 
 from .packages import needed_by

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from support.install import provisioned, run_tool
+from support.machine import provisioned, run_tool
 
 
 def description() -> str:

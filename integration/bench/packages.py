@@ -5,7 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from support.install import WORK, python_with_wheel, run_tool
+from support.install import python_with_wheel
+from support.machine import WORK, run_tool
 
 # Django 4.2 where possible, so that results are comparable. Python 3.6 and 3.7 get Django 3.2.
 DJANGO = "django<5"

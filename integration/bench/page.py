@@ -4,8 +4,9 @@ import re
 
 from support.browser import use_page
 from support.command import perftramp
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import Lab
+from support.machine import PROGRAMS
 
 from .packages import needed_by
 from .table import heading, row

@@ -9,8 +9,9 @@ from typing import Optional, Sequence
 from support import sources
 from support.attach import status
 from support.command import DEFAULT_RATE, perftramp
-from support.install import provisioned, python_without_wheel
+from support.install import python_without_wheel
 from support.lab import JITDUMP, Lab, Process, wait_until
+from support.machine import provisioned
 
 from .packages import py_spy
 from .timing import Worker

@@ -3,8 +3,8 @@
 import signal
 import time
 
-from support.install import PROGRAMS, provisioned
 from support.lab import Lab, Process
+from support.machine import PROGRAMS, provisioned
 from support.matrix import HAS_SAMPLER, NEWEST
 
 from .packages import needed_by, py_spy

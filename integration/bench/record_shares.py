@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, provisioned
 from support.lab import Lab
+from support.machine import PROGRAMS, provisioned
 from support.matrix import HAS_SAMPLER, VERSIONS
 
 from .packages import py_spy, pyinstrument

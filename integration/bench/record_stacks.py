@@ -4,8 +4,8 @@ import json
 import re
 from typing import Callable, NamedTuple, Optional
 
-from support.install import PROGRAMS, provisioned
 from support.lab import Lab
+from support.machine import PROGRAMS, provisioned
 from support.matrix import NEWEST
 
 from .packages import needed_by

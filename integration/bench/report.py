@@ -4,8 +4,9 @@ import re
 import subprocess
 
 from support.command import perftramp
-from support.install import PROGRAMS, provisioned, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import DEEP, MIXED, Lab, Setup
+from support.machine import PROGRAMS, provisioned
 
 from .packages import needed_by
 from .table import heading, row

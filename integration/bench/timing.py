@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Callable, Sequence
 
 from support.callgrind import search_path
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import Lab
+from support.machine import PROGRAMS
 
 from .packages import needed_by
 

@@ -6,8 +6,9 @@ from functools import partial
 
 from support.command import perftramp
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, python_with_tools, python_without_wheel
+from support.install import python_with_tools, python_without_wheel
 from support.lab import Lab
+from support.machine import PROGRAMS
 from support.matrix import HAS_SAMPLER
 
 from .packages import py_spy

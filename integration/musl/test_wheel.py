@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from support.files import names_in_output, qualnames
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, provisioned, run_tool, wheel
+from support.install import wheel
 from support.lab import FRAME_POINTERS, MIXED, PLAIN, Setup
+from support.machine import PROGRAMS, provisioned, run_tool
 from support.perf import assert_nearly_all
 
 CHAIN = PROGRAMS / "chain.py"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from .command import perftramp
 from .files import names_in_output, qualnames
-from .install import PROGRAMS
 from .lab import MAP, wait_until
+from .machine import PROGRAMS
 from .preload import base_python
 
 #: The address of the page through which the command talks to the library in a process.

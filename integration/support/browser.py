@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from .install import ROOT, need, provisioned
+from .machine import ROOT, need, provisioned
 
 #: The names that each browser's program can have.
 PROGRAM_NAMES = {"chromium": ["chromium"], "firefox": ["firefox-esr", "firefox"]}

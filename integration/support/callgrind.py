@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
-from .install import PROGRAMS, compiled, need, python_with_wheel
+from .compiler import compiled
+from .install import python_with_wheel
 from .lab import Finished, Lab
+from .machine import PROGRAMS, need
 from .matrix import BUILTIN_SUPPORT, INLINES_CALLS
 
 #: The number of calls in one step of the workloads "calls" and "depth".
@@ -108,9 +110,9 @@ def per_call(
     return {state: count.instructions / CALLS for state, count in counts.items()}
 
 
-def start_up(lab: Lab, python: Path, env: dict) -> int:
-    """Return the number of instructions of `python -c pass`."""
+def start_up(lab: Lab, python: Path, env: dict, arguments: Sequence[str] = ("-c", "pass")) -> int:
+    """Return the number of instructions of a run that does nothing."""
     env = {**env, "PYTHONPATH": None}
     # The first start may have bytecode to write.
-    lab.run(python, "-c", "pass", env=env)
-    return whole_process(lab, env, python, "-c", "pass")[1].instructions
+    lab.run(python, *arguments, env=env)
+    return whole_process(lab, env, python, *arguments)[1].instructions

@@ -13,8 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .formats import read_folded
-from .install import PROGRAMS, ROOT, need, provisioned, python_with_wheel
+from .install import python_with_wheel
 from .lab import TIMEOUT, Lab
+from .machine import PROGRAMS, ROOT, need, provisioned
 from .matrix import any_python
 
 #: The samples that `record` takes in a second, except in mixed mode and with a jitdump.

@@ -4,8 +4,8 @@ import json
 import os
 
 from .command import perftramp
-from .install import PROGRAMS, run_tool
 from .lab import wait_until
+from .machine import PROGRAMS, run_tool
 from .matrix import INTERPRETERS
 
 #: aarch64 has no `pause` system call, so glibc polls no descriptors instead.

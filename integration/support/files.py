@@ -5,8 +5,8 @@ import re
 import subprocess
 from typing import NamedTuple
 
-from .install import ROOT, run_tool
 from .lab import map_path
+from .machine import ROOT, run_tool
 
 #: The interpreter's own trampolines are shorter than this, and ours are not.
 SLOT_BYTES = 16

@@ -9,7 +9,7 @@ import shutil
 from collections import Counter
 from xml.etree import ElementTree
 
-from .install import need, run_tool
+from .machine import need, run_tool
 
 SVG = "{http://www.w3.org/2000/svg}"
 FLAME = "{http://github.com/jonhoo/inferno}"

@@ -1,69 +1,17 @@
 """Builds the wheel, and installs it into a virtual environment for each interpreter."""
 
-import fcntl
 import hashlib
 import os
 import shutil
-import subprocess
 import sys
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-import pytest
+from .machine import ROOT, WORK, file_lock, need, provisioned, refuse_in_quick_suite, run_tool
+from .matrix import PYTHON_2
 
-from .matrix import OWN_PYTHON, PYTHON_2, tagged
-
-ROOT = Path(__file__).resolve().parents[2]
-PROGRAMS = ROOT / "integration/programs"
-WORK = ROOT / "target/integration"
-CACHE = Path(
-    os.environ.get("PERFTRAMP_TEST_CACHE")
-    or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perftramp-dev"
-)
 #: In the aarch64 virtual machine, a folder into which the wheel has been installed beforehand.
 PREINSTALLED = os.environ.get("PERFTRAMP_TEST_PREINSTALLED")
-#: Whether only the quick suite runs. conftest.py sets it.
-quick_only = False
-
-
-def need(condition, what):
-    """Skip the test without `condition`, or fail it under CI=true."""
-    if not condition:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
-
-
-def _refuse_in_quick_suite(name):
-    """Fail even where the matrix is installed, so that the quick suite never comes to need it."""
-    if quick_only and name not in (f"python/{OWN_PYTHON}", "perf/system"):
-        pytest.fail(f"a test in quick.txt must not use {name}")
-
-
-def provisioned(name):
-    """Return the path of something that scripts/provision has installed, such as python/3.9."""
-    _refuse_in_quick_suite(name)
-    link = CACHE / name
-    need(link.exists(), f"{name}, which scripts/provision --matrix sets up")
-    return Path(os.readlink(link))
-
-
-def run_tool(command, **options):
-    """Run a tool that must succeed, and return its output."""
-    options.setdefault("timeout", 900)
-    done = subprocess.run(
-        command, capture_output=True, encoding="utf-8", errors="surrogateescape", **options
-    )
-    assert done.returncode == 0, f"{command} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
-    return done.stdout
-
-
-@contextmanager
-def file_lock(name):
-    """Hold a lock, so that parallel test processes do not do the same set-up at once."""
-    WORK.mkdir(parents=True, exist_ok=True)
-    with open(WORK / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def build_wheel():
@@ -116,7 +64,7 @@ def _install_wheel(name, python):
 
 def _environment(name, folder, packages=()):
     """Create a virtual environment with `packages` from PyPI. The caller holds a `file_lock`."""
-    _refuse_in_quick_suite(f"python/{name}")
+    refuse_in_quick_suite(f"python/{name}")
     python, stamp = folder / "bin/python", folder / "made"
     if not stamp.exists():
         if name in PYTHON_2:
@@ -168,40 +116,6 @@ def python_with_wheel(name, *packages, label=""):
             _install_wheel(name, python)
             stamp.write_text(digest)
     return python
-
-
-def skip_without_libpython(name):
-    if name in tagged("python", "no-libpython"):
-        pytest.skip(f"no libpython is distributed for {name}")
-
-
-@cache
-def compiled(source, name, *flags, embed=False):
-    """Compile `source` with the headers of interpreter `name`, and return the result's path. It is
-    a library, or with `embed` a program linked to libpython, in a folder of its own."""
-    python = provisioned(f"python/{name}")
-    if embed:
-        skip_without_libpython(name)
-
-    def variable(key):
-        code = "import sys, sysconfig; print(sysconfig.get_config_var(sys.argv[1]))"
-        return run_tool([python, "-c", code, key]).strip()
-
-    folder = WORK / "compiled" / name / source.stem
-    output = folder / (source.stem + ("" if embed else ".so"))
-    command = ["g++" if source.suffix == ".cpp" else "gcc", "-O2", "-g", "-Wall", "-Werror"]
-    command += ["-pthread", f"-I{variable('INCLUDEPY')}", source, "-o", output, *flags]
-    if embed:
-        libraries = variable("LIBDIR")
-        version = variable("VERSION" if name in PYTHON_2 else "LDVERSION")
-        command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", f"-lpython{version}"]
-    else:
-        command += ["-shared", "-fPIC"]
-    with file_lock(f"{source.stem}-{name}"):
-        if not output.exists() or output.stat().st_mtime < source.stat().st_mtime:
-            folder.mkdir(parents=True, exist_ok=True)
-            run_tool(command)
-    return output
 
 
 def python_with_tools(name):

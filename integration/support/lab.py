@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .install import PROGRAMS, ROOT
+from .machine import PROGRAMS, ROOT
 from .matrix import MODES, ROWS, by_default
 
 TIMEOUT = 120

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .files import qualnames
-from .install import provisioned
 from .lab import FLAT, TIMEOUT, wait_until
+from .machine import provisioned
 
 #: The thread name that programs/leaf.py takes while it is busy. It identifies the samples to check
 #: without relying on perftramp.

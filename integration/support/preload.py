@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from .command import perftramp
-from .install import compiled, need, provisioned, run_tool, skip_without_libpython
+from .compiler import compiled, skip_without_libpython
+from .machine import need, provisioned, run_tool
 from .matrix import any_python
 
 

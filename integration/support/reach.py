@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from .attach import switch
-from .install import PROGRAMS
 from .lab import MAP
+from .machine import PROGRAMS
 from .perf import Perf, Sample
 
 SCRIPT = PROGRAMS / "reach.py"

@@ -15,8 +15,8 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 
-from .install import ROOT, provisioned, run_tool
 from .lab import inherited_environment
+from .machine import ROOT, provisioned, run_tool
 from .matrix import BUILTIN_SUPPORT, INLINES_CALLS, INTERPRETERS
 
 TIMEOUT = 900

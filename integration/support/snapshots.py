@@ -7,7 +7,7 @@ import re
 from xml.etree import ElementTree
 
 from .formats import SVG, read_pprof
-from .install import ROOT
+from .machine import ROOT
 
 FOLDER = ROOT / "integration/snapshots"
 TASKS = ROOT / "integration/stored/format-2-outputs/tasks.pb.gz"

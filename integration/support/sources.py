@@ -4,7 +4,7 @@ import os
 
 from .command import perftramp
 from .formats import read_folded
-from .install import need
+from .machine import need
 
 SOURCES = ["ebpf", "preempting"]
 _LOGGED = {"ebpf": "come from an eBPF program", "preempting": "come from preempting readers"}

@@ -2,8 +2,9 @@
 
 import pytest
 from support.files import names_in_output, names_of_trampolines, qualnames, read_map
-from support.install import PROGRAMS, python_with_wheel, python_without_wheel
+from support.install import python_with_wheel, python_without_wheel
 from support.lab import FRAME_POINTERS, JITDUMP, MAP, map_path
+from support.machine import PROGRAMS
 from support.matrix import VERSIONS
 from support.perf import assert_nearly_all
 

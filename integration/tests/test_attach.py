@@ -27,9 +27,11 @@ from support.command import (
     warnings,
     with_own_tmp,
 )
+from support.compiler import compiled
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, ROOT, compiled, need, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import DEEP, MAP, map_path, wait_until
+from support.machine import PROGRAMS, ROOT, need
 from support.matrix import INTERPRETERS
 from support.perf import assert_nearly_all
 from support.preload import base_python, compile_c_program, libpython

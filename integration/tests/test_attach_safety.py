@@ -18,8 +18,9 @@ from support.attach import (
     wait_for_sleep,
 )
 from support.command import THROUGH_PERF, perftramp, with_own_tmp
-from support.install import PROGRAMS, compiled, need
+from support.compiler import compiled
 from support.lab import map_path, wait_until
+from support.machine import PROGRAMS, need
 from support.matrix import INTERPRETERS
 from support.preload import base_python, libpython, library
 

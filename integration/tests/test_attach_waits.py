@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 from support.attach import MAILBOX, named, switch, target, wait_for_sleep
 from support.command import perftramp
-from support.install import PROGRAMS, compiled
+from support.compiler import compiled
 from support.lab import wait_until
+from support.machine import PROGRAMS
 from support.preload import base_python
 
 

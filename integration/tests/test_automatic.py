@@ -7,8 +7,9 @@ from collections import Counter
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, need, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import JITDUMP, MAP, Setup
+from support.machine import PROGRAMS, need
 from support.matrix import BUILTIN_SUPPORT, INTERPRETERS, PERF_BUILDS
 from support.perf import CPU_CLOCK, Perf, assert_nearly_all
 from support.preload import base_python

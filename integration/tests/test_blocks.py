@@ -6,8 +6,9 @@ import signal
 import pytest
 from support.command import ordinary_user, perftramp, restore_default_sigint
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, python_with_wheel, run_tool, wheel
+from support.install import python_with_wheel, wheel
 from support.lab import wait_until
+from support.machine import PROGRAMS, run_tool
 from support.matrix import any_python
 
 BLOCKS = PROGRAMS / "blocks.py"

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from support.command import THROUGH_PERF, perftramp, warnings
 from support.files import all_qualnames_in_map, names_in_images, names_in_output, qualnames
-from support.install import PROGRAMS, python_without_wheel
+from support.install import python_without_wheel
 from support.lab import DEEP, FLAT, MAP
+from support.machine import PROGRAMS
 from support.matrix import BUILTIN_JITDUMP, BUILTIN_SUPPORT, HAS_JIT, by_default
 from support.perf import assert_nearly_all
 from support.preload import library

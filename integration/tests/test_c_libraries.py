@@ -7,8 +7,8 @@ import shutil
 import pytest
 from support.command import WITH_HOOK, perftramp
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS, need, provisioned, run_tool
 from support.lab import MAP
+from support.machine import PROGRAMS, need, provisioned, run_tool
 from support.preload import base_python, library
 
 GREETING = PROGRAMS / "greeting.c"

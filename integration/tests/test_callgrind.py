@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, ROOT, need, run_tool
+from support.machine import PROGRAMS, ROOT, need, run_tool
 from support.matrix import INTERPRETERS, by_default
 from support.preload import base_python
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 from support.command import ordinary_user, perftramp
-from support.install import need
 from support.lab import DEEP, JITDUMP, map_path, wait_until
+from support.machine import need
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, file_lock, need, python_with_wheel, run_tool
+from support.install import python_with_wheel
 from support.lab import DEEP, MAP, NO_IMAGE, map_path
+from support.machine import PROGRAMS, file_lock, need, run_tool
 from support.perf import assert_nearly_all, seen_after_attaching
 
 CHAIN = ["<module>", "serve", "inside", "leaf"]

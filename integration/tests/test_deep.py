@@ -6,8 +6,10 @@ import resource
 
 import pytest
 from support.callgrind import per_call
-from support.install import PROGRAMS, compiled, python_with_tools, python_with_wheel
+from support.compiler import compiled
+from support.install import python_with_tools, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, LINES, Setup
+from support.machine import PROGRAMS
 from support.matrix import INTERPRETERS, PERF_BUILDS, VERSIONS, by_default
 from support.perf import Perf, assert_nearly_all
 

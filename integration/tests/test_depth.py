@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 from support.command import Command, warnings
-from support.install import PROGRAMS, compiled, need, python_with_tools, python_with_wheel
+from support.compiler import compiled
+from support.install import python_with_tools, python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, MAP, MIXED, Setup
+from support.machine import PROGRAMS, need
 from support.matrix import INLINES_CALLS, by_default
 from support.perf import assert_nearly_all
 

@@ -11,7 +11,7 @@ import pytest
 from support.clocks import clock_comparison
 from support.command import Command, ordinary_user
 from support.formats import SVG, read_folded, weight_under
-from support.install import PROGRAMS, need
+from support.machine import PROGRAMS, need
 
 PROGRAM = PROGRAMS / "my_code.py"
 

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 from support.command import LIST_TMP, path_with_perf, perftramp, with_own_tmp
-from support.install import PROGRAMS, provisioned, python_with_wheel, wheel
+from support.install import python_with_wheel, wheel
+from support.machine import PROGRAMS, provisioned
 
 
 def finding(done, verdict, topic):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.command import ordinary_user, perftramp
 from support.dump import PAUSED, state_of, wait_for_threads
-from support.install import PROGRAMS, need
+from support.machine import PROGRAMS, need
 from support.matrix import FREE_THREADED, INTERPRETERS
 from support.preload import base_python
 

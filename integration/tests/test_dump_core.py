@@ -23,7 +23,7 @@ from support.dump import (
     start_hang,
     wait_for_threads,
 )
-from support.install import PROGRAMS, need
+from support.machine import PROGRAMS, need
 from support.matrix import INTERPRETERS, any_python, by_default
 from support.preload import base_python
 

@@ -18,8 +18,9 @@ from support.dump import (
     state_of,
     wait_for_threads,
 )
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import DEEP, FLAT, MIXED, wait_until
+from support.machine import PROGRAMS
 from support.matrix import any_python, by_default
 from support.preload import base_python
 

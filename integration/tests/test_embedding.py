@@ -6,18 +6,12 @@ import shutil
 
 import pytest
 from support.command import THROUGH_PERF, perftramp
+from support.compiler import compiled
 from support.files import names_in_output, qualnames, read_map
 from support.formats import read_folded, weight_under
-from support.install import (
-    PROGRAMS,
-    ROOT,
-    compiled,
-    need,
-    python_with_wheel,
-    python_without_wheel,
-    run_tool,
-)
+from support.install import python_with_wheel, python_without_wheel
 from support.lab import MAP, map_path
+from support.machine import PROGRAMS, ROOT, need, run_tool
 from support.matrix import INTERPRETERS, SUPPORTED_RANGE
 from support.perf import CPU_CLOCK, assert_nearly_all
 from support.preload import base_python, compile_c_program, libpython, library, linked_host

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from support.command import perftramp
 from support.formats import functions, read_folded
-from support.install import ROOT, need, run_tool
+from support.machine import ROOT, need, run_tool
 from support.preload import base_python
 
 JOURNAL = ROOT / "examples/events/journal.py"

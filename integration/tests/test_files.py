@@ -5,8 +5,8 @@ import stat
 
 import pytest
 from support.files import names_in_images, read_jitdump, read_map
-from support.install import PROGRAMS, WORK, run_tool
 from support.lab import JITDUMP, MAP, map_path
+from support.machine import PROGRAMS, WORK, run_tool
 from support.matrix import INTERPRETERS
 
 CHAIN = PROGRAMS / "chain.py"

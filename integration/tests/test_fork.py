@@ -2,8 +2,9 @@
 
 import pytest
 from support.files import names_in_images, names_in_output, qualnames
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import DEEP, JITDUMP, MAP, NO_IMAGE, SETUPS, cases_of, map_path
+from support.machine import PROGRAMS
 from support.matrix import OWN_PYTHON, by_default
 from support.perf import assert_nearly_all
 

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from support.clocks import clock_comparison
 from support.command import ENDED_THREADS, THROUGH_PERF, Command, warnings
+from support.compiler import compiled
 from support.formats import (
     READERS,
     SVG,
@@ -16,7 +17,7 @@ from support.formats import (
     svg_boxes,
     weight_under,
 )
-from support.install import PROGRAMS, ROOT, compiled
+from support.machine import PROGRAMS, ROOT
 
 SHARES = {"small": 10, "medium": 30, "large": 60}
 NAME = "# a;b <script>alert(1)</script> \"'&amp; é蛇 \x1b[31m]]> 12"

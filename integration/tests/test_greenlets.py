@@ -6,7 +6,8 @@ import pytest
 from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE, perftramp
 from support.formats import weight_through
-from support.install import PROGRAMS, has_gevent, python_with_tools, python_with_wheel
+from support.install import has_gevent, python_with_tools, python_with_wheel
+from support.machine import PROGRAMS
 from support.matrix import VERSIONS, by_default
 
 SWITCHERS = PROGRAMS / "switchers.py"

@@ -4,8 +4,9 @@ import re
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, provisioned, python_with_wheel, run_tool
+from support.install import python_with_wheel
 from support.lab import MAP
+from support.machine import PROGRAMS, provisioned, run_tool
 from support.matrix import VERSIONS
 
 

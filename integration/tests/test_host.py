@@ -7,13 +7,9 @@ import struct
 import pytest
 from programs.odd_names import ODD
 from support.files import names_in_images, names_in_output, names_of_trampolines, qualnames
-from support.install import (
-    PROGRAMS,
-    provisioned,
-    run_tool,
-    wheel,
-)
+from support.install import wheel
 from support.lab import DEEP, MAP, map_path
+from support.machine import PROGRAMS, provisioned, run_tool
 from support.matrix import (
     BUILTIN_SUPPORT,
     FREE_THREADED,
@@ -94,15 +90,21 @@ def test_nothing_grows_over_a_million_evals_of_one_name(lab, python, setup):
     assert_no_growth(lab.run(python, GROWTH, "one_name", 10**6, env=setup.env, timeout=900).result)
 
 
+def added_memory(lab, version, python, growth, count):
+    """Return the bytes that names have added in a run with `count` distinct code objects."""
+    if version not in FREE_THREADED:
+        return growth["memory"]
+    # Such an interpreter itself keeps the file name of each code object.
+    without_names = lab.run(python, GROWTH, "distinct", count, timeout=900).result
+    return growth["memory"] - without_names["memory"]
+
+
 @sized(9000)
 def test_a_name_costs_under_300_bytes_and_its_text(
     lab, version, python, setup, count, record_property
 ):
     growth = lab.run(python, GROWTH, "distinct", count, env=setup.env).result
-    added = growth["memory"]
-    if version in FREE_THREADED:
-        # Such an interpreter itself keeps the file name of each code object.
-        added -= lab.run(python, GROWTH, "distinct", count).result["memory"]
+    added = added_memory(lab, version, python, growth, count)
     record_property("bytes", added / count - 50)
     assert growth["names"] == count and growth["descriptors"] == 0
     assert added / count < 300 + 50
@@ -122,9 +124,7 @@ def test_past_the_name_limit_new_code_shares_one_marker(lab, version, python, se
     assert len(from_reserve) <= (0 if limit else 10)
     assert not any(name.startswith("py::<module>:") for name in from_reserve)
     (warning,) = done.err.splitlines()
-    added = done.result["memory"]
-    if version in FREE_THREADED:
-        added -= lab.run(python, GROWTH, "distinct", count, timeout=900).result["memory"]
+    added = added_memory(lab, version, python, done.result, count)
     assert "PERFTRAMP_MAX_NAMES" in warning and added < 350 * len(names) + (1 << 20)
 
 

@@ -19,8 +19,8 @@ from support.files import (
     read_map,
 )
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, need
 from support.lab import DEEP, JITDUMP, MAP, map_path
+from support.machine import PROGRAMS, need
 from support.matrix import BUILTIN_SUPPORT, by_default
 from support.perf import assert_nearly_all
 from support.preload import library

@@ -3,8 +3,9 @@
 import pytest
 from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE, Command
+from support.compiler import compiled
 from support.formats import read_folded, weight_through
-from support.install import PROGRAMS, compiled
+from support.machine import PROGRAMS
 from support.matrix import by_default
 
 SECONDS = 0.6

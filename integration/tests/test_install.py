@@ -8,18 +8,9 @@ import zipfile
 import pytest
 from support.command import THROUGH_PERF
 from support.files import names_in_output, qualnames
-from support.install import (
-    PROGRAMS,
-    ROOT,
-    WORK,
-    file_lock,
-    provisioned,
-    python_with_wheel,
-    python_without_wheel,
-    run_tool,
-    wheel,
-)
+from support.install import python_with_wheel, python_without_wheel, wheel
 from support.lab import MAP
+from support.machine import PROGRAMS, ROOT, WORK, file_lock, provisioned, run_tool
 from support.matrix import FREE_THREADED, VERSIONS
 
 

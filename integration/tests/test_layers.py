@@ -3,7 +3,7 @@
 import graphlib
 import re
 
-from support.install import ROOT
+from support.machine import ROOT
 
 SOURCES = ROOT / "runtime/src"
 

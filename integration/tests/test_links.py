@@ -2,7 +2,7 @@
 
 import re
 
-from support.install import ROOT
+from support.machine import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("*/README.md"), *ROOT.glob("docs/**/*.md")]
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from support.command import THROUGH_PERF
-from support.install import PROGRAMS, run_tool
+from support.machine import PROGRAMS, run_tool
 
 LINE = re.compile(r"^perftramp: (debug|trace): \d+\.\d{3} \w+: (.*)$", re.M)
 

@@ -1,8 +1,8 @@
 """A start-up cannot use up the names and call paths that the later hot code needs."""
 
 import pytest
-from support.install import PROGRAMS
 from support.lab import DEEP, LINES, MIXED, PLAIN
+from support.machine import PROGRAMS
 from support.matrix import by_default
 from support.perf import assert_nearly_all
 

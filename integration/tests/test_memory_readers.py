@@ -3,8 +3,9 @@
 import re
 
 import pytest
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import DEEP, MAP
+from support.machine import PROGRAMS
 from support.matrix import by_default
 
 DEPTH = 40

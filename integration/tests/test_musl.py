@@ -4,7 +4,7 @@ import re
 
 from support.dump import state_of, wait_for_threads
 from support.formats import weight_through, weight_under
-from support.install import PROGRAMS, provisioned
+from support.machine import PROGRAMS, provisioned
 
 
 def program(*arguments):

@@ -2,8 +2,8 @@
 
 import pytest
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS
 from support.lab import MAP
+from support.machine import PROGRAMS
 from support.matrix import BUILTIN_SUPPORT
 
 CALLED = {

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 from support.command import WITH_HOOK, ordinary_user, perftramp, warnings
+from support.compiler import compiled
 from support.formats import functions, read_folded, weight_under
-from support.install import PROGRAMS, ROOT, compiled, need, provisioned, python_with_wheel, run_tool
+from support.install import python_with_wheel
 from support.lab import DEEP, FRAME_POINTERS, MIXED, wait_until
+from support.machine import PROGRAMS, ROOT, need, provisioned, run_tool
 from support.matrix import PERF_BUILDS, by_default
 from support.perf import Perf
 from support.preload import base_python

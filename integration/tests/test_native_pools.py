@@ -6,8 +6,10 @@ import pytest
 from support import sources
 from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE
+from support.compiler import compiled
 from support.formats import weight_through
-from support.install import PROGRAMS, compiled, python_with_wheel
+from support.install import python_with_wheel
+from support.machine import PROGRAMS
 from support.preload import base_python
 
 POOLS = PROGRAMS / "pools.py"

@@ -4,9 +4,11 @@ import json
 import socket
 
 import pytest
+from support.compiler import compiled
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS, compiled, has_gevent, python_with_tools
+from support.install import has_gevent, python_with_tools
 from support.lab import TIMEOUT
+from support.machine import PROGRAMS
 from support.perf import assert_nearly_all
 
 DEBUGGED = PROGRAMS / "debugged.py"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.command import perftramp
-from support.install import PROGRAMS, need, provisioned, run_tool
+from support.machine import PROGRAMS, need, provisioned, run_tool
 from support.preload import base_python, library
 
 STANDARD_LIBRARY = Path("/usr/lib/python3.11")

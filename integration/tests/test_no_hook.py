@@ -8,8 +8,10 @@ from collections import Counter
 import pytest
 from support.clocks import clock_comparison
 from support.command import in_mount_namespace, warnings
+from support.compiler import compiled
 from support.formats import functions, read_folded, weight_under
-from support.install import PROGRAMS, compiled, need, provisioned, python_with_wheel
+from support.install import python_with_wheel
+from support.machine import PROGRAMS, need, provisioned
 from support.matrix import INTERPRETERS, OWN_PYTHON, ROWS, VERSIONS, by_default
 from support.sources import SOURCES, command_for, record
 

@@ -6,7 +6,8 @@ import html
 import re
 
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
+from support.machine import PROGRAMS
 from support.matrix import any_python
 
 DEFINITION = """def squares(count):

@@ -1,8 +1,8 @@
 """libunwind 1.3.2, which Ubuntu 22.04 and Debian 11 have, reads our unwind rules correctly."""
 
 import pytest
-from support.install import PROGRAMS, provisioned, run_tool
 from support.lab import DEEP, MAP
+from support.machine import PROGRAMS, provisioned, run_tool
 from support.perf import Perf, assert_nearly_all
 
 pytestmark = [

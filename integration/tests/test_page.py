@@ -11,7 +11,7 @@ import pytest
 from support.browser import use_page
 from support.clocks import clock_comparison
 from support.command import Command
-from support.install import PROGRAMS
+from support.machine import PROGRAMS
 
 SLOW_LINE = "total = sum(map(fractions.Fraction, range(500)))"
 SLOW = "add_fractions (app.py)"

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from support.callgrind import CALLS, MAX_ADDED, one_step
 from support.files import names_of_trampolines, qualnames
-from support.install import PROGRAMS
 from support.lab import DEEP, MAP, SETUPS, Setup, cases_of
+from support.machine import PROGRAMS
 from support.matrix import BUILTIN_SUPPORT, FREE_THREADED, by_default
 from support.perf import assert_nearly_all
 

@@ -1,8 +1,8 @@
 """A function that has run with names can be passed to another interpreter, as it can without."""
 
 import pytest
-from support.install import PROGRAMS
 from support.lab import DEEP, MAP
+from support.machine import PROGRAMS
 from support.matrix import BUILTIN_SUPPORT
 from support.perf import assert_nearly_all
 

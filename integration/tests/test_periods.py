@@ -11,8 +11,8 @@ import pytest
 from support.clocks import clock_comparison
 from support.command import in_mount_namespace, warnings
 from support.formats import read_pprof, weight_under
-from support.install import PROGRAMS
 from support.lab import wait_until
+from support.machine import PROGRAMS
 
 PHASES = PROGRAMS / "phases.py"
 NAME = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(\.\d{3})?Z\.pb\.gz")

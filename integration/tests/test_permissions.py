@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.command import ordinary_user
 from support.formats import weight_under
-from support.install import need, provisioned
+from support.machine import need, provisioned
 
 CAP_SYSLOG, CAP_PERFMON = 34, 38
 CPUS = os.sysconf("SC_NPROCESSORS_ONLN")

@@ -2,7 +2,7 @@
 
 import pytest
 from support.files import names_in_output, qualnames
-from support.install import PROGRAMS
+from support.machine import PROGRAMS
 
 PROGRAM = PROGRAMS / "process_state.py"
 

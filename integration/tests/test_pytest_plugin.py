@@ -6,7 +6,8 @@ from collections import Counter
 
 import pytest
 from support.formats import read_folded
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
+from support.machine import PROGRAMS
 from support.matrix import any_python
 
 UNESCAPED_IDS = "disable_test_id_escaping_and_forfeit_all_rights_to_community_support=true"

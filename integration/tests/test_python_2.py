@@ -10,11 +10,13 @@ from support import regression
 from support.attach import named, switch, wait_for_sleep
 from support.callgrind import MAX_ADDED, whole_process
 from support.command import WITH_HOOK, perftramp
+from support.compiler import compiled
 from support.dump import state_of, wait_for_threads
 from support.files import names_in_output, qualnames
 from support.formats import read_folded
-from support.install import PROGRAMS, compiled, python_without_wheel, run_tool
+from support.install import python_without_wheel
 from support.lab import DEEP, FLAT, FRAME_POINTERS, LINES, MAP, SETUPS, Setup, map_path, wait_until
+from support.machine import PROGRAMS, run_tool
 from support.matrix import PERF_BUILDS, PYTHON_2, by_default
 from support.perf import Perf, assert_nearly_all
 from support.preload import base_python, compile_c_program

@@ -4,11 +4,18 @@ A share here is of all the samples that were taken while the script ran.
 """
 
 import pytest
-from support.install import PROGRAMS, ROOT, compiled, python_with_wheel
+from support.compiler import compiled
+from support.install import python_with_wheel
 from support.lab import MAP
+from support.machine import PROGRAMS, ROOT
 from support.matrix import INTERPRETERS, PERF_BUILDS, PYTHON_2, by_default
 from support.perf import Perf, assert_nearly_all
 from support.reach import record_script, share_that_reaches_root
+
+#: In these builds the evaluator is unwound by its frame pointer. Once a callee's epilogue has
+#: restored that register, perf still looks for it below its copy of the stack, and gives up. That
+#: is 2% of a leaf's samples, with or without names.
+LOSE_EPILOGUES = ["2.7-narrow", "3.14.0", "3.14.0t"]
 
 
 @pytest.mark.parametrize(
@@ -32,11 +39,13 @@ def test_djangos_stacks_reach_the_script(lab, version, way, build, record_proper
 
 @pytest.mark.parametrize("build", by_default("system", among=PERF_BUILDS))
 @pytest.mark.parametrize("version", by_default("2.7", "3.13", among=[*PYTHON_2, *INTERPRETERS]))
-def test_a_realistic_leafs_stacks_reach_the_script(lab, python, build, record_property):
+def test_a_realistic_leafs_stacks_reach_the_script(lab, version, python, build, record_property):
     samples = record_script(Perf(lab, build), python, "arithmetic", 1, "launched")
     share = share_that_reaches_root(samples)
     record_property("share", share)
-    assert len(samples) > 500 and share >= 0.98
+    assert len(samples) > 500 and share >= (0.96 if version in LOSE_EPILOGUES else 0.98)
+    # What is lost, perf has given up on before it came to a trampoline.
+    assert share_that_reaches_root([it for it in samples if it.python]) >= 0.998
 
 
 @pytest.mark.parametrize("build", PERF_BUILDS)

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.install import PROGRAMS, ROOT, need, wheel
+from support.install import wheel
+from support.machine import PROGRAMS, ROOT, need
 
 NOBODY = 65534
 ENTER_ENVIRONMENT = ". .venv/bin/activate"

@@ -21,8 +21,8 @@ from support.command import (
     with_own_tmp,
 )
 from support.formats import functions, read_folded, weight_under
-from support.install import PROGRAMS, need, provisioned
 from support.lab import DEEP, FLAT, JITDUMP, MAP, map_path, wait_until
+from support.machine import PROGRAMS, need, provisioned
 from support.matrix import INTERPRETERS, PERF_BUILDS, by_default
 
 #: leaf() is busy for 150 ms, and the rate is 965 Hz.

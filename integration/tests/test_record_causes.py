@@ -8,8 +8,8 @@ import pytest
 from support.attach import let_it_work, switch, target
 from support.command import THROUGH_PERF, WITH_HOOK, perftramp, warnings
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS
 from support.lab import wait_until
+from support.machine import PROGRAMS
 from support.preload import base_python
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from support.command import THROUGH_PERF, WITH_HOOK, with_own_tmp
-from support.install import PROGRAMS, need
+from support.machine import PROGRAMS, need
 
 
 @pytest.fixture

@@ -20,9 +20,10 @@ from support.command import (
     restore_default_sigint,
     warnings,
 )
+from support.compiler import compiled
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, compiled
 from support.lab import wait_until
+from support.machine import PROGRAMS
 
 with_and_without_hook = pytest.mark.parametrize("flags", [[], [WITH_HOOK]], ids=str)
 

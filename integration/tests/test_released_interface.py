@@ -9,8 +9,8 @@ import shutil
 import pytest
 from support.files import read_map
 from support.formats import READERS, read_folded, weight_under
-from support.install import PROGRAMS, need
 from support.lab import map_path
+from support.machine import PROGRAMS, need
 from support.preload import base_python, linked_host
 
 RELEASED = PROGRAMS / "released"

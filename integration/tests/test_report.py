@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from support.command import THROUGH_PERF, Command, ordinary_user, path_with_perf, warnings
 from support.formats import functions, read_folded, weight_under
-from support.install import PROGRAMS, need, provisioned
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
+from support.machine import PROGRAMS, need, provisioned
 from support.matrix import PERF_BUILDS, by_default
 from support.perf import CPU_CLOCK, Perf
 

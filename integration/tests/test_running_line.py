@@ -9,8 +9,8 @@ import pytest
 from support.clocks import clock_comparison
 from support.command import Command, ordinary_user, warnings
 from support.formats import READERS, functions
-from support.install import PROGRAMS, run_tool
 from support.lab import DEEP
+from support.machine import PROGRAMS, run_tool
 from support.matrix import FREE_THREADED, INTERPRETERS, by_default
 
 PROGRAM = PROGRAMS / "three_lines.py"

@@ -10,8 +10,8 @@ import signal
 import pytest
 from support.command import DEFAULT_RATE, THROUGH_PERF, ordinary_user, warnings, with_own_tmp
 from support.formats import READERS, read_folded, read_pprof, weight_under
-from support.install import PROGRAMS, ROOT, run_tool
 from support.lab import map_path, wait_until
+from support.machine import PROGRAMS, ROOT, run_tool
 
 EVERY_OUTPUT = [word for name in [*READERS, "out.txt"] for word in ["-o", name]]
 

@@ -9,8 +9,8 @@ import tarfile
 import pytest
 from support.command import THROUGH_PERF
 from support.formats import READERS, weight_under
-from support.install import PROGRAMS, ROOT
 from support.lab import wait_until
+from support.machine import PROGRAMS, ROOT
 
 SECRET = "hunter2"
 ARGUMENTS = [f"--password={SECRET}", f"postgres://user:{SECRET}@db/shop", SECRET]

@@ -7,7 +7,8 @@ import pytest
 from support.clocks import clock_comparison
 from support.command import Command, warnings
 from support.formats import READERS, functions, weight_under
-from support.install import PROGRAMS, python_with_wheel, run_tool
+from support.install import python_with_wheel
+from support.machine import PROGRAMS, run_tool
 
 PROGRAM = PROGRAMS / "my_code.py"
 SLOW_LINE = [it.strip()[:5] for it in PROGRAM.read_text().splitlines()].index("total") + 1

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from support.clocks import clock_comparison
 from support.formats import weight_under
-from support.install import PROGRAMS, need
 from support.lab import wait_until
+from support.machine import PROGRAMS, need
 
 PATH = "/debug/pprof/profile"
 RATE = 99

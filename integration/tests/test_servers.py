@@ -6,8 +6,9 @@ import socket
 from http.client import HTTPConnection
 
 import pytest
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import TIMEOUT, wait_until
+from support.machine import PROGRAMS
 from support.matrix import by_default
 from support.perf import assert_nearly_all, seen_after_attaching
 

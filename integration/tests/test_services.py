@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 from support.clocks import clock_comparison
 from support.formats import read_folded, weight_through
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
+from support.machine import PROGRAMS
 
 SHARES = {"query_database": 0.6, "check_stock": 0.24, "block_the_loop": 0.12, "compute": 0.04}
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support.command import on_terminal, read_terminal, restore_default_sigint
 from support.formats import read_folded, weight_under
-from support.install import PROGRAMS, need
 from support.lab import TIMEOUT, wait_until
+from support.machine import PROGRAMS, need
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1]
 

@@ -5,8 +5,9 @@ import re
 import tempfile
 
 import pytest
+from support.compiler import compiled
 from support.files import read_map
-from support.install import PROGRAMS, ROOT, compiled, python_with_wheel, run_tool
+from support.install import python_with_wheel
 from support.lab import (
     DEEP,
     FRAME_POINTERS,
@@ -18,6 +19,7 @@ from support.lab import (
     cases_of,
     map_path,
 )
+from support.machine import PROGRAMS, ROOT, run_tool
 from support.matrix import INTERPRETERS, PERF_BUILDS, by_default
 from support.perf import Perf, assert_nearly_all, seen_after_attaching
 

@@ -7,7 +7,7 @@ import pytest
 from support.command import path_with_perf, with_own_tmp
 from support.files import qualnames, read_image, read_jitdump, read_map
 from support.formats import functions, read_folded, weight_under
-from support.install import ROOT
+from support.machine import ROOT
 from support.matrix import by_default
 
 FORMATS = [1, 2]

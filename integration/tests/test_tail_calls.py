@@ -3,7 +3,7 @@
 import pytest
 from support.command import THROUGH_PERF, Command, warnings
 from support.formats import functions, weight_under
-from support.install import PROGRAMS
+from support.machine import PROGRAMS
 
 CHAIN = ["<module>", "Cart.total", "Cart.prices", "outer", "outer.<locals>.inner", "leaf"]
 

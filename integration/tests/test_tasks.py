@@ -8,7 +8,8 @@ import pytest
 from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE, Command, perftramp, warnings
 from support.formats import functions, read_folded, weight_through, weight_under
-from support.install import PROGRAMS, python_with_wheel
+from support.install import python_with_wheel
+from support.machine import PROGRAMS
 from support.matrix import INTERPRETERS, by_default
 from support.preload import base_python
 

@@ -10,8 +10,8 @@ import time
 import pyte
 import pytest
 from support.command import on_terminal
-from support.install import PROGRAMS
 from support.lab import TIMEOUT
+from support.machine import PROGRAMS
 
 LEAVE_ALTERNATE_SCREEN, SHOW_CURSOR, HIDE_CURSOR = b"\x1b[?1049l", b"\x1b[?25h", b"\x1b[?25l"
 

@@ -5,9 +5,10 @@ import re
 import shutil
 
 import pytest
+from support.compiler import compiled
 from support.files import read_jitdump, read_map
-from support.install import PROGRAMS, compiled, need, run_tool
 from support.lab import FLAT, SETUPS, Setup, cases_of, map_path
+from support.machine import PROGRAMS, need, run_tool
 
 UNWINDING = PROGRAMS / "unwinding.py"
 ANONYMOUS = Setup("no-image", settings={"PERFTRAMP_IMAGE": "0"})

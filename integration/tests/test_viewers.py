@@ -7,7 +7,7 @@ import pytest
 from support.browser import run_in_browser
 from support.clocks import clock_comparison
 from support.command import Command
-from support.install import PROGRAMS
+from support.machine import PROGRAMS
 
 pytestmark = pytest.mark.long
 

@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 from support.files import names_in_output, qualnames, read_map
-from support.install import PROGRAMS, need, python_with_wheel
+from support.install import python_with_wheel
 from support.lab import FLAT, LINES, MAP, map_path
+from support.machine import PROGRAMS, need
 from support.matrix import any_python
 from support.preload import compile_c_program, library
 

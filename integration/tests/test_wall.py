@@ -11,7 +11,7 @@ from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE, WITH_HOOK, Command, ordinary_user, perftramp, warnings
 from support.dump import PAUSED, state_of, wait_for_threads
 from support.formats import firefox_samples, functions, read_folded, weight_through, weight_under
-from support.install import PROGRAMS
+from support.machine import PROGRAMS
 from support.matrix import FREE_THREADED, VERSIONS, by_default
 from support.preload import base_python
 

@@ -7,8 +7,10 @@ import pytest
 from support.attach import switch
 from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE, ENDED_THREADS, THROUGH_PERF, Command, perftramp, warnings
+from support.compiler import compiled
 from support.formats import functions, read_folded, weight_under
-from support.install import PROGRAMS, compiled, python_with_wheel, run_tool
+from support.install import python_with_wheel
+from support.machine import PROGRAMS, run_tool
 from support.matrix import INTERPRETERS, by_default
 from support.preload import base_python
 
