@@ -79,13 +79,14 @@ impl Poller {
         let shared = Arc::clone(&collected);
         let has_polled = Arc::<AtomicBool>::default();
         let shared_has_polled = Arc::clone(&has_polled);
+        let start = perf_records::now();
         let thread = thread::spawn(move || {
             // On a busy CPU, a poll would otherwise wait until the program's burst of work has ended.
             if let Err(error) = scheduling::ask_for_short_slice() {
                 debug!("polling keeps the default time slice: {error}");
             }
             poll_until_stopped(
-                Processes::new(make_poll(), settings),
+                Processes::new(make_poll(), settings, start),
                 &shared,
                 &batch_sender,
                 &pids,

@@ -87,7 +87,8 @@ impl<P: Poll> Member<P> {
 }
 
 impl<P: Poll> Processes<P> {
-    pub fn new(poll: P, settings: Settings) -> Self {
+    /// `start` is the time at which the recording began.
+    pub fn new(poll: P, settings: Settings, start: u64) -> Self {
         common::system::allow_most_open_files();
         Self {
             poll,
@@ -95,7 +96,7 @@ impl<P: Poll> Processes<P> {
             added: BTreeSet::new(),
             members: BTreeMap::new(),
             next_listing: Instant::now(),
-            last: Tick { settings, time: 0, since_last: 0, since_first: 0, number: 0 },
+            last: Tick { settings, time: start, since_last: 0, since_first: 0, number: 0 },
             polls: 0,
             cost: Duration::ZERO,
             problems: BTreeMap::new(),
@@ -111,8 +112,10 @@ impl<P: Poll> Processes<P> {
     }
 
     fn next_tick(&mut self) -> Tick {
-        let time = now();
-        let since_last = if self.polls == 0 { 0 } else { time - self.last.time };
+        let is_first = self.polls == 0;
+        // The first poll stands for the start, however late a busy CPU lets it run, so that no wait before it is lost.
+        let time = if is_first && !P::IS_ON_REQUEST { self.last.time } else { now() };
+        let since_last = if is_first { 0 } else { time - self.last.time };
         let since_first = self.last.since_first + since_last;
         self.last = Tick { time, since_last, since_first, number: self.polls, ..self.last };
         self.last
@@ -230,4 +233,40 @@ impl<P: Poll> Processes<P> {
 fn cpu_time() -> Duration {
     use rustix::time::{ClockId, clock_gettime};
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::polling::RunningTime;
+
+    struct NoPoll;
+
+    impl Poll for NoPoll {
+        type Process = ();
+        const SUBJECT: Subject = Subject::Threads;
+        const MAX_CPU_PERCENT: u32 = 100;
+
+        fn poll(&mut self, _: Tick, _: Polled<()>, _: &mut Collected) {}
+        fn end(&mut self, _: Tick, _: Polled<()>, _: &mut Collected) {}
+    }
+
+    #[test]
+    fn the_time_before_a_late_first_poll_is_counted() {
+        const DELAY: u64 = 1_000_000_000;
+        let settings = Settings {
+            root: std::process::id(),
+            waits: true,
+            native_pools: false,
+            running: RunningTime::Sampled,
+            interval: Duration::from_millis(5),
+        };
+        let mut collected = Collected::new("");
+        let mut processes = Processes::new(NoPoll, settings, now() - DELAY);
+
+        processes.poll(&mut collected);
+        processes.finish(&mut collected);
+
+        assert!(collected.summary.length >= DELAY);
+    }
 }
