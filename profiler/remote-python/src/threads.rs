@@ -43,6 +43,15 @@ pub(super) struct FrameCopy {
     anchor: Option<u64>,
 }
 
+/// The first in an interpreter's list, which is where a new thread state is put. It may have the address of an earlier
+/// one, and its thread and its successor then tell the two apart.
+#[derive(PartialEq)]
+struct NewestState {
+    address: u64,
+    handle: Option<u64>,
+    next: Option<u64>,
+}
+
 pub struct Threads {
     pub(super) heap: Rc<Heap>,
     pub(super) located: Located,
@@ -53,9 +62,10 @@ pub struct Threads {
     /// By the process's own id for a thread, the thread states that it had at the last look. It has one for
     /// each interpreter that it has entered.
     states: HashMap<u32, Vec<u64>>,
-    /// What [`newest_states`](Self::newest_states) gave at the last look. A new state changes that, unless it
-    /// reuses an address. It is `None` if a state may have been waiting for its thread to start.
-    listed_newest: Option<Vec<u64>>,
+    /// What [`newest_states`](Self::newest_states) gave at the last look. It changes when a thread gets a state.
+    listed_newest: Vec<NewestState>,
+    /// Whether a state may then have been waiting for its thread to start.
+    may_be_starting: bool,
     /// `threading._active`, which maps each `pthread_t` to its `Thread`.
     active_threads: Option<u64>,
     listed_at: Instant,
@@ -78,7 +88,8 @@ impl Threads {
             core: None,
             is_in_container,
             states: HashMap::new(),
-            listed_newest: None,
+            listed_newest: Vec::new(),
+            may_be_starting: false,
             active_threads: None,
             listed_at: clock(),
             next_import_check: clock(),
@@ -143,11 +154,17 @@ impl Threads {
         lists
     }
 
-    /// The first in each interpreter's list, which is where a new thread state is put.
-    fn newest_states(&self) -> Vec<u64> {
-        let list = self.heap.layout.lists.interpreter_threads;
-        let interpreters = self.interpreters().into_iter();
-        interpreters.filter_map(|interpreter| self.follow(interpreter, list)).collect()
+    fn newest_states(&self, interpreters: &[u64]) -> Vec<NewestState> {
+        let layout = self.heap.layout;
+        let mut newest = Vec::new();
+        for &interpreter in interpreters {
+            if let Some(address) = self.follow(interpreter, layout.lists.interpreter_threads) {
+                let handle = self.follow(address, layout.lists.thread_handle);
+                let next = self.heap.pointer(address, layout.thread.next);
+                newest.push(NewestState { address, handle, next });
+            }
+        }
+        newest
     }
 
     /// The process's own ids for the threads that have a thread state.
@@ -231,23 +248,25 @@ impl Threads {
         error
     }
 
+    /// A state that has been freed can still have its thread's id, so that alone says too little.
     fn are_states_current(&self, tid: u32) -> bool {
-        let is_recent = || (self.clock)() - self.listed_at < RELISTING_INTERVAL;
-        match self.states.get(&tid) {
-            Some(states) if states.is_empty() => {
-                is_recent() && self.listed_newest == Some(self.newest_states())
-            }
-            Some(states) => {
-                states.iter().all(|&state| self.tid_of_state(state) == Some(tid))
-                    && (self.interpreters().len() == 1 || is_recent())
-            }
-            None => false,
+        let Some(states) = self.states.get(&tid) else { return false };
+        let interpreters = self.interpreters();
+        if self.newest_states(&interpreters) != self.listed_newest {
+            return false;
         }
+
+        let is_recent = (self.clock)() - self.listed_at < RELISTING_INTERVAL;
+        if states.is_empty() {
+            return is_recent && !self.may_be_starting;
+        }
+        let are_its_own = states.iter().all(|&state| self.tid_of_state(state) == Some(tid));
+        are_its_own && (interpreters.len() == 1 || is_recent)
     }
 
     /// Finds every thread's states. Thread `wanted` gets an entry even if it has none.
     fn list_states(&mut self, wanted: u32) -> Result<(), StackError> {
-        let newest = self.newest_states();
+        let newest = self.newest_states(&self.interpreters());
         let mut states = HashMap::<u32, Vec<u64>>::new();
         let mut may_be_starting = false;
         for list in self.states_by_interpreter() {
@@ -264,7 +283,6 @@ impl Threads {
         if states.is_empty() && self.has_exited() {
             return Err(StackError::Exited);
         }
-        self.listed_newest = if may_be_starting { None } else { Some(newest) };
 
         // Threads that run no Python code are remembered too, so that they do not cause a listing each time.
         let without_states = self.states.iter().filter(|(_, states)| states.is_empty());
@@ -274,6 +292,8 @@ impl Threads {
         states.entry(wanted).or_default();
 
         self.states = states;
+        self.listed_newest = newest;
+        self.may_be_starting = may_be_starting;
         self.listed_at = (self.clock)();
         Ok(())
     }
