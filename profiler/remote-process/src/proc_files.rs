@@ -90,6 +90,12 @@ pub fn user_time(pid: u32) -> Option<Duration> {
     Some(Duration::from_secs(ticks) / procfs::ticks_per_second() as u32)
 }
 
+/// The kilobytes of the process's executable mappings, which change when it starts a program or loads a library.
+pub fn code_size(pid: u32) -> Option<u64> {
+    let status = status(pid)?;
+    Some(status.vmexe? + status.vmlib?)
+}
+
 /// When the process started, rounded up to the kernel's clock tick.
 pub fn start_time(pid: u32) -> Option<SystemTime> {
     let since_boot =

@@ -95,6 +95,12 @@ impl Process {
 
     pub fn memory_error(&self, error: &io::Error) -> anyhow::Error {
         let pid = self.pid;
+        if proc_files::is_exiting(pid) {
+            return NoInterpreter::Ended(pid).into();
+        }
+        if !self.runs_same_program() {
+            return NoInterpreter::Loading(pid).into();
+        }
         anyhow!(
             "cannot access the memory of process {pid}: {error}; start it with `perftramp run` instead"
         )

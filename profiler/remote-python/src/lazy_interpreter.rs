@@ -10,6 +10,8 @@ use crate::Interpreter;
 /// A process without an interpreter may be about to start one. The wait before the next attempt doubles.
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LAST_RETRY: Duration = Duration::from_millis(250);
+/// The waits start afresh when it has loaded more code. That is much cheaper to check than an attempt is.
+const CODE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A process's interpreter, from when it can be read.
 pub struct LazyInterpreter {
@@ -17,6 +19,8 @@ pub struct LazyInterpreter {
     opened: Option<Interpreter>,
     next_attempt: Instant,
     retry_after: Duration,
+    next_code_check: Instant,
+    code_size: Option<u64>,
     /// Why the process's memory cannot be read, if it is not simply that it has no interpreter.
     pub problem: Option<String>,
     logged_failure: String,
@@ -29,13 +33,15 @@ impl LazyInterpreter {
             opened: None,
             next_attempt: Instant::now(),
             retry_after: FIRST_RETRY,
+            next_code_check: Instant::now() + CODE_CHECK_INTERVAL,
+            code_size: None,
             problem: None,
             logged_failure: String::new(),
         }
     }
 
     pub fn get(&mut self) -> Option<&mut Interpreter> {
-        if self.opened.is_none() && Instant::now() >= self.next_attempt {
+        if self.opened.is_none() && (self.has_new_code() || Instant::now() >= self.next_attempt) {
             self.problem = None;
             match Interpreter::open(self.pid) {
                 Ok(interpreter) => self.opened = Some(interpreter),
@@ -45,6 +51,20 @@ impl LazyInterpreter {
             self.retry_after = (2 * self.retry_after).min(LAST_RETRY);
         }
         self.opened.as_mut()
+    }
+
+    fn has_new_code(&mut self) -> bool {
+        if Instant::now() < self.next_code_check {
+            return false;
+        }
+        self.next_code_check = Instant::now() + CODE_CHECK_INTERVAL;
+
+        let size = remote_process::code_size(self.pid);
+        let has_changed = std::mem::replace(&mut self.code_size, size) != size;
+        if has_changed {
+            self.retry_after = FIRST_RETRY;
+        }
+        has_changed
     }
 
     fn note_failure(&mut self, error: &anyhow::Error) {
