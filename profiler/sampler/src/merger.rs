@@ -169,6 +169,9 @@ impl Merger {
             for sighting in found.sightings {
                 self.awaiters.add(sighting, frames);
             }
+            for (pid, time) in found.without_tasks {
+                self.awaiters.add_time_without_tasks(pid, time);
+            }
             for call in &found.calls {
                 self.pools.add_sighting(call, frames);
             }

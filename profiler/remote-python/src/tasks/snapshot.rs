@@ -61,6 +61,10 @@ pub enum Member {
 }
 
 impl Snapshot {
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty() && self.running.is_empty() && self.raced == 0
+    }
+
     pub(super) fn add_suspended(&mut self, task: Task) -> Member {
         self.tasks.push(task);
         Member::Suspended(self.tasks.len() - 1)

@@ -11,6 +11,7 @@
 //! work which outlasts the time between two polls. Shorter work is divided among them in proportion to its time.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use hashbrown::HashMap;
 use profile::{FrameId, Frames, Sample};
@@ -45,6 +46,8 @@ type FunctionId = usize;
 pub struct Awaiters {
     /// For each process and entry, in time order.
     sightings: HashMap<u32, HashMap<Entry<FunctionId>, VecDeque<Sighting>>>,
+    /// For each process, in order. Polls do not look for jobs in those times, when nothing can await one.
+    times_without_tasks: HashMap<u32, Vec<Range<u64>>>,
     functions: HashMap<(String, String, Option<u32>), FunctionId>,
     function_of_frame: HashMap<FrameId, FunctionId>,
 }
@@ -69,8 +72,20 @@ impl Awaiters {
         all.push_back(sighting);
     }
 
-    /// Forgets the entries that have not been seen lately.
+    pub fn add_time_without_tasks(&mut self, pid: u32, time: Range<u64>) {
+        let times = self.times_without_tasks.entry(pid).or_default();
+        match times.last_mut() {
+            Some(last) if last.end == time.start => last.end = time.end,
+            _ => times.push(time),
+        }
+    }
+
+    /// Forgets what has not been seen lately.
     pub fn forget_old(&mut self, now: u64) {
+        self.times_without_tasks.retain(|_, times| {
+            times.retain(|time| time.end + REMEMBERED_TIME > now);
+            !times.is_empty()
+        });
         self.sightings.retain(|_, entries| {
             entries
                 .retain(|_, all| all.back().is_some_and(|last| last.time + REMEMBERED_TIME > now));
@@ -92,11 +107,18 @@ impl Awaiters {
 
         // Each entry comes with the position of its first frame.
         let mut entries = Vec::new();
+        let mut without_tasks =
+            self.times_without_tasks.get(&sample.thread.pid).into_iter().flatten();
+        let may_be_awaited = !without_tasks.any(|time| time.contains(&middle_of(sample)));
         for (index, &(position, function)) in python.iter().enumerate() {
-            let callee = python.get(index + 1);
-            let start_of_job = callee.map_or(position + 1, |&(position, _)| position);
-            entries
-                .push((Entry::Job(function, callee.map(|&(_, function)| function)), start_of_job));
+            if may_be_awaited {
+                let callee = python.get(index + 1);
+                let start_of_job = callee.map_or(position + 1, |&(position, _)| position);
+                entries.push((
+                    Entry::Job(function, callee.map(|&(_, function)| function)),
+                    start_of_job,
+                ));
+            }
             entries.push((Entry::Coroutine(function), position));
         }
         // An event loop can run in a greenlet, so this comes last.
@@ -125,10 +147,14 @@ impl Awaiters {
     }
 }
 
+/// A wait's sample has the time of its start.
+fn middle_of(sample: &Sample) -> u64 {
+    sample.time + sample.weight / 2
+}
+
 /// Of those of the polls just before and after the sample, one of the sample's own thread is best.
 fn nearest<'a>(all: &'a VecDeque<Sighting>, sample: &Sample) -> Option<&'a Sighting> {
-    // A wait's sample has the time of its start.
-    let time = sample.time + sample.weight / 2;
+    let time = middle_of(sample);
     let split = all.partition_point(|seen| seen.time < time);
     let before = all.range(..split).rev().take_while(|seen| seen.time == all[split - 1].time);
     let after = all.range(split..).take_while(|seen| seen.time == all[split].time);
@@ -201,6 +227,19 @@ mod tests {
         assert_eq!(example.shown(11, 4, "worker run resize"), "worker run resize");
         assert_eq!(example.shown(11, 5, "worker run c:sleep"), "nap c:sleep");
         assert_eq!(example.shown(11, 1, "main resize"), "main resize");
+    }
+
+    #[test]
+    fn a_job_has_no_awaiters_while_there_are_no_tasks() {
+        let mut example = Example::default();
+        example.awaiters.add_time_without_tasks(1, 0..10);
+        example.see(20, Some(2), Entry::Job("run", Some("resize")), Some("upload"));
+        example.awaiters.add_time_without_tasks(1, 30..40);
+        example.awaiters.add_time_without_tasks(1, 40..50);
+
+        assert_eq!(example.shown(5, 2, "worker run resize"), "worker run resize");
+        assert_eq!(example.shown(15, 2, "worker run resize"), "upload resize");
+        assert_eq!(example.shown(45, 2, "worker run resize"), "worker run resize");
     }
 
     #[test]

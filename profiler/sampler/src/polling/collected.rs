@@ -1,6 +1,7 @@
 //! What a poll is asked to find, and what it has found.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -49,6 +50,8 @@ pub struct Collected {
 pub struct Found {
     pub samples: Vec<Sample>,
     pub sightings: Vec<Sighting>,
+    /// Each is a process, and a time between two polls that have both found no task in it.
+    pub without_tasks: Vec<(u32, Range<u64>)>,
     /// The stacks of blocked Python threads, for [`NativePools`](crate::callers::NativePools). They stand for no time.
     pub calls: Vec<Sample>,
 }
@@ -67,8 +70,12 @@ impl Collected {
 
     /// `None` if nothing is new.
     pub fn take_batch(&mut self) -> Option<Batch> {
-        let Found { samples, sightings, calls } = &self.new;
-        if samples.is_empty() && sightings.is_empty() && calls.is_empty() {
+        let Found { samples, sightings, without_tasks, calls } = &self.new;
+        if samples.is_empty()
+            && sightings.is_empty()
+            && without_tasks.is_empty()
+            && calls.is_empty()
+        {
             return None;
         }
 
@@ -83,7 +90,7 @@ impl Batch {
     /// must have been used for each batch before this one.
     pub fn add_to(self, all: &mut Found, ids: &mut Vec<FrameId>, frames: &mut Frames) {
         ids.extend(self.new_frames.into_iter().map(|frame| frames.intern(frame)));
-        let Found { mut samples, mut sightings, mut calls } = self.found;
+        let Found { mut samples, mut sightings, mut without_tasks, mut calls } = self.found;
 
         for sighting in &mut sightings {
             sighting.entry = sighting.entry.map(|frame| ids[frame as usize]);
@@ -96,6 +103,7 @@ impl Batch {
 
         all.samples.append(&mut samples);
         all.sightings.append(&mut sightings);
+        all.without_tasks.append(&mut without_tasks);
         all.calls.append(&mut calls);
     }
 }

@@ -65,6 +65,8 @@ pub struct ProcessTasks {
     /// The last poll's samples, each with its number of tasks. They stand for half the time to the poll before, which
     /// is their weight so far, and for half the time to the next.
     pending: Vec<(Sample, u64)>,
+    /// Whether the last poll has found no task. Before the first, that is not known.
+    had_no_tasks: bool,
     /// When a task was last seen to run.
     last_progress: Option<u64>,
     /// In a container, our id for each thread by the process's own.
@@ -104,8 +106,13 @@ impl Poll for TaskPoll {
         let Polled { pid, interpreter, state } = process;
         state.add_pending(tick, collected);
         let search_time = if tick.number == 0 { FIRST_SEARCH_TIME } else { SEARCH_TIME };
-        let Some(mut snapshot) = interpreter.get().and_then(|python| python.tasks(search_time))
-        else {
+        let snapshot = interpreter.get().and_then(|python| python.tasks(search_time));
+
+        let has_no_tasks = snapshot.as_ref().is_none_or(Snapshot::is_empty);
+        if std::mem::replace(&mut state.had_no_tasks, has_no_tasks) && has_no_tasks {
+            collected.new.without_tasks.push((pid, tick.time - tick.since_last..tick.time));
+        }
+        let Some(mut snapshot) = snapshot else {
             self.counts.set(pid, TaskCount::Unknown);
             return;
         };
