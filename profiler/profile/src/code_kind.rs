@@ -133,8 +133,16 @@ impl Profile {
                 _ => CodeKind::Package,
             }
         };
+        // mypyc and Cython can leave a package with hardly any Python frames.
+        let is_compiled_part_of_mine = |frame: &Frame| {
+            let about = &self.about;
+            let is_in_package = about.library_packages.contains_key(&frame.file)
+                || about.in_installed_package(&frame.file).is_some();
+            is_in_package && about.my_package.as_deref() == Some(package_of(frame, about))
+        };
         let kinds = self.frames.iter().map(|frame| match frame.kind {
             Kind::Python => of_python(frame),
+            Kind::Native if is_compiled_part_of_mine(frame) => CodeKind::Mine,
             Kind::Native => CodeKind::Native,
             Kind::Kernel => CodeKind::Kernel,
             Kind::Waiting => CodeKind::Waiting,
@@ -189,5 +197,22 @@ mod tests {
             assert_eq!(kind, expected, "{file}");
             assert!(package.is_empty() || package_of(frame, &profile.about) == package, "{file}");
         }
+    }
+
+    #[test]
+    fn the_compiled_code_of_the_package_that_the_user_names_is_theirs() {
+        let mut profile = Profile::default();
+        profile.about.my_package = Some("shop".into());
+        let by_mypyc = "/env/lib/python3.9/site-packages/1f__mypyc.so";
+        profile.about.library_packages.insert(by_mypyc.into(), "shop".into());
+        for file in [
+            by_mypyc,
+            "/env/lib/python3.9/site-packages/shop/_fast.so",
+            "/env/lib/python3.9/site-packages/numpy/_core.so",
+            "/usr/bin/shop",
+        ] {
+            profile.frames.intern(Frame::new(Kind::Native, "f", file));
+        }
+        assert_eq!(profile.code_kinds(), [Mine, Mine, Native, Native]);
     }
 }

@@ -49,9 +49,9 @@ pub fn of_hot_functions<'a>(profile: &Profile, labels: &'a Labels) -> HashMap<&'
     excerpts.collect()
 }
 
-/// A frame that stands for a whole package has none, and nor has code such as `<string>`.
+/// A frame that stands for a whole package has none, and nor has compiled code or `<string>`.
 fn has_file(frame: &Frame) -> bool {
-    frame.file != CodeKind::Mine.words() && !frame.file.starts_with('<')
+    frame.is_python() && frame.file != CodeKind::Mine.words() && !frame.file.starts_with('<')
 }
 
 fn excerpt(function: &Function, profile: &Profile, lines: &[String]) -> Vec<(usize, String)> {
