@@ -150,6 +150,9 @@ impl ThreadNames {
     pub fn without_arguments<'a>(&mut self, pid: u32, tid: u32, name: &'a [u8]) -> &'a [u8] {
         let mut words = name.split(|&byte| byte == b' ');
         let first_word = words.next().unwrap_or_default();
+        if has_address_or_setting(first_word) {
+            return first_word.split(|byte| b":=@".contains(byte)).next().unwrap_or_default();
+        }
         if tid == pid {
             self.programs.insert(pid, first_word.into());
         }
@@ -167,8 +170,11 @@ impl ThreadNames {
 }
 
 fn looks_like_argument(word: &[u8]) -> bool {
-    let is_address = word.contains(&b'@') || word.windows(2).any(|pair| pair == b":/");
-    word.starts_with(b"-") || word.contains(&b'=') || is_address
+    word.starts_with(b"-") || has_address_or_setting(word)
+}
+
+fn has_address_or_setting(word: &[u8]) -> bool {
+    word.contains(&b'@') || word.contains(&b'=') || word.windows(2).any(|pair| pair == b":/")
 }
 
 fn title(interpreter: &OsStr, code: &Code) -> String {
@@ -328,6 +334,8 @@ mod tests {
             (2, "job -p X", "job"),
             (2, "a b key=X", "a b"),
             (2, "job db://u:X", "job"),
+            (1, "db://:X@host", "db"),
+            (2, "key=X", "key"),
         ] {
             assert_eq!(names.without_arguments(1, tid, name.as_bytes()), expected.as_bytes());
         }
