@@ -10,8 +10,9 @@ use crate::Interpreter;
 /// A process without an interpreter may be about to start one. The wait before the next attempt doubles.
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LAST_RETRY: Duration = Duration::from_millis(250);
-/// The waits start afresh when it has loaded more code. That is much cheaper to check than an attempt is.
-const CODE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// How often we check whether the process has loaded more code, which costs much less than an attempt. If it has, the
+/// wait is short again.
+const CODE_CHECK_INTERVAL: Duration = Duration::from_millis(25);
 
 /// A process's interpreter, from when it can be read.
 pub struct LazyInterpreter {

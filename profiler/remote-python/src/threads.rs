@@ -20,6 +20,8 @@ use crate::{Clock, Located, MAX_INTERPRETERS};
 const MAX_THREADS: usize = 1 << 16;
 /// The longest that a thread state or a module that was not there is taken to be still missing.
 const RELISTING_INTERVAL: Duration = Duration::from_millis(10);
+/// The longest that a thread is expected to take to start.
+const STARTING_TIME: Duration = Duration::from_millis(250);
 const MAX_FRAMES: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -43,8 +45,8 @@ pub(super) struct FrameCopy {
     anchor: Option<u64>,
 }
 
-/// The first in an interpreter's list, which is where a new thread state is put. It may have the address of an earlier
-/// one, and its thread and its successor then tell the two apart.
+/// What shows that an interpreter has got a new thread state, which is put first in its list. That may have the address
+/// of a freed one, and its thread and its successor then tell the two apart.
 #[derive(PartialEq)]
 struct NewestState {
     address: u64,
@@ -64,8 +66,8 @@ pub struct Threads {
     states: HashMap<u32, Vec<u64>>,
     /// What [`newest_states`](Self::newest_states) gave at the last look. It changes when a thread gets a state.
     listed_newest: Vec<NewestState>,
-    /// Whether a state may then have been waiting for its thread to start.
-    may_be_starting: bool,
+    /// Until then, a state may be waiting for its thread to start.
+    starting_until: Instant,
     /// `threading._active`, which maps each `pthread_t` to its `Thread`.
     active_threads: Option<u64>,
     listed_at: Instant,
@@ -89,7 +91,7 @@ impl Threads {
             is_in_container,
             states: HashMap::new(),
             listed_newest: Vec::new(),
-            may_be_starting: false,
+            starting_until: clock(),
             active_threads: None,
             listed_at: clock(),
             next_import_check: clock(),
@@ -154,10 +156,10 @@ impl Threads {
         lists
     }
 
-    fn newest_states(&self, interpreters: &[u64]) -> Vec<NewestState> {
+    fn newest_states(&self) -> Vec<NewestState> {
         let layout = self.heap.layout;
         let mut newest = Vec::new();
-        for &interpreter in interpreters {
+        for interpreter in self.interpreters() {
             if let Some(address) = self.follow(interpreter, layout.lists.interpreter_threads) {
                 let handle = self.follow(address, layout.lists.thread_handle);
                 let next = self.heap.pointer(address, layout.thread.next);
@@ -192,10 +194,21 @@ impl Threads {
         tid: u32,
         code: &mut CodeObjects,
     ) -> Result<Vec<LiveFrame>, StackError> {
-        if !self.are_states_current(tid) {
-            self.list_states(tid)?;
+        if self.has_own_states(tid) {
+            // A state that has been freed can still have its thread's id, but has no frames that can be read.
+            let stack = self.read_frames(tid, code);
+            let has_frames = stack.as_ref().is_ok_and(|frames| !frames.is_empty());
+            if has_frames || !self.may_lack_a_state() {
+                return stack;
+            }
         }
 
+        self.list_states(tid)?;
+        self.read_frames(tid, code)
+    }
+
+    /// Those of the states that the thread had at the last look.
+    fn read_frames(&self, tid: u32, code: &mut CodeObjects) -> Result<Vec<LiveFrame>, StackError> {
         // The frames are copied first, so that they have the least time to change.
         let mut innermost = Vec::new();
         let copies = self.heap.with_page_cache(|| {
@@ -248,25 +261,24 @@ impl Threads {
         error
     }
 
-    /// A state that has been freed can still have its thread's id, so that alone says too little.
-    fn are_states_current(&self, tid: u32) -> bool {
+    /// Whether the states that the thread had at the last look are still its own, and it has entered no other interpreter.
+    fn has_own_states(&self, tid: u32) -> bool {
         let Some(states) = self.states.get(&tid) else { return false };
-        let interpreters = self.interpreters();
-        if self.newest_states(&interpreters) != self.listed_newest {
-            return false;
-        }
-
-        let is_recent = (self.clock)() - self.listed_at < RELISTING_INTERVAL;
-        if states.is_empty() {
-            return is_recent && !self.may_be_starting;
-        }
         let are_its_own = states.iter().all(|&state| self.tid_of_state(state) == Some(tid));
-        are_its_own && (interpreters.len() == 1 || is_recent)
+        are_its_own && (self.interpreters().len() == 1 || !self.may_lack_a_state())
+    }
+
+    /// Whether any thread may have got a state since the last look.
+    fn may_lack_a_state(&self) -> bool {
+        let now = (self.clock)();
+        now - self.listed_at >= RELISTING_INTERVAL
+            || now < self.starting_until
+            || self.newest_states() != self.listed_newest
     }
 
     /// Finds every thread's states. Thread `wanted` gets an entry even if it has none.
     fn list_states(&mut self, wanted: u32) -> Result<(), StackError> {
-        let newest = self.newest_states(&self.interpreters());
+        let newest = self.newest_states();
         let mut states = HashMap::<u32, Vec<u64>>::new();
         let mut may_be_starting = false;
         for list in self.states_by_interpreter() {
@@ -292,9 +304,13 @@ impl Threads {
         states.entry(wanted).or_default();
 
         self.states = states;
-        self.listed_newest = newest;
-        self.may_be_starting = may_be_starting;
         self.listed_at = (self.clock)();
+        if !may_be_starting {
+            self.starting_until = self.listed_at;
+        } else if newest != self.listed_newest {
+            self.starting_until = self.listed_at + STARTING_TIME;
+        }
+        self.listed_newest = newest;
         Ok(())
     }
 
