@@ -85,7 +85,7 @@ impl Connection {
         );
         let target = Target::find(&process);
         // After an `exec`, the mappings are those of the new program, but the open memory is not.
-        ensure_same_program(&process)?;
+        process.ensure_same_program()?;
         Ok(Self { process, target: target?, deadline })
     }
 
@@ -198,20 +198,13 @@ impl Connection {
     fn explain_failure<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         work().or_else(|error| {
             let now = Target::find(&self.process).err();
-            ensure_same_program(&self.process)?;
+            self.process.ensure_same_program()?;
             let is_shut_down = |error: &anyhow::Error| {
                 matches!(error.downcast_ref(), Some(NoInterpreter::NotInitialized(_)))
             };
             Err(now.filter(is_shut_down).unwrap_or(error))
         })
     }
-}
-
-fn ensure_same_program(process: &WritableProcess) -> Result<()> {
-    let is_same = process.runs_same_program();
-    ensure!(!remote_process::is_exiting(process.pid), NoInterpreter::Ended(process.pid));
-    ensure!(is_same, NoInterpreter::Loading(process.pid));
-    Ok(())
 }
 
 impl Claim {

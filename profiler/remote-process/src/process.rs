@@ -78,6 +78,18 @@ impl Process {
         !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
     }
 
+    /// The error says whether the process has ended, or has started another program.
+    pub fn ensure_same_program(&self) -> Result<(), NoInterpreter> {
+        let is_same = self.runs_same_program();
+        if proc_files::is_exiting(self.pid) {
+            Err(NoInterpreter::Ended(self.pid))
+        } else if is_same {
+            Ok(())
+        } else {
+            Err(NoInterpreter::Loading(self.pid))
+        }
+    }
+
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         self.memory.read_exact_at(bytes, address).map_err(|error| self.memory_error(&error))
     }
@@ -95,11 +107,8 @@ impl Process {
 
     pub fn memory_error(&self, error: &io::Error) -> anyhow::Error {
         let pid = self.pid;
-        if proc_files::is_exiting(pid) {
-            return NoInterpreter::Ended(pid).into();
-        }
-        if !self.runs_same_program() {
-            return NoInterpreter::Loading(pid).into();
+        if let Err(gone) = self.ensure_same_program() {
+            return gone.into();
         }
         anyhow!(
             "cannot access the memory of process {pid}: {error}; start it with `perftramp run` instead"
@@ -218,4 +227,21 @@ pub fn access_denied(pid: u32, thread: u32, error: &io::Error) -> anyhow::Error 
         _ => format!("{error}; run this as its user or as root, and in a container add SYS_PTRACE"),
     };
     anyhow!("ptrace of process {pid} was refused: {cause}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_read_from_a_process_that_has_ended_says_so() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let process = Process::open_for_reading(child.id()).unwrap();
+        child.wait().unwrap();
+
+        let error = process.read_word(0x1000).unwrap_err();
+        assert!(matches!(error.downcast_ref(), Some(NoInterpreter::Ended(_))), "{error}");
+    }
 }
