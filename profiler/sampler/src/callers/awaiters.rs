@@ -18,6 +18,9 @@ use profile::{FrameId, Frames, Sample};
 
 use super::REMEMBERED_TIME;
 
+/// In nanoseconds. Between fewer polls that have found no task, there may have been tasks too short to be seen.
+const SHORTEST_TIME_WITHOUT_TASKS: u64 = 100_000_000;
+
 /// Where a task or a job begins in a thread's stack. `F` stands for a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Entry<F> {
@@ -107,9 +110,7 @@ impl Awaiters {
 
         // Each entry comes with the position of its first frame.
         let mut entries = Vec::new();
-        let mut without_tasks =
-            self.times_without_tasks.get(&sample.thread.pid).into_iter().flatten();
-        let may_be_awaited = !without_tasks.any(|time| time.contains(&middle_of(sample)));
+        let may_be_awaited = self.may_have_tasks(sample.thread.pid, middle_of(sample));
         for (index, &(position, function)) in python.iter().enumerate() {
             if may_be_awaited {
                 let callee = python.get(index + 1);
@@ -134,6 +135,12 @@ impl Awaiters {
                 return;
             }
         }
+    }
+
+    fn may_have_tasks(&self, pid: u32, time: u64) -> bool {
+        let Some(without_tasks) = self.times_without_tasks.get(&pid) else { return true };
+        let is_long = |range: &Range<u64>| range.end - range.start >= SHORTEST_TIME_WITHOUT_TASKS;
+        !without_tasks.iter().any(|range| range.contains(&time) && is_long(range))
     }
 
     fn function(&mut self, id: FrameId, frames: &Frames) -> FunctionId {
@@ -232,14 +239,15 @@ mod tests {
     #[test]
     fn a_job_has_no_awaiters_while_there_are_no_tasks() {
         let mut example = Example::default();
-        example.awaiters.add_time_without_tasks(1, 0..10);
-        example.see(20, Some(2), Entry::Job("run", Some("resize")), Some("upload"));
-        example.awaiters.add_time_without_tasks(1, 30..40);
-        example.awaiters.add_time_without_tasks(1, 40..50);
+        let unit = SHORTEST_TIME_WITHOUT_TASKS / 4;
+        for (start, end) in [(0, 4), (5, 6), (8, 10), (10, 12)] {
+            example.awaiters.add_time_without_tasks(1, start * unit..end * unit);
+        }
+        example.see(7 * unit, Some(2), Entry::Job("run", Some("resize")), Some("upload"));
 
-        assert_eq!(example.shown(5, 2, "worker run resize"), "worker run resize");
-        assert_eq!(example.shown(15, 2, "worker run resize"), "upload resize");
-        assert_eq!(example.shown(45, 2, "worker run resize"), "worker run resize");
+        assert_eq!(example.shown(unit, 2, "worker run resize"), "worker run resize");
+        assert_eq!(example.shown(5 * unit, 2, "worker run resize"), "upload resize");
+        assert_eq!(example.shown(11 * unit, 2, "worker run resize"), "worker run resize");
     }
 
     #[test]
