@@ -215,8 +215,10 @@ impl Selection {
             if self.by.is_some() {
                 stack.dedup();
             }
-            let has_python = stack.iter().any(|&id| frames[id].is_python());
-            if stack.is_empty() || (!has_python && (had_python || self.my_code.is_some())) {
+            let has_code = stack
+                .iter()
+                .any(|&id| frames[id].is_python() || self.is_shown_as_mine(&frames[id]));
+            if stack.is_empty() || (!has_code && (had_python || self.my_code.is_some())) {
                 // A test's id stays the root.
                 let has_test = stack.first().is_some_and(|&root| frames[root].kind == Kind::Test);
                 stack.insert(usize::from(has_test), rest);
@@ -268,6 +270,11 @@ impl Selection {
         shown.collect()
     }
 
+    /// For a frame that has been kept. `--my-code` keeps a native one only if it is in the user's package.
+    fn is_shown_as_mine(&self, frame: &Frame) -> bool {
+        self.my_code.is_some() && frame.kind == Kind::Native
+    }
+
     fn keeps_thread(&self, thread: &Thread) -> bool {
         let has_process = self.process.is_empty() || self.process.contains(&thread.pid);
         let has_name =
@@ -303,4 +310,31 @@ fn nearest<'a>(text: &str, names: impl Iterator<Item = &'a str>) -> String {
         (-1000.0 * strsim::jaro_winkler(&text, &name.to_lowercase())) as i32
     });
     names.into_iter().take(SUGGESTIONS).map(quoted).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use profile::{About, Builder, Sample};
+
+    use super::*;
+
+    #[test]
+    fn a_stack_with_only_compiled_code_of_the_users_package_is_theirs() {
+        let about = About { my_package: Some("shop".into()), ..About::default() };
+        let mut builder = Builder::new(about, Detail::All, false);
+        let frames = [
+            Frame::new(Kind::Python, "run", "/env/lib/python3.9/runpy.py"),
+            Frame::new(Kind::Native, "total", "/env/lib/python3.9/site-packages/shop/cart.so"),
+        ];
+        let frames = frames.map(|frame| builder.profile.frames.intern(frame)).to_vec();
+        builder.add(&mut Sample { frames, weight: 1, ..Sample::default() });
+
+        let selection = Selection { my_code: Some(Some("shop".into())), ..Selection::default() };
+        let view = selection.apply(builder.profile);
+
+        let (&stack, _) = view.by_stack().first().unwrap();
+        let names: Vec<_> =
+            view.stacks.innermost_first(stack).map(|id| &*view.frames[id].name).collect();
+        assert_eq!(names, ["total"]);
+    }
 }

@@ -24,7 +24,7 @@ const MIN_LOST_PERCENT: f64 = 1.0;
 const MIN_UNSAMPLED_PERCENT: f64 = 10.0;
 const MIN_UNSAMPLED_INTERVALS: u64 = 50;
 /// Fewer are enough if they are most of the profile, as in a period of a quiet server.
-const MIN_UNSAMPLED_MAJORITY: u64 = 10;
+const MIN_INTERVALS_IF_MOSTLY_UNSAMPLED: u64 = 10;
 /// Every interpreter's start-up gives a few stacks that are cut short.
 const MIN_AFFECTED_SAMPLES: u64 = 20;
 const MAX_LISTED_FILES: usize = 3;
@@ -154,7 +154,8 @@ impl Evidence<'_> {
         let interval = profile.about.interval?;
         let unsampled = samples_in(profile, |frame| frame.is_category(UNSAMPLED));
         let share = percent(unsampled, self.sampled.samples);
-        let least = if share > 50.0 { MIN_UNSAMPLED_MAJORITY } else { MIN_UNSAMPLED_INTERVALS };
+        let least =
+            if share > 50.0 { MIN_INTERVALS_IF_MOSTLY_UNSAMPLED } else { MIN_UNSAMPLED_INTERVALS };
         if share < MIN_UNSAMPLED_PERCENT || unsampled < least {
             return None;
         }
