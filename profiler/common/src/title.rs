@@ -150,14 +150,12 @@ impl ThreadNames {
     pub fn without_arguments<'a>(&mut self, pid: u32, tid: u32, name: &'a [u8]) -> &'a [u8] {
         let mut words = name.split(|&byte| byte == b' ');
         let first_word = words.next().unwrap_or_default();
-        if has_address_or_setting(first_word) {
-            return first_word.split(|byte| b":=@".contains(byte)).next().unwrap_or_default();
-        }
         if tid == pid {
             self.programs.insert(pid, first_word.into());
         }
-        if self.programs.get(&pid).is_some_and(|program| program == first_word) {
-            return first_word;
+        let is_program = self.programs.get(&pid).is_some_and(|program| program == first_word);
+        if is_program || has_url(first_word) {
+            return before_address_or_setting(first_word);
         }
 
         // Any thread can rewrite the command line, and then gets the name itself.
@@ -173,8 +171,20 @@ fn looks_like_argument(word: &[u8]) -> bool {
     word.starts_with(b"-") || has_address_or_setting(word)
 }
 
+/// The start of a `word` that is an address or a setting, or else all of it.
+fn before_address_or_setting(word: &[u8]) -> &[u8] {
+    match word.iter().position(|byte| b":=@".contains(byte)) {
+        Some(end @ 1..) if has_address_or_setting(word) => &word[..end],
+        _ => word,
+    }
+}
+
 fn has_address_or_setting(word: &[u8]) -> bool {
-    word.contains(&b'@') || word.contains(&b'=') || word.windows(2).any(|pair| pair == b":/")
+    word.contains(&b'@') || word.contains(&b'=') || has_url(word)
+}
+
+fn has_url(word: &[u8]) -> bool {
+    word.windows(2).any(|pair| pair == b":/")
 }
 
 fn title(interpreter: &OsStr, code: &Code) -> String {
@@ -335,7 +345,9 @@ mod tests {
             (2, "a b key=X", "a b"),
             (2, "job db://u:X", "job"),
             (1, "db://:X@host", "db"),
-            (2, "key=X", "key"),
+            (2, "other://:X@host", "other"),
+            (2, "worker@1", "worker@1"),
+            (1, "key=X", "key"),
         ] {
             assert_eq!(names.without_arguments(1, tid, name.as_bytes()), expected.as_bytes());
         }

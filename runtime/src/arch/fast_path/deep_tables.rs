@@ -60,7 +60,7 @@ pub struct RunningFrame {
     /// perf may unwind a callee by the stack if the callee's stack pointer is above this address.
     pub stack_floor: AtomicUsize,
     /// The latest frame here whose `callers` were replaced while it ran, and the ones that it had before. The fast
-    /// path leaves these two alone, so they count only if that frame is `frame`.
+    /// path leaves these two alone, so they count only while `frame` has that address.
     pub replaced_frame: AtomicUsize,
     pub replaced_callers: AtomicUsize,
 }
