@@ -10,7 +10,7 @@
 use crate::arch::Route;
 use crate::mailbox_layout::HelperThread;
 
-/// From this round on, a helper thread is started even if a pending call is queued, and any thread but a
+/// From this round on, a helper thread is started although a pending call may still work, and any thread but a
 /// sleeping main thread may be stopped.
 const ROUND_FOR_MORE_THREADS: usize = 20;
 /// From this round on, a sleeping main thread may be stopped although there are other threads. And where a
@@ -85,30 +85,35 @@ impl Round {
             Some(ThreadState::Transferring) => is_late,
             _ => false,
         };
+        let is_other_asleep =
+            |&&(thread, state): &&_| thread != self.main_thread && state == ThreadState::Asleep;
+        let sleeper = self.threads.iter().find(is_other_asleep).map(|&(thread, _)| thread);
+
         // The pending call keeps every other round, since the attempt to queue it can fail each time.
-        let tries_helper_instead = !self.can_rely_on_pending_call
-            && self.number >= ROUND_FOR_LAST_RESORT
-            && self.number % 2 == 1
-            && helper == HelperThread::Absent;
-        if tries_helper_instead && main == Some(ThreadState::Running) {
-            return Some((self.main_thread, Route::HelperThread));
-        } else if can_use_main && !has_pending_call {
+        if self.number % 2 == 1 && helper == HelperThread::Absent {
+            let needs_last_resort =
+                !self.can_rely_on_pending_call && self.number >= ROUND_FOR_LAST_RESORT;
+            if needs_last_resort && main == Some(ThreadState::Running) {
+                return Some((self.main_thread, Route::HelperThread));
+            } else if is_late && let Some(sleeper) = sleeper {
+                return Some((sleeper, Route::HelperThread));
+            }
+        }
+        if can_use_main && !has_pending_call {
             return Some((self.main_thread, Route::PendingCall));
         }
+
         let is_only_main = self.is_alone() && main.is_some();
         if is_only_main || (can_use_main && !is_late) || helper != HelperThread::Absent {
             return None;
         }
-        let is_other_asleep =
-            |&(thread, state)| thread != self.main_thread && state == ThreadState::Asleep;
-        let has_sleeper = self.threads.iter().any(is_other_asleep);
         let thread = self.take_turns(|thread, state| match state {
             ThreadState::Asleep | ThreadState::BrieflyAsleep if thread == self.main_thread => {
                 self.number >= ROUND_FOR_LAST_RESORT
             }
             _ if thread == self.main_thread => false,
             ThreadState::Asleep => true,
-            ThreadState::Running => is_late || !has_sleeper,
+            ThreadState::Running => is_late || sleeper.is_none(),
             ThreadState::BrieflyAsleep | ThreadState::Transferring => is_late,
             ThreadState::WaitingForLock | ThreadState::Uninterruptible => false,
         });
@@ -126,5 +131,23 @@ impl Round {
             self.threads.iter().filter(|&&(thread, state)| is_usable(thread, state)).collect();
         usable.sort_by_key(|(_, state)| *state == ThreadState::Running);
         usable.into_iter().cycle().nth(self.number).map(|&(thread, _)| thread)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sleeping_thread_is_tried_if_no_pending_call_can_be_queued() {
+        let route_in = |number| {
+            let threads = vec![(1, ThreadState::Running), (2, ThreadState::Asleep)];
+            let round = Round { number, main_thread: 1, threads, can_rely_on_pending_call: true };
+            round.choose_route(HelperThread::Absent, false)
+        };
+
+        assert_eq!(route_in(1), Some((1, Route::PendingCall)));
+        assert_eq!(route_in(ROUND_FOR_MORE_THREADS), Some((1, Route::PendingCall)));
+        assert_eq!(route_in(ROUND_FOR_MORE_THREADS + 1), Some((2, Route::HelperThread)));
     }
 }
