@@ -27,6 +27,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_PER_COST: u32 = 20;
 /// For how long one poll may search if there are new greenlets. They could be gone before a slow sweep reaches them.
 const URGENT_SEARCH_TIME: Duration = Duration::from_millis(200);
+/// Nothing may show that the first greenlets have been made. So for this long after a new class, sweeps hardly pause.
+const EAGER_TIME: Duration = Duration::from_millis(250);
 const FILTER_SIZE: usize = 4096;
 const MAX_CLASSES: usize = 1024;
 const MAX_CANDIDATES: usize = 1 << 20;
@@ -40,6 +42,8 @@ pub struct GreenletSearch {
     /// By their addresses, with the last time at which each had an object of those, dead or alive.
     blocks: BTreeMap<u64, Instant>,
     sweep: Option<Sweep>,
+    /// When `classes` last grew.
+    new_classes_at: Option<Instant>,
     /// `None` before the first sweep.
     next_sweep: Option<Instant>,
     pause: Duration,
@@ -74,6 +78,7 @@ impl GreenletSearch {
             may_be_class: Box::new([false; FILTER_SIZE]),
             blocks: BTreeMap::new(),
             sweep: None,
+            new_classes_at: None,
             next_sweep: None,
             pause: SHORTEST_PAUSE,
             most_references: 0,
@@ -136,7 +141,7 @@ impl GreenletSearch {
         let is_due = self.has_grown || self.next_sweep.is_none_or(|time| time <= started);
         let mut sweep = match self.sweep.take() {
             Some(sweep) if sweep.is_urgent || !self.has_grown => sweep,
-            _ if is_due => self.start_sweep(heap),
+            _ if is_due => self.start_sweep(heap, started),
             _ => return,
         };
         let search_time =
@@ -158,16 +163,20 @@ impl GreenletSearch {
 
         let cost = sweep.cost + (clock() - started);
         trace!("a sweep for greenlets took {cost:?}, and found {} new blocks", sweep.new_blocks);
-        let has_found_more = sweep.new_blocks > 0;
-        self.pause =
-            if has_found_more { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * self.pause) };
-        let pause = if has_found_more { cost } else { self.pause.max(PAUSE_PER_COST * cost) };
+        let has_new_classes = self.new_classes_at.is_some_and(|time| clock() < time + EAGER_TIME);
+        let expects_more = sweep.new_blocks > 0 || has_new_classes;
+        self.pause = if expects_more { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * self.pause) };
+        let pause = if expects_more { cost } else { self.pause.max(PAUSE_PER_COST * cost) };
         self.next_sweep = Some(clock() + pause);
     }
 
-    fn start_sweep(&mut self, heap: &Heap) -> Sweep {
+    fn start_sweep(&mut self, heap: &Heap, now: Instant) -> Sweep {
         let is_urgent = std::mem::take(&mut self.has_grown);
-        self.classes = heap.with_page_cache(|| with_subclasses(heap, self.base_class));
+        let classes = heap.with_page_cache(|| with_subclasses(heap, self.base_class));
+        if classes.len() > self.classes.len() {
+            self.new_classes_at = Some(now);
+        }
+        self.classes = classes;
         for &class in &self.classes {
             self.may_be_class[filter_index(class)] = true;
         }
