@@ -16,6 +16,7 @@ from support.matrix import FREE_THREADED, VERSIONS, by_default
 from support.preload import base_python
 
 WAITERS = PROGRAMS / "waiters.py"
+WITH_GIL = [version for version in VERSIONS if version not in FREE_THREADED]
 WITHOUT_PERF_EVENTS = [sys.executable, PROGRAMS / "forbid_perf_events.py"]
 
 
@@ -49,7 +50,7 @@ def assert_five_threads_add_up(command, program, has_gil=True, prefix=(), **opti
     return done
 
 
-@pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.12", "3.15", among=VERSIONS))
+@pytest.mark.parametrize("version", by_default("3.6", "3.9", "3.12", "3.15", among=WITH_GIL))
 @pytest.mark.compares_clocks
 def test_each_threads_time_and_reasons_add_up(lab, version):
     command = Command(lab, version)

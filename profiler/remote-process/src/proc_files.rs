@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -98,10 +99,17 @@ pub fn code_size(pid: u32) -> Option<u64> {
 
 /// When the process started, rounded up to the kernel's clock tick.
 pub fn start_time(pid: u32) -> Option<SystemTime> {
-    let since_boot =
-        Duration::from_secs(stat(pid)?.starttime + 1) / procfs::ticks_per_second() as u32;
+    SystemTime::now().checked_sub(*age(pid)?.start())
+}
+
+/// The least and the most time since a thread or a process started. The kernel gives that only in its clock ticks.
+pub fn age(id: u32) -> Option<RangeInclusive<Duration>> {
+    let start = stat(id)?.starttime;
     let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
-    SystemTime::now().checked_sub(uptime.saturating_sub(since_boot))
+    let since = |ticks| {
+        uptime.saturating_sub(Duration::from_secs(ticks) / procfs::ticks_per_second() as u32)
+    };
+    Some(since(start + 1)..=since(start))
 }
 
 /// The system's name for a thread.

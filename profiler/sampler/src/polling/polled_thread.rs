@@ -1,5 +1,7 @@
 //! Polling one thread. Its frames are read once for each wait, and its clock says how much time they get.
 
+use std::time::Duration;
+
 use common::text::printable;
 use profile::{FrameId, Sample, Thread, Waiting, short_label};
 use remote_process::{Scheduling, State, Switches, ThreadStatus, WaitKind};
@@ -455,13 +457,23 @@ fn first_clock(status: &ThreadStatus, tick: Tick) -> ThreadClock {
     let time = if status.state() == State::Runnable { perf_records::now() } else { tick.time };
 
     let has_blocked = Switches::of(status.tid()).is_none_or(|switches| switches.voluntary > 0);
-    let least_age = if has_blocked { tick.since_last / 2 } else { 0 };
+    let least_age = if has_blocked { estimated_age(status.tid(), tick, time) } else { 0 };
     let age = (totals.running + totals.ready).max(least_age);
     if age >= tick.since_first {
         ThreadClock::new(time, totals)
     } else {
         ThreadClock::new(time - age, Scheduling::default())
     }
+}
+
+/// A new thread's age at `time`. On average it has started halfway between two polls, but if those are far apart, the
+/// kernel's coarse time of its start says more.
+fn estimated_age(tid: u32, tick: Tick, time: u64) -> u64 {
+    let average = tick.since_last / 2;
+    let Some(age_now) = remote_process::age(tid) else { return average };
+    let since_time = perf_records::now() - time;
+    let at_time = |age: &Duration| (age.as_nanos() as u64).saturating_sub(since_time);
+    average.clamp(at_time(age_now.start()), at_time(age_now.end())).min(tick.since_last)
 }
 
 fn innermost_place(frames: &[LiveFrame]) -> Option<Place> {
