@@ -50,4 +50,20 @@ def job_with_and_without_awaiter() -> None:
         pool.submit(one).result()
 
 
+def short_jobs_with_and_without_awaiter() -> None:
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    def job(seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def handler() -> None:
+        await asyncio.get_running_loop().run_in_executor(pool, job, SECONDS / 10)
+
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(10):
+            asyncio.run(handler())
+            pool.submit(job, SECONDS / 5).result()
+
+
 globals()[sys.argv[1]]()

@@ -46,6 +46,17 @@ def test_a_job_is_under_a_task_only_while_that_awaits_it(command):
         assert awaited == SAMPLES_OF_ONE_CALL
 
 
+@pytest.mark.compares_clocks
+def test_short_jobs_between_short_event_loops_are_under_no_task(command):
+    name = "short_jobs_with_and_without_awaiter"
+    _, stacks = command.record([base_python("3.11"), PROGRAM, name], "--wall")
+    with clock_comparison():
+        awaited = weight_through(stacks, f"{name}.<locals>.handler", f"{name}.<locals>.job")
+        assert awaited / weight_through(stacks, f"{name}.<locals>.job") == pytest.approx(
+            1 / 3, abs=0.1
+        )
+
+
 @pytest.mark.parametrize("delay", [2.1, 2.2])
 @pytest.mark.compares_clocks
 def test_an_interpreter_that_replaces_an_old_shell_has_frames_at_once(command, delay):

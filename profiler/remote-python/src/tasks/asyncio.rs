@@ -3,7 +3,7 @@
 //! The program runs on while we read. So each batch of tasks is read twice, and a task counts only if both
 //! reads agree.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cpython_layout::layout::*;
 use hashbrown::{HashMap, HashSet};
@@ -22,6 +22,9 @@ const MAX_AWAITS: usize = 4096;
 const MAX_TASK_CLASSES: usize = 4096;
 /// The tasks that have not been read by then are left out, and counted with those that changed.
 const LONGEST_READ: Duration = Duration::from_secs(5);
+/// For this long after a task has awaited a job, jobs are read even if nothing can await them. Otherwise they would
+/// be taken for more of that kind.
+const JOB_MEMORY: Duration = Duration::from_secs(3);
 /// The types that have a frame, and those that only pass an await on to the object that they wrap.
 const WITH_FRAME: [&str; 3] = ["coroutine", "generator", "async_generator"];
 const WRAPPERS: [&str; 4] =
@@ -30,6 +33,7 @@ const WRAPPERS: [&str; 4] =
 #[derive(Default)]
 pub struct AsyncioReader {
     jobs: JobReader,
+    job_awaited_at: Option<Instant>,
     /// For each class of task, where its fields are.
     classes: HashMap<u64, TaskLayout>,
 }
@@ -111,7 +115,9 @@ impl AsyncioReader {
             });
         }
 
-        if !awaiters.is_empty() {
+        let now = (threads.clock)();
+        let has_awaited_jobs = self.job_awaited_at.is_some_and(|time| now < time + JOB_MEMORY);
+        if !awaiters.is_empty() || has_awaited_jobs {
             let jobs = self.jobs.read(threads, code);
             heap.with_page_cache(|| {
                 for (work, future) in jobs {
@@ -131,6 +137,10 @@ impl AsyncioReader {
             if let Some(&awaiter) = signals.iter().find_map(|signal| awaiters.get(signal)) {
                 snapshot.link(awaiter, member);
             }
+        }
+
+        if snapshot.running.iter().any(|running| running.is_job() && running.awaited_by.is_some()) {
+            self.job_awaited_at = Some(now);
         }
     }
 

@@ -60,9 +60,16 @@ pub enum Member {
     Running(usize),
 }
 
+impl Running {
+    pub fn is_job(&self) -> bool {
+        matches!(self.work, Work::Job { .. })
+    }
+}
+
 impl Snapshot {
-    pub fn is_empty(&self) -> bool {
-        self.tasks.is_empty() && self.running.is_empty() && self.raced == 0
+    /// A pool's jobs do not count.
+    pub fn has_no_tasks(&self) -> bool {
+        self.tasks.is_empty() && self.running.iter().all(Running::is_job) && self.raced == 0
     }
 
     pub(super) fn add_suspended(&mut self, task: Task) -> Member {

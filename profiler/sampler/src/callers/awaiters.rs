@@ -49,7 +49,7 @@ type FunctionId = usize;
 pub struct Awaiters {
     /// For each process and entry, in time order.
     sightings: HashMap<u32, HashMap<Entry<FunctionId>, VecDeque<Sighting>>>,
-    /// For each process, in order. Polls do not look for jobs in those times, when nothing can await one.
+    /// For each process, in order. Polls may not look for jobs in those times, when nothing can await one.
     times_without_tasks: HashMap<u32, Vec<Range<u64>>>,
     functions: HashMap<(String, String, Option<u32>), FunctionId>,
     function_of_frame: HashMap<FrameId, FunctionId>,

@@ -108,7 +108,7 @@ impl Poll for TaskPoll {
         let search_time = if tick.number == 0 { FIRST_SEARCH_TIME } else { SEARCH_TIME };
         let snapshot = interpreter.get().and_then(|python| python.tasks(search_time));
 
-        let has_no_tasks = snapshot.as_ref().is_none_or(Snapshot::is_empty);
+        let has_no_tasks = snapshot.as_ref().is_none_or(Snapshot::has_no_tasks);
         if std::mem::replace(&mut state.had_no_tasks, has_no_tasks) && has_no_tasks {
             collected.new.without_tasks.push((pid, tick.time - tick.since_last..tick.time));
         }
@@ -121,9 +121,9 @@ impl Poll for TaskPoll {
         let count = snapshot.tasks.len() + snapshot.running.len();
         collected.summary.task_reads += count as u64 + snapshot.raced;
         collected.summary.raced_task_reads += snapshot.raced;
-        self.counts.set(pid, TaskCount::Known(count));
+        self.counts.set(pid, TaskCount::Known(if has_no_tasks { 0 } else { count }));
 
-        if snapshot.running.iter().any(|running| !matches!(running.work, Work::Job { .. })) {
+        if snapshot.running.iter().any(|running| !running.is_job()) {
             state.last_progress = Some(tick.time);
         }
         let has_progress =
