@@ -42,7 +42,7 @@ pub struct GreenletSearch {
     /// By their addresses, with the last time at which each had an object of those, dead or alive.
     blocks: BTreeMap<u64, Instant>,
     sweep: Option<Sweep>,
-    /// When `classes` last grew.
+    /// The end of the last sweep that had more classes than the one before.
     new_classes_at: Option<Instant>,
     /// `None` before the first sweep.
     next_sweep: Option<Instant>,
@@ -62,6 +62,7 @@ struct Sweep {
     new_blocks: usize,
     cost: Duration,
     is_urgent: bool,
+    has_new_classes: bool,
 }
 
 /// An address at which there seems to be a greenlet.
@@ -141,7 +142,7 @@ impl GreenletSearch {
         let is_due = self.has_grown || self.next_sweep.is_none_or(|time| time <= started);
         let mut sweep = match self.sweep.take() {
             Some(sweep) if sweep.is_urgent || !self.has_grown => sweep,
-            _ if is_due => self.start_sweep(heap, started),
+            _ if is_due => self.start_sweep(heap),
             _ => return,
         };
         let search_time =
@@ -163,6 +164,9 @@ impl GreenletSearch {
 
         let cost = sweep.cost + (clock() - started);
         trace!("a sweep for greenlets took {cost:?}, and found {} new blocks", sweep.new_blocks);
+        if sweep.has_new_classes {
+            self.new_classes_at = Some(clock());
+        }
         let has_new_classes = self.new_classes_at.is_some_and(|time| clock() < time + EAGER_TIME);
         let expects_more = sweep.new_blocks > 0 || has_new_classes;
         self.pause = if expects_more { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * self.pause) };
@@ -170,12 +174,10 @@ impl GreenletSearch {
         self.next_sweep = Some(clock() + pause);
     }
 
-    fn start_sweep(&mut self, heap: &Heap, now: Instant) -> Sweep {
+    fn start_sweep(&mut self, heap: &Heap) -> Sweep {
         let is_urgent = std::mem::take(&mut self.has_grown);
         let classes = heap.with_page_cache(|| with_subclasses(heap, self.base_class));
-        if classes.len() > self.classes.len() {
-            self.new_classes_at = Some(now);
-        }
+        let has_new_classes = classes.len() > self.classes.len();
         self.classes = classes;
         for &class in &self.classes {
             self.may_be_class[filter_index(class)] = true;
@@ -186,6 +188,7 @@ impl GreenletSearch {
             new_blocks: 0,
             cost: Duration::ZERO,
             is_urgent,
+            has_new_classes,
         }
     }
 
