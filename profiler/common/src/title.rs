@@ -154,7 +154,7 @@ impl ThreadNames {
             self.programs.insert(pid, first_word.into());
         }
         let is_program = self.programs.get(&pid).is_some_and(|program| program == first_word);
-        if is_program || has_url(first_word) {
+        if is_program || may_hold_password(first_word) {
             return before_address_or_setting(first_word);
         }
 
@@ -180,11 +180,13 @@ fn before_address_or_setting(word: &[u8]) -> &[u8] {
 }
 
 fn has_address_or_setting(word: &[u8]) -> bool {
-    word.contains(&b'@') || word.contains(&b'=') || has_url(word)
+    word.contains(&b'@') || may_hold_password(word)
 }
 
-fn has_url(word: &[u8]) -> bool {
-    word.windows(2).any(|pair| pair == b":/")
+/// Whether it looks like `key=value`, `user:password@host` or a URL.
+fn may_hold_password(word: &[u8]) -> bool {
+    let has_user = word.contains(&b':') && word.contains(&b'@');
+    word.contains(&b'=') || has_user || word.windows(2).any(|pair| pair == b":/")
 }
 
 fn title(interpreter: &OsStr, code: &Code) -> String {
@@ -346,6 +348,7 @@ mod tests {
             (2, "job db://u:X", "job"),
             (1, "db://:X@host", "db"),
             (2, "other://:X@host", "other"),
+            (2, "me:X@host", "me"),
             (2, "worker@1", "worker@1"),
             (1, "key=X", "key"),
         ] {
