@@ -215,9 +215,11 @@ impl Selection {
             if self.by.is_some() {
                 stack.dedup();
             }
-            let has_code = stack
-                .iter()
-                .any(|&id| frames[id].is_python() || self.is_shown_as_mine(&frames[id]));
+            // The only native frames that `--my-code` keeps are the user's compiled code.
+            let is_code = |frame: &Frame| {
+                frame.is_python() || (self.my_code.is_some() && frame.kind == Kind::Native)
+            };
+            let has_code = stack.iter().any(|&id| is_code(&frames[id]));
             if stack.is_empty() || (!has_code && (had_python || self.my_code.is_some())) {
                 // A test's id stays the root.
                 let has_test = stack.first().is_some_and(|&root| frames[root].kind == Kind::Test);
@@ -268,11 +270,6 @@ impl Selection {
             }
         });
         shown.collect()
-    }
-
-    /// For a frame that has been kept. `--my-code` keeps a native one only if it is in the user's package.
-    fn is_shown_as_mine(&self, frame: &Frame) -> bool {
-        self.my_code.is_some() && frame.kind == Kind::Native
     }
 
     fn keeps_thread(&self, thread: &Thread) -> bool {

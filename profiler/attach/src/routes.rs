@@ -85,19 +85,13 @@ impl Round {
             Some(ThreadState::Transferring) => is_late,
             _ => false,
         };
-        let is_other_asleep =
-            |&&(thread, state): &&_| thread != self.main_thread && state == ThreadState::Asleep;
-        let sleeper = self.threads.iter().find(is_other_asleep).map(|&(thread, _)| thread);
 
         // The pending call keeps every other round, since the attempt to queue it can fail each time.
-        if self.number % 2 == 1 && helper == HelperThread::Absent {
-            let needs_last_resort =
-                !self.can_rely_on_pending_call && self.number >= ROUND_FOR_LAST_RESORT;
-            if needs_last_resort && main == Some(ThreadState::Running) {
-                return Some((self.main_thread, Route::HelperThread));
-            } else if is_late && let Some(sleeper) = sleeper {
-                return Some((sleeper, Route::HelperThread));
-            }
+        if self.number % 2 == 1
+            && helper == HelperThread::Absent
+            && let Some(thread) = self.thread_to_try_besides_pending_call()
+        {
+            return Some((thread, Route::HelperThread));
         }
         if can_use_main && !has_pending_call {
             return Some((self.main_thread, Route::PendingCall));
@@ -113,11 +107,32 @@ impl Round {
             }
             _ if thread == self.main_thread => false,
             ThreadState::Asleep => true,
-            ThreadState::Running => is_late || sleeper.is_none(),
+            ThreadState::Running => is_late || self.other_sleeping_thread().is_none(),
             ThreadState::BrieflyAsleep | ThreadState::Transferring => is_late,
             ThreadState::WaitingForLock | ThreadState::Uninterruptible => false,
         });
         Some((thread?, Route::HelperThread))
+    }
+
+    fn thread_to_try_besides_pending_call(&self) -> Option<u32> {
+        let needs_last_resort =
+            !self.can_rely_on_pending_call && self.number >= ROUND_FOR_LAST_RESORT;
+        if needs_last_resort && self.state_of(self.main_thread) == Some(ThreadState::Running) {
+            Some(self.main_thread)
+        } else if self.number >= ROUND_FOR_MORE_THREADS {
+            self.other_sleeping_thread()
+        } else {
+            None
+        }
+    }
+
+    fn other_sleeping_thread(&self) -> Option<u32> {
+        for &(thread, state) in &self.threads {
+            if thread != self.main_thread && state == ThreadState::Asleep {
+                return Some(thread);
+            }
+        }
+        None
     }
 
     fn is_alone(&self) -> bool {

@@ -194,11 +194,11 @@ impl Threads {
         tid: u32,
         code: &mut CodeObjects,
     ) -> Result<Vec<LiveFrame>, StackError> {
-        if self.has_own_states(tid) {
+        if self.can_use_listed_states(tid) {
             // A state that has been freed can still have its thread's id, but has no frames that can be read.
             let stack = self.read_frames(tid, code);
             let has_frames = stack.as_ref().is_ok_and(|frames| !frames.is_empty());
-            if has_frames || !self.may_lack_a_state() {
+            if has_frames || !self.list_may_be_stale() {
                 return stack;
             }
         }
@@ -262,14 +262,14 @@ impl Threads {
     }
 
     /// Whether the states that the thread had at the last look are still its own, and it has entered no other interpreter.
-    fn has_own_states(&self, tid: u32) -> bool {
+    fn can_use_listed_states(&self, tid: u32) -> bool {
         let Some(states) = self.states.get(&tid) else { return false };
         let are_its_own = states.iter().all(|&state| self.tid_of_state(state) == Some(tid));
-        are_its_own && (self.interpreters().len() == 1 || !self.may_lack_a_state())
+        are_its_own && (self.interpreters().len() == 1 || !self.list_may_be_stale())
     }
 
     /// Whether any thread may have got a state since the last look.
-    fn may_lack_a_state(&self) -> bool {
+    fn list_may_be_stale(&self) -> bool {
         let now = (self.clock)();
         now - self.listed_at >= RELISTING_INTERVAL
             || now < self.starting_until
