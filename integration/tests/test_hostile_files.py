@@ -248,9 +248,10 @@ def denying(when, version, env=()):
 def test_names_come_from_an_image_where_memory_cannot_become_executable(
     perf, python, version, setup, when
 ):
-    done = perf.record(
-        setup, python, HOSTILE, "no_executable_memory", when, **denying(when, version)
-    )
+    # The default folder is the only one where a perf with libdw finds jitted code.
+    env = {"PERFTRAMP_DIR": None} if setup.uses_jitdump else {}
+    options = denying(when, version, env)
+    done = perf.record(setup, python, HOSTILE, "no_executable_memory", when, **options)
     chain = ["<module>", "run_named", "no_executable_memory", "last", "leaf"]
     assert_nearly_all([it.chain for it in perf.busy_samples()], chain)
     assert done.warnings == []
