@@ -101,13 +101,14 @@ impl Round {
         if is_only_main || (can_use_main && !is_late) || helper != HelperThread::Absent {
             return None;
         }
+        let can_stop_running = is_late || self.other_sleeping_thread().is_none();
         let thread = self.take_turns(|thread, state| match state {
             ThreadState::Asleep | ThreadState::BrieflyAsleep if thread == self.main_thread => {
                 self.number >= ROUND_FOR_LAST_RESORT
             }
             _ if thread == self.main_thread => false,
             ThreadState::Asleep => true,
-            ThreadState::Running => is_late || self.other_sleeping_thread().is_none(),
+            ThreadState::Running => can_stop_running,
             ThreadState::BrieflyAsleep | ThreadState::Transferring => is_late,
             ThreadState::WaitingForLock | ThreadState::Uninterruptible => false,
         });

@@ -112,15 +112,16 @@ impl Profile {
                 || (has_typed_program && file == STRING_FILE)
         };
         let is_mine_by_default = self.about.my_package.is_none() || !self.has_only_short_paths();
+        let is_in_my_package = |frame: &Frame| {
+            self.about.my_package.as_deref() == Some(package_of(frame, &self.about))
+        };
         let of_python = |frame: &Frame| {
             let file = &*frame.file;
             // The frame for a whole package has its kind in place of a file, as in `django (installed package)`.
             match CodeKind::ALL.into_iter().find(|kind| kind.words() == file) {
                 Some(kind_of_group) => kind_of_group,
                 _ if file == MARKER_FILE => CodeKind::Other,
-                _ if self.about.my_package.as_deref() == Some(package_of(frame, &self.about)) => {
-                    CodeKind::Mine
-                }
+                _ if is_in_my_package(frame) => CodeKind::Mine,
                 _ if self.about.in_installed_package(file).is_some() || is_launcher(file) => {
                     CodeKind::Package
                 }
@@ -135,10 +136,9 @@ impl Profile {
         };
         // mypyc and Cython can leave a package with hardly any Python frames.
         let is_compiled_part_of_mine = |frame: &Frame| {
-            let about = &self.about;
-            let is_in_package = about.library_packages.contains_key(&frame.file)
-                || about.in_installed_package(&frame.file).is_some();
-            is_in_package && about.my_package.as_deref() == Some(package_of(frame, about))
+            let is_in_package = self.about.library_packages.contains_key(&frame.file)
+                || self.about.in_installed_package(&frame.file).is_some();
+            is_in_package && is_in_my_package(frame)
         };
         let kinds = self.frames.iter().map(|frame| match frame.kind {
             Kind::Python => of_python(frame),

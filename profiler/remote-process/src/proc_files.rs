@@ -87,8 +87,12 @@ fn stat(thread: u32) -> Option<Stat> {
 
 /// The CPU time that a process has used outside the kernel. It is known until the process has been waited for.
 pub fn user_time(pid: u32) -> Option<Duration> {
-    let ticks = parse_unless_ended::<Stat>(&format!("/proc/{pid}/stat"))?.utime;
-    Some(Duration::from_secs(ticks) / procfs::ticks_per_second() as u32)
+    let stat: Stat = parse_unless_ended(&format!("/proc/{pid}/stat"))?;
+    Some(duration_of_ticks(stat.utime))
+}
+
+fn duration_of_ticks(ticks: u64) -> Duration {
+    Duration::from_secs(ticks) / procfs::ticks_per_second() as u32
 }
 
 /// The kilobytes of the process's executable mappings, which change when it starts a program or loads a library.
@@ -106,9 +110,7 @@ pub fn start_time(pid: u32) -> Option<SystemTime> {
 pub fn age(id: u32) -> Option<RangeInclusive<Duration>> {
     let start = stat(id)?.starttime;
     let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
-    let since = |ticks| {
-        uptime.saturating_sub(Duration::from_secs(ticks) / procfs::ticks_per_second() as u32)
-    };
+    let since = |ticks| uptime.saturating_sub(duration_of_ticks(ticks));
     Some(since(start + 1)..=since(start))
 }
 

@@ -107,7 +107,10 @@ impl Process {
 
     pub fn memory_error(&self, error: &io::Error) -> anyhow::Error {
         let pid = self.pid;
-        if let Err(gone) = self.ensure_same_program() {
+        // Many reads of a running program fail, and the first question is much the cheaper one.
+        if !self.runs_same_program()
+            && let Err(gone) = self.ensure_same_program()
+        {
             return gone.into();
         }
         anyhow!(

@@ -42,8 +42,8 @@ pub struct GreenletSearch {
     /// By their addresses, with the last time at which each had an object of those, dead or alive.
     blocks: BTreeMap<u64, Instant>,
     sweep: Option<Sweep>,
-    /// The end of the last sweep that had more classes than the one before.
-    new_classes_at: Option<Instant>,
+    /// See [`EAGER_TIME`].
+    eager_until: Option<Instant>,
     /// `None` before the first sweep.
     next_sweep: Option<Instant>,
     pause: Duration,
@@ -79,7 +79,7 @@ impl GreenletSearch {
             may_be_class: Box::new([false; FILTER_SIZE]),
             blocks: BTreeMap::new(),
             sweep: None,
-            new_classes_at: None,
+            eager_until: None,
             next_sweep: None,
             pause: SHORTEST_PAUSE,
             most_references: 0,
@@ -165,10 +165,10 @@ impl GreenletSearch {
         let cost = sweep.cost + (clock() - started);
         trace!("a sweep for greenlets took {cost:?}, and found {} new blocks", sweep.new_blocks);
         if sweep.has_new_classes {
-            self.new_classes_at = Some(clock());
+            self.eager_until = Some(clock() + EAGER_TIME);
         }
-        let has_new_classes = self.new_classes_at.is_some_and(|time| clock() < time + EAGER_TIME);
-        let expects_more = sweep.new_blocks > 0 || has_new_classes;
+        let is_eager = self.eager_until.is_some_and(|end| clock() < end);
+        let expects_more = sweep.new_blocks > 0 || is_eager;
         self.pause = if expects_more { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * self.pause) };
         let pause = if expects_more { cost } else { self.pause.max(PAUSE_PER_COST * cost) };
         self.next_sweep = Some(clock() + pause);

@@ -469,6 +469,11 @@ fn first_clock(status: &ThreadStatus, tick: Tick) -> ThreadClock {
 /// A new thread's age at `time`. On average it has started halfway between two polls, but if those are far apart, the
 /// kernel's coarse time of its start says more.
 fn estimated_age(tid: u32, tick: Tick, time: u64) -> u64 {
+    // The first poll finds every thread new, and has none before it.
+    if tick.since_last == 0 {
+        return 0;
+    }
+
     let average = tick.since_last / 2;
     let Some(age_now) = remote_process::age(tid) else { return average };
     let since_time = perf_records::now() - time;
