@@ -126,6 +126,16 @@ def test_a_child_whose_exec_fails_does_not_count_its_parent_again(lab):
     assert profile.calls["<module>", "counted"] == 4 * 5
 
 
+def test_the_work_before_an_exec_is_counted_under_its_own_names(lab):
+    profile = Profile(lab, base_python("3.11"), "-S", PROGRAMS / "relaunch.py", "0")
+
+    callers = {caller: count for (caller, name), count in profile.calls.items() if name == "leaf"}
+    assert callers == {"first": 110, "second": 111, "third": 112}
+    assert profile.calls["<module>", "run"] == 3
+    counted = int(re.search(r"counted (\d+) instructions", profile.done.err)[1])
+    assert sum(profile.own.values()) == counted
+
+
 def test_a_command_that_fails_at_once_leaves_an_earlier_profile(lab):
     need(shutil.which("valgrind"), "valgrind")
     earlier = lab.folder / "callgrind.out"

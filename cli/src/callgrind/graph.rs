@@ -136,7 +136,9 @@ impl Graph {
                     name(out, "cfi", NameKind::File, callee.file)?;
                 }
                 name(out, "cfn", NameKind::Function, callee.name)?;
-                writeln!(out, "calls={} {entry}", cost.calls)?;
+                // A call that was under way at a fork can have no count, and readers would then add its cost
+                // to the caller's own.
+                writeln!(out, "calls={} {entry}", cost.calls.max(1))?;
             }
             writeln!(out, "{line}{}", cost.format_counts())?;
         }

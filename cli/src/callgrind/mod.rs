@@ -2,34 +2,33 @@
 //! that callgrind writes for each process into one profile that shows Python functions.
 
 mod graph;
+mod programs;
 mod read;
 mod rewrite;
 mod trampolines;
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, bail};
 use common::scratch;
 use common::text::quoted;
 use cpython_layout::supported_versions;
-use protocol::files::FileKind;
 use protocol::settings::{self, BUILTIN, Mode};
 
 use self::graph::Graph;
+use self::programs::{ExecWatcher, FILE_STEM, Program};
 use self::trampolines::Trampolines;
 use crate::messages::tell;
 use crate::output::{self, Output};
 use crate::signals::{self, Forwarder};
 use crate::{exit, inherited, library};
 
-/// The name of callgrind's own files. It appends `.PID`, and also `.PART` to all but a process's last file.
-const FILE_STEM: &str = "counts";
 const VALGRIND_OPTIONS: &[&str] = &[
     "--tool=callgrind",
     "--quiet",
@@ -44,9 +43,11 @@ const VALGRIND_OPTIONS: &[&str] = &[
 ];
 
 /// The functions of the C library that create a process. Under valgrind the child always starts with a
-/// copy of its parent's counts, and writes them out unless it reaches a successful exec. So the parent
-/// writes and empties its counts first. `posix_spawn`, `system` and `popen` all call `clone`.
+/// copy of its parent's counts. So the parent writes and empties its counts first. `posix_spawn`, `system`
+/// and `popen` all call `clone`.
 const FORKING_FUNCTIONS: &[&str] = &["fork", "_Fork", "vfork", "clone"];
+/// Those that start another program. callgrind would drop the counts that it has not written by then.
+const EXEC_FUNCTIONS: &[&str] = &["execve", "execveat", "fexecve"];
 /// A command that fails within this many instructions, which would take it about a tenth of a second
 /// without valgrind, has most likely been mistyped.
 const IMMEDIATE_FAILURE: u64 = 500_000_000;
@@ -57,9 +58,12 @@ pub fn profile(command: &[OsString], title: &str, path: &Path) -> Result<ExitCod
     let output = Output::prepare(Some(path))?;
     signals::catch();
     let folder = scratch::folder("callgrind")?;
+    let watcher = ExecWatcher::start(folder.path()).context(
+        "cannot watch a folder; raise fs.inotify.max_user_instances and max_user_watches with sysctl",
+    )?;
     let status = run_valgrind(command, folder.path())?;
 
-    let written = merge_processes(folder.path()).and_then(|(graph, has_python)| {
+    let written = merge_programs(watcher, folder.path()).and_then(|(graph, has_python)| {
         let Some(&instructions) = graph.total().events.first() else { return Ok(false) };
         let has_failed_immediately =
             !status.success() && instructions < IMMEDIATE_FAILURE && signals::count() == 0;
@@ -100,10 +104,11 @@ fn run_valgrind(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
     let escaped = folder.as_os_str().as_bytes().split(|&byte| byte == b'%').collect::<Vec<_>>();
     let file =
         [b"--callgrind-out-file=", &*escaped.join(&b"%%"[..]), b"/", FILE_STEM.as_bytes(), b".%p"];
+    let dump_before = FORKING_FUNCTIONS.iter().chain(EXEC_FUNCTIONS);
     let mut valgrind = Command::new("valgrind");
     valgrind
         .args(VALGRIND_OPTIONS)
-        .args(FORKING_FUNCTIONS.iter().map(|function| format!("--dump-before={function}")))
+        .args(dump_before.map(|function| format!("--dump-before={function}")))
         .arg(format!("--separate-callers={}", rewrite::CALLER_DEPTH))
         .args(rewrite::CALL_HELPERS.iter().map(|start| format!("--fn-skip={start}*")))
         .arg(OsString::from_vec(file.concat()))
@@ -123,43 +128,50 @@ fn run_valgrind(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
     Ok(Forwarder::start(child.id()).wait_for(child)?)
 }
 
-/// Returns the sum of all processes' graphs, and whether it contains any Python function.
-fn merge_processes(folder: &Path) -> Result<(Graph, bool)> {
-    let mut parts = BTreeMap::<u32, Vec<PathBuf>>::new();
-    let mut dumps = BTreeMap::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let path = entry.path();
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if let [FILE_STEM, pid, ..] = name.split('.').collect::<Vec<_>>()[..] {
-            parts.entry(pid.parse()?).or_default().push(path);
-        } else if let Some((FileKind::JitDump, pid)) = FileKind::parse(&name) {
-            dumps.insert(pid, trampolines::from_dump(&fs::read(path)?));
-        }
+/// Returns the sum of all programs' graphs, and whether it contains any Python function.
+fn merge_programs(watcher: ExecWatcher, folder: &Path) -> Result<(Graph, bool)> {
+    let mut programs = watcher.finish().context("cannot move callgrind's files after an exec")?;
+    programs.extend(programs::left_in(folder)?);
+
+    let mut dumps = Vec::new();
+    for program in &programs {
+        let jitdump = program.jitdump.as_ref().map(fs::read).transpose()?;
+        dumps.push(jitdump.as_deref().map(trampolines::from_dump));
     }
-    let inherited = std::cell::LazyCell::<Trampolines, _>::new(|| {
-        trampolines::without_conflicts(dumps.values())
-    });
+    let of_any_parent =
+        LazyCell::<Trampolines, _>::new(|| trampolines::without_conflicts(dumps.iter().flatten()));
+
     let mut result = Graph::default();
     let mut functions = 0;
-    for (pid, paths) in parts {
-        let mut raw = Graph::default();
-        for path in paths {
-            read::read(BufReader::new(File::open(&path)?), &mut raw).with_context(|| {
-                format!(
-                    "cannot read {}; if the disk is full, set TMPDIR to another folder",
-                    quoted(&path)
-                )
-            })?;
-        }
+    for (index, program) in programs.iter().enumerate() {
+        let raw = read_counts(program)?;
         if raw.costs.is_empty() {
+            let pid = program.pid;
             tell(format_args!(
                 "warning: process {pid} is left out of the profile, because it was killed or is still running"
             ));
             continue;
         }
-        functions +=
-            rewrite::add_process(&raw, dumps.get(&pid).unwrap_or_else(|| &inherited), &mut result);
+
+        // A forked child that calls no function writes no jitdump, but runs in its parent's trampolines.
+        let parent =
+            (index..programs.len()).find(|&later| Some(programs[later].pid) == program.parent);
+        let of_parent = parent.and_then(|parent| dumps[parent].as_ref());
+        let trampolines = dumps[index].as_ref().or(of_parent).unwrap_or_else(|| &of_any_parent);
+        functions += rewrite::add_process(&raw, trampolines, &mut result);
     }
     Ok((result, functions > 0))
+}
+
+fn read_counts(program: &Program) -> Result<Graph> {
+    let mut graph = Graph::default();
+    for path in &program.counts {
+        read::read(BufReader::new(File::open(path)?), &mut graph).with_context(|| {
+            format!(
+                "cannot read {}; if the disk is full, set TMPDIR to another folder",
+                quoted(path)
+            )
+        })?;
+    }
+    Ok(graph)
 }

@@ -40,8 +40,8 @@ pub fn from_dump(dump: &[u8]) -> Trampolines {
     found
 }
 
-/// The trampolines of all `processes`, except at addresses where they disagree. A forked child that calls no
-/// function writes no jitdump, but runs in its parent's trampolines, and callgrind does not name the parent.
+/// The trampolines of all `processes`, except at addresses where they disagree. They serve for a forked
+/// child that has no jitdump, since callgrind does not name its parent.
 pub fn without_conflicts<'a>(
     processes: impl Iterator<Item = &'a Trampolines> + Clone,
 ) -> Trampolines {
