@@ -183,7 +183,10 @@ impl Selection {
         {
             let nearest = nearest(name, packages_in(views));
             let name = quoted(name);
-            return Some(format!("--my-code={name} matches no package; the nearest are {nearest}"));
+            let among = if self.python_only { " among the Python frames" } else { "" };
+            return Some(format!(
+                "--my-code={name} matches no package{among}; the nearest are {nearest}"
+            ));
         }
         if !views.iter().any(|view| view.code_kinds().contains(&CodeKind::Mine)) {
             let text = "--my-code matches no frame, because all the Python code is in installed packages \
