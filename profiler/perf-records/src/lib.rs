@@ -8,8 +8,10 @@
 pub mod buffers;
 pub mod cpus;
 mod event;
+mod final_counts;
 mod from_proc;
 pub mod kernel;
+mod opening;
 mod own_events;
 mod parsing;
 pub mod perf_data;
@@ -24,7 +26,8 @@ mod through_perf;
 
 pub use self::event::{Event, SoftwareEvent, is_clock_name, is_fault_name};
 pub use self::from_proc::ProcessDescriber;
-pub use self::own_events::{EventSettings, Events, Frequency, Start, Wakeup};
+pub use self::opening::Start;
+pub use self::own_events::{EventSettings, Events, Frequency, Wakeup};
 pub use self::record::*;
 pub use self::ring::{Entry, Ring, Switch, TimedEntry};
 pub use self::sampling::{Sampling, Totals, from_monotonic_seconds, now};

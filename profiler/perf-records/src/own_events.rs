@@ -1,29 +1,22 @@
 //! Sampling with `perf_event_open`, and no perf program.
-//!
-//! An event that children inherit can be mapped only if it is tied to one CPU. So each thread that exists at
-//! the start gets an event for each CPU, and all the events of a CPU write to one ring buffer.
 
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use common::system::{allow_most_open_files, page_size};
-use hashbrown::HashSet;
 use linux_perf_data::linux_perf_event_reader::{Endianness, RecordParseInfo};
 use log::debug;
 use native_stacks::arch;
 use perf_event::events::Software;
 use perf_event::{Builder, Clock, Counter, ReadFormat, SampleFlag, Sampler};
 
-use crate::buffers::{self, Unlockable};
+use crate::cpus;
 use crate::event::{Event, SoftwareEvent};
+use crate::final_counts::FinalCounts;
 use crate::kernel::Access;
+use crate::opening::{Start, open_buffers, open_counters, open_small_buffers, threads_of};
 use crate::perf_data::Attributes;
 use crate::ring::Ring;
-use crate::{cpus, sys};
-
-/// Threads are listed again until none is new, since one may have started before its parent had its events.
-const MAX_LISTINGS: usize = 8;
 
 #[derive(Clone)]
 pub struct EventSettings {
@@ -45,15 +38,6 @@ pub enum Frequency {
     Every(u64),
 }
 
-/// What is sampled, together with the threads and processes that it starts.
-#[derive(Clone, Copy)]
-pub enum Start {
-    /// This process, from its next exec on.
-    AtExec(u32),
-    /// This running process and its descendants.
-    Now(u32),
-}
-
 /// When a thread that waits for records is woken, besides when a ring is filling up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wakeup {
@@ -68,6 +52,8 @@ pub enum Wakeup {
 /// The open events of a recording.
 pub struct Events {
     pub event: Event,
+    /// It has none unless the event is a clock.
+    pub final_counts: FinalCounts,
     settings: EventSettings,
     root: u32,
     wakeup: Wakeup,
@@ -83,19 +69,11 @@ pub struct Events {
     _swap_guards: Vec<Counter>,
 }
 
-impl Start {
-    pub fn pid(self) -> u32 {
-        match self {
-            Self::AtExec(pid) | Self::Now(pid) => pid,
-        }
-    }
-}
-
 impl Events {
     /// How many descriptors the events of a running process and its descendants would take.
     pub fn descriptors_for(pid: u32) -> u64 {
-        // Each thread has an event and an alarm on each CPU, and a guard against swapping.
-        let for_one_thread = 2 * cpus::usable(Some(pid)).len() + 1;
+        // Each thread has an event, an alarm and a final count on each CPU, and a guard against swapping.
+        let for_one_thread = 3 * cpus::usable(Some(pid)).len() + 1;
         (threads_of(Start::Now(pid)).len() * for_one_thread) as u64
     }
 
@@ -110,6 +88,7 @@ impl Events {
         let attributes = settings.attributes().parse()?;
         let mut events = Self {
             event: Event::new(&attributes, Some(settings.name.as_bytes())),
+            final_counts: FinalCounts::default(),
             settings: settings.clone(),
             root: start.pid(),
             wakeup,
@@ -138,11 +117,13 @@ impl Events {
         if self.wakeup != Wakeup::Never {
             self.open_alarms(&cpus, start)?;
         }
+        if self.event.is_clock {
+            self.final_counts.cover(self.settings.event, &cpus, start)?;
+        }
 
-        let (buffers, kilobytes) = open_buffers(&self.settings, &cpus)?;
+        let EventSettings { buffer_kilobytes, may_shrink_buffers, .. } = self.settings;
+        let (buffers, kilobytes) = open_buffers(&cpus, buffer_kilobytes, may_shrink_buffers)?;
         let mut builder = builder(&self.settings);
-        // A thread that ends says how much it has counted, so that the part which no sample covers is known.
-        builder.inherit_stat(self.event.is_clock);
         if self.wakeup == Wakeup::AtEachSample {
             builder.wakeup_events(1).context_switch(true);
         }
@@ -165,10 +146,7 @@ impl Events {
     }
 
     fn open_alarms(&mut self, cpus: &[usize], start: Start) -> Result<()> {
-        let rings = cpus.iter().map(|&cpu| open_buffer(cpu, page_size() as usize, 1));
-        let rings = rings.collect::<io::Result<Vec<_>>>().map_err(|error| {
-            if is_out_of_locked_memory(&error) { Unlockable.into() } else { cannot_open(error) }
-        })?;
+        let rings = open_small_buffers(cpus, page_size() as usize, 1)?;
 
         let mut builder = Builder::new(Software::DUMMY);
         builder.inherit(true).clockid(Clock::MONOTONIC).mmap(true);
@@ -228,46 +206,6 @@ fn prevent_swapping(thread: u32) -> Option<Counter> {
         .ok()
 }
 
-fn threads_of(start: Start) -> Vec<u32> {
-    match start {
-        Start::AtExec(pid) => vec![pid],
-        Start::Now(pid) => remote_process::readable_family(pid)
-            .into_iter()
-            .flat_map(remote_process::threads)
-            .collect(),
-    }
-}
-
-/// One for each CPU, and their size in kilobytes.
-fn open_buffers(settings: &EventSettings, cpus: &[usize]) -> Result<(Vec<Sampler>, u64)> {
-    let mut kilobytes = settings.buffer_kilobytes;
-    loop {
-        let bytes = (kilobytes << 10) as usize;
-        match cpus.iter().map(|&cpu| open_buffer(cpu, bytes, bytes / 4)).collect() {
-            Ok(buffers) => return Ok((buffers, kilobytes)),
-            Err(error) if is_out_of_locked_memory(&error) => {
-                debug!("cannot map ring buffers of {kilobytes} KB: {error}");
-                match buffers::next_smaller(kilobytes) {
-                    Some(smaller) if settings.may_shrink_buffers => kilobytes = smaller,
-                    _ => return Err(Unlockable.into()),
-                }
-            }
-            Err(error) => return Err(cannot_open(error)),
-        }
-    }
-}
-
-fn is_out_of_locked_memory(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM))
-}
-
-/// The buffer belongs to an event of ours that counts nothing, so it outlives any one thread of the program.
-fn open_buffer(cpu: usize, bytes: usize, wakeup_bytes: usize) -> io::Result<Sampler> {
-    let mut owner = Builder::new(Software::DUMMY);
-    owner.one_cpu(cpu).clockid(Clock::MONOTONIC).wakeup_watermark(wakeup_bytes);
-    owner.build()?.sampled(bytes)
-}
-
 pub(crate) fn builder(settings: &EventSettings) -> Builder<'static> {
     let is_user_only = settings.access == Access::UserOnly;
     let mut builder = Builder::new(settings.event.0);
@@ -288,66 +226,4 @@ pub(crate) fn builder(settings: &EventSettings) -> Builder<'static> {
         builder.sample_stack_user(bytes as u32).mmap_data(true);
     }
     builder
-}
-
-fn open_counters(
-    builder: &mut Builder,
-    start: Start,
-    cpus: &[usize],
-    rings: &[Sampler],
-    program: Option<RawFd>,
-) -> Result<Vec<Counter>> {
-    builder.enable_on_exec(matches!(start, Start::AtExec(_)));
-    let mut counters = Vec::new();
-    let mut listed = HashSet::new();
-    for _ in 0..MAX_LISTINGS {
-        let new: Vec<_> =
-            threads_of(start).into_iter().filter(|&thread| listed.insert(thread)).collect();
-        if new.is_empty() {
-            break;
-        }
-        for thread in new {
-            for (&cpu, ring) in cpus.iter().zip(rings) {
-                let mut counter =
-                    match open_counter(builder.observe_pid(thread as i32).one_cpu(cpu)) {
-                        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => continue,
-                        // A descendant may have become another user's meanwhile.
-                        Err(error)
-                            if error.raw_os_error() == Some(libc::EACCES)
-                                && thread != start.pid() =>
-                        {
-                            debug!("thread {thread} is not sampled on CPU {cpu}: {error}");
-                            continue;
-                        }
-                        opened => opened.map_err(cannot_open)?,
-                    };
-
-                sys::redirect_samples(&counter, ring).map_err(cannot_open)?;
-                if let Some(program) = program {
-                    counter.set_bpf(program).map_err(cannot_open)?;
-                }
-                if matches!(start, Start::Now(_)) {
-                    counter.enable().map_err(cannot_open)?;
-                }
-                counters.push(counter);
-            }
-        }
-    }
-    Ok(counters)
-}
-
-pub(crate) fn open_counter(builder: &mut Builder) -> io::Result<Counter> {
-    builder.build().or_else(|error| match error.raw_os_error() {
-        // Linux counts lost samples only from 6.0 on.
-        Some(libc::EINVAL) => builder.read_format(ReadFormat::empty()).build(),
-        _ => Err(error),
-    })
-}
-
-fn cannot_open(error: io::Error) -> anyhow::Error {
-    let remedy = match error.raw_os_error() {
-        Some(libc::EMFILE) => "it takes a file for each thread on each CPU, so raise `ulimit -Hn`",
-        _ => "`perftramp doctor` checks this machine",
-    };
-    anyhow!("cannot open a perf event: {error}; {remedy}")
 }

@@ -1,4 +1,4 @@
-//! One CPU's ring buffer, to which all our events on that CPU write.
+//! One CPU's ring buffer, to which an event writes for all threads.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -37,7 +37,7 @@ pub enum Entry {
         tid: u32,
         switch: Switch,
     },
-    /// A thread that started during the recording has ended, and its event on this CPU has counted so much.
+    /// A thread that started during the recording has ended, and has used so many nanoseconds of this CPU.
     FinalCount {
         pid: u32,
         tid: u32,

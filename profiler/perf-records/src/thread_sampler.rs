@@ -8,7 +8,8 @@ use perf_event::events::Software;
 
 use crate::event::SoftwareEvent;
 use crate::kernel::Access;
-use crate::own_events::{EventSettings, Frequency, builder, open_counter};
+use crate::opening::open_counter;
+use crate::own_events::{EventSettings, Frequency, builder};
 use crate::record::{RawSample, Record};
 use crate::ring::{Entry, Ring};
 

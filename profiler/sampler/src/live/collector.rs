@@ -129,6 +129,8 @@ impl Collector {
         let mut copies = Vec::new();
         let taken = self.take(&mut copies);
         self.waiting.extend(taken);
+        let final_counts = self.events.final_counts.take();
+        self.waiting.extend(final_counts.into_iter().map(|timed| Taken { timed, reading: None }));
         self.waiting.make_contiguous().sort_by_key(|taken| taken.timed.time);
         for copy in copies {
             output.send(Observation::Code(copy))?;
@@ -168,7 +170,7 @@ impl Collector {
             Entry::Record(record) => record,
             Entry::Switch { .. } => return None,
             Entry::FinalCount { pid, tid, count } => {
-                let weight = self.coverage.end(tid, cpu, event, count)?;
+                let weight = self.coverage.end(tid, cpu, count)?;
                 return Some(Observation::Unsampled { time, pid, weight });
             }
         };
@@ -212,6 +214,7 @@ impl Collector {
         let mut timeout = if is_low_rate { LONG_ROUND } else { SHORT_ROUND };
 
         let mut descriptors = self.events.alarms();
+        descriptors.extend(self.events.final_counts.descriptors());
         if let Source::WithoutFrames(rings) | Source::Ebpf { rings, .. } = &self.source {
             descriptors.extend(rings.iter().map(AsRawFd::as_raw_fd));
         }

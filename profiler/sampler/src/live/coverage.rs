@@ -12,6 +12,8 @@ pub struct Coverage {
     period: Option<u64>,
     /// By thread, and then by CPU.
     threads: HashMap<u32, HashMap<usize, Sampled>>,
+    /// For each CPU, the thread of its last final count.
+    last_ended: HashMap<usize, u32>,
     /// The count of ended threads that is in no observation yet. It can be negative, because an old kernel
     /// lets related threads swap their events, and so one can get a sample for the other's time.
     balance: i64,
@@ -26,7 +28,7 @@ struct Sampled {
 
 impl Coverage {
     pub fn new(period: Option<u64>) -> Self {
-        Self { period, threads: HashMap::new(), balance: 0, total: 0 }
+        Self { period, threads: HashMap::new(), last_ended: HashMap::new(), balance: 0, total: 0 }
     }
 
     /// The weight of all samples, duplicates included, and of all that [`end`](Self::end) has returned.
@@ -58,13 +60,15 @@ impl Coverage {
 
     /// A thread's event has ended at `count`. Returns the time that no sample covers, whenever that has
     /// added up to a whole interval.
-    pub fn end(&mut self, tid: u32, cpu: usize, event: Option<u64>, count: u64) -> Option<u64> {
+    pub fn end(&mut self, tid: u32, cpu: usize, count: u64) -> Option<u64> {
         let period = self.period?;
+        // The two counts of a thread that has two events come one after the other.
+        if self.last_ended.insert(cpu, tid) == Some(tid) {
+            return None;
+        }
+
         let mut sampled = 0;
         if let Some(on_cpus) = self.threads.get_mut(&tid) {
-            if on_cpus.get(&cpu).is_some_and(|counted| counted.event != event) {
-                return None;
-            }
             sampled = on_cpus.remove(&cpu).map_or(0, |counted| counted.weight);
             if on_cpus.is_empty() {
                 self.threads.remove(&tid);
@@ -92,7 +96,7 @@ mod tests {
     #[test]
     fn the_time_of_threads_without_a_sample_adds_up() {
         let mut coverage = Coverage::new(Some(1000));
-        let unsampled: u64 = (0..10).filter_map(|tid| coverage.end(tid, 0, EVENT, 400)).sum();
+        let unsampled: u64 = (0..10).filter_map(|tid| coverage.end(tid, 0, 400)).sum();
         assert_eq!(unsampled, 4000);
     }
 
@@ -100,16 +104,16 @@ mod tests {
     fn a_sample_that_one_thread_got_for_the_time_of_another_is_not_counted_twice() {
         let mut coverage = Coverage::new(Some(1000));
         coverage.add_sample(1, 0, EVENT, 1000);
-        let ended = [1, 2, 3].map(|tid| coverage.end(tid, 0, EVENT, 500));
+        let ended = [1, 2, 3].map(|tid| coverage.end(tid, 0, 500));
         assert_eq!(ended, [None; 3]);
-        assert_eq!(coverage.end(4, 0, EVENT, 500), Some(1000));
+        assert_eq!(coverage.end(4, 0, 500), Some(1000));
     }
 
     #[test]
     fn whole_intervals_in_the_kernel_are_not_taken_for_the_ends_of_threads() {
         let mut coverage = Coverage::new(Some(1000));
         coverage.add_sample(1, 0, EVENT, 1000);
-        assert_eq!(coverage.end(1, 0, EVENT, 9_100), None);
+        assert_eq!(coverage.end(1, 0, 9_100), None);
     }
 
     #[test]
@@ -118,5 +122,9 @@ mod tests {
         assert!(coverage.add_sample(1, 0, Some(1), 1000));
         assert!(!coverage.add_sample(1, 0, Some(2), 1000));
         assert!(coverage.add_sample(1, 1, Some(3), 1000));
+
+        assert_eq!([coverage.end(1, 0, 1600), coverage.end(1, 0, 1600)], [None; 2]);
+        assert_eq!(coverage.end(2, 0, 300), None);
+        assert_eq!(coverage.end(3, 0, 100), Some(1000));
     }
 }
