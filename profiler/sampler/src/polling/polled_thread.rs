@@ -40,6 +40,17 @@ pub struct PolledThread {
     wakeups: Wakeups,
     /// Its outermost frame's code at the last read.
     root: u64,
+    /// It is set while only one poll has seen the thread.
+    pub only_sighting: Option<OnlySighting>,
+}
+
+/// A thread that only one poll sees is a sample of those that start and end between two polls. So it counts for half
+/// the time to the polls before and after, however short its own life is.
+#[derive(Clone, Copy)]
+pub struct OnlySighting {
+    pub since_poll_before: u64,
+    /// The number of threads that it stands for, itself included.
+    pub threads: f64,
 }
 
 /// What the last poll has found. Each has the scheduler's totals then.
@@ -123,6 +134,7 @@ impl PolledThread {
             working_stack: Vec::new(),
             wakeups: Wakeups::default(),
             root: 0,
+            only_sighting: None,
         })
     }
 
@@ -136,6 +148,11 @@ impl PolledThread {
         {
             self.shown.name = printable(name);
         }
+    }
+
+    /// Whether the last poll has found out what it is doing.
+    pub fn was_read(&self) -> bool {
+        !matches!(self.last, LastPoll::Unknown)
     }
 
     fn is_blocked(&self) -> bool {
@@ -172,6 +189,7 @@ impl PolledThread {
         let tick = surroundings.tick;
         let Reading { time, scheduling, state, seen, poll } =
             self.read_at_one_time(surroundings)?;
+        self.only_sighting = None;
         self.clock.update(time, scheduling, seen);
         if let Some(wait) = &mut self.wait {
             wait.weight -= self.clock.take_back_blocked(wait.weight);
@@ -430,9 +448,7 @@ impl PolledThread {
         self.clock.end();
         self.add_running_time(tick, collected);
         self.add_ready_time(tick, collected);
-        // On average, it has ended halfway between two polls.
-        let weight = self.clock.take(|times| &mut times.blocked)
-            + if self.is_blocked() { tick.since_last / 2 } else { 0 };
+        let weight = self.clock.take(|times| &mut times.blocked) + self.rest_of_last_wait(tick);
         match &mut self.wait {
             _ if !tick.settings.waits => {}
             Some(wait) => wait.weight += weight,
@@ -447,6 +463,21 @@ impl PolledThread {
         }
         self.flush_wait(collected);
     }
+
+    fn rest_of_last_wait(&self, tick: Tick) -> u64 {
+        let is_end_of_recording = tick.since_last == 0;
+        if !self.is_blocked() || is_end_of_recording {
+            return 0;
+        }
+        match self.only_sighting {
+            Some(OnlySighting { since_poll_before, threads }) => {
+                let whole_time = threads * (since_poll_before + tick.since_last) as f64 / 2.0;
+                (whole_time as u64).saturating_sub(self.clock.elapsed())
+            }
+            // On average, it has ended halfway between two polls.
+            None => tick.since_last / 2,
+        }
+    }
 }
 
 /// It counts from the thread's estimated start, or from this poll if the thread is older than the recording.
@@ -454,9 +485,11 @@ fn first_clock(status: &ThreadStatus, tick: Tick) -> ThreadClock {
     let totals = status.scheduling().unwrap_or_default();
     // The poll may have begun long ago, as when it had to find the interpreter first. A thread that has been
     // runnable meanwhile has that time in its totals already.
-    let time = if status.state() == State::Runnable { perf_records::now() } else { tick.time };
+    let is_runnable = status.state() == State::Runnable;
+    let time = if is_runnable { perf_records::now() } else { tick.time };
 
-    let has_blocked = Switches::of(status.tid()).is_none_or(|switches| switches.voluntary > 0);
+    let has_blocked =
+        !is_runnable || Switches::of(status.tid()).is_none_or(|switches| switches.voluntary > 0);
     let least_age = if has_blocked { estimated_age(status.tid(), tick, time) } else { 0 };
     let age = (totals.running + totals.ready).max(least_age);
     if age >= tick.since_first {

@@ -85,6 +85,11 @@ impl ThreadClock {
         self.elapsed += shift;
     }
 
+    /// From the start of the counting to the last update.
+    pub fn elapsed(&self) -> u64 {
+        self.elapsed
+    }
+
     fn rest(&self) -> u64 {
         self.elapsed.saturating_sub(self.total.running + self.total.ready + self.stolen)
     }

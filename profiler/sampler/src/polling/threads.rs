@@ -1,13 +1,15 @@
 //! Polling all the threads of a process: finding and naming them, and relating their waits to each other.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
-use profile::{Waiting, short_label};
+use hashbrown::{HashMap, HashSet};
+use profile::{Thread, Waiting, short_label};
 use remote_python::Interpreter;
 
 use super::collected::{Collected, Summary};
 use super::diagnostics::{PollDiagnostic, Subject};
-use super::polled_thread::{PolledThread, Surroundings};
+use super::polled_thread::{OnlySighting, PolledThread, Surroundings};
 use super::processes::{Poll, Polled, Tick};
 use super::tasks::TaskCounts;
 use super::wait_reader::WaitReader;
@@ -19,6 +21,9 @@ const MAX_GIL_HOLDERS: usize = 5000;
 const MIN_BLOCKING_PERCENT: u64 = 2;
 /// Of the threads that have not run since the poll before, each poll asks about this many whether they have woken.
 const THREADS_ASKED_AT_ONCE: usize = 16;
+
+/// By the ids that the threads have in their own namespace.
+type PythonNames = HashMap<u32, String>;
 
 pub struct ThreadPoll {
     reader: WaitReader,
@@ -47,23 +52,38 @@ impl Poll for ThreadPoll {
     fn poll(&mut self, tick: Tick, process: Polled<ProcessThreads>, collected: &mut Collected) {
         let Polled { pid, interpreter, state } = process;
         let mut interpreter = interpreter.get();
-        state.add_new_threads(pid, tick, interpreter.as_deref_mut());
+        // A set has them in random order, so those that are read first are a fair sample.
+        let new: HashSet<u32> =
+            remote_process::threads(pid).filter(|tid| !state.threads.contains_key(tid)).collect();
+        if !new.is_empty() {
+            state.next_naming = 0;
+            state.last_start = tick.time;
+        }
+        let mut names = state.names_if_due(tick, interpreter.as_deref_mut());
 
-        let turns = state.threads.len().div_ceil(THREADS_ASKED_AT_ONCE).max(1) as u32;
+        let ids: Vec<u32> = new.iter().chain(state.threads.keys()).copied().collect();
+        let turns = ids.len().div_ceil(THREADS_ASKED_AT_ONCE).max(1) as u32;
         let mut surroundings = Surroundings {
             tick,
             tasks: self.tasks.of(pid),
-            is_deadlocked: !state.threads.values().any(PolledThread::can_bring_work),
+            is_deadlocked: new.is_empty()
+                && !state.threads.values().any(PolledThread::can_bring_work),
             asks_whether_woken: false,
         };
         let mut gil_wait = 0;
-        state.threads.retain(|&tid, thread| {
+        for tid in ids {
+            let Some(thread) = state.get_or_open(pid, tid, tick) else { continue };
+            if let Some(names) = &mut names {
+                thread.rename(python_name(&thread.shown, names, interpreter.as_deref_mut()));
+            }
+
             surroundings.asks_whether_woken = tid % turns == tick.number % turns;
             let polled =
                 thread.poll(surroundings, &mut self.reader, interpreter.as_deref_mut(), collected);
             let Some(blocked) = polled else {
                 thread.end(tick, collected);
-                return false;
+                state.threads.remove(&tid);
+                continue;
             };
             if thread.last_reason() == Some(Waiting::Gil) {
                 gil_wait += blocked;
@@ -72,8 +92,9 @@ impl Poll for ThreadPoll {
             {
                 *collected.summary.blocking_calls.entry_ref(label).or_default() += blocked;
             }
-            true
-        });
+        }
+        state.weigh_new_threads(&new, tick);
+
         if gil_wait > 0
             && let Some(interpreter) = interpreter
         {
@@ -100,34 +121,55 @@ impl Poll for ThreadPoll {
     }
 }
 
+fn python_name(
+    thread: &Thread,
+    names: &mut PythonNames,
+    interpreter: Option<&mut Interpreter>,
+) -> Option<String> {
+    // The main thread keeps the system's name, which is that of the program.
+    if thread.tid == thread.pid {
+        return None;
+    }
+    names.remove(&interpreter?.threads.tid_in_namespace(thread.tid))
+}
+
 impl ProcessThreads {
-    fn add_new_threads(&mut self, pid: u32, tick: Tick, interpreter: Option<&mut Interpreter>) {
-        for tid in remote_process::threads(pid) {
-            if !self.threads.contains_key(&tid)
-                && let Some(thread) = PolledThread::new(pid, tid, tick)
-            {
-                self.threads.insert(tid, thread);
-                self.next_naming = 0;
-                self.last_start = tick.time;
+    /// `None` if the thread is new and has ended already.
+    fn get_or_open(&mut self, pid: u32, tid: u32, tick: Tick) -> Option<&mut PolledThread> {
+        match self.threads.entry(tid) {
+            Entry::Occupied(known) => Some(known.into_mut()),
+            Entry::Vacant(place) => Some(place.insert(PolledThread::new(pid, tid, tick)?)),
+        }
+    }
+
+    /// A poll takes time, in which some short threads end. Those that it has read stand for them too.
+    fn weigh_new_threads(&mut self, new: &HashSet<u32>, tick: Tick) {
+        if tick.since_last == 0 {
+            return;
+        }
+
+        let was_read = |tid: &u32| self.threads.get(tid).is_some_and(PolledThread::was_read);
+        let read: Vec<u32> = new.iter().copied().filter(was_read).collect();
+        let threads = new.len() as f64 / read.len() as f64;
+        for tid in &read {
+            if let Some(thread) = self.threads.get_mut(tid) {
+                thread.only_sighting =
+                    Some(OnlySighting { since_poll_before: tick.since_last, threads });
             }
         }
+    }
+
+    fn names_if_due(
+        &mut self,
+        tick: Tick,
+        interpreter: Option<&mut Interpreter>,
+    ) -> Option<PythonNames> {
         if tick.time < self.next_naming {
-            return;
+            return None;
         }
         // A thread that has just started has the name of the one that started it.
         self.next_naming = tick.time + NAME_INTERVAL.min((tick.time - self.last_start) / 2);
-        let Some(threads) = interpreter.map(|python| &mut python.threads) else {
-            for thread in self.threads.values_mut() {
-                thread.rename(None);
-            }
-            return;
-        };
-        let mut names = threads.names();
-        for (&tid, thread) in &mut self.threads {
-            let name = names.remove(&threads.tid_in_namespace(tid));
-            // The main thread keeps the system's name, which is that of the program.
-            thread.rename(if tid == pid { None } else { name });
-        }
+        Some(interpreter.map(|python| python.threads.names()).unwrap_or_default())
     }
 
     fn blame_gil_holder(

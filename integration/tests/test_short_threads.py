@@ -1,0 +1,32 @@
+"""A program that starts thousands of short threads has a whole profile."""
+
+import pytest
+from support.clocks import clock_comparison
+from support.command import DEFAULT_RATE, warnings
+from support.formats import weight_through
+from support.machine import PROGRAMS
+from support.matrix import OWN_PYTHON
+from support.preload import base_python
+from support.sources import SOURCES, record
+
+
+def bursts(size, count):
+    return [base_python(OWN_PYTHON), PROGRAMS / "thread_per_request.py", str(size), str(count)]
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_no_record_is_lost_while_threads_end_on_other_cpus(lab, source):
+    done, _ = record(lab, source, bursts(100, 200))
+
+    assert "because 20001 threads or processes ended" in warnings(done)
+    assert "perftramp lost" not in warnings(done)
+
+
+@pytest.mark.parametrize("size, count", [(1, 200), (20, 400)])
+@pytest.mark.compares_clocks
+def test_the_waits_of_short_threads_add_up(command, size, count):
+    done, stacks = command.record(bursts(size, count), "--wall")
+
+    with clock_comparison():
+        seconds = weight_through(stacks, "request") / DEFAULT_RATE
+        assert seconds == pytest.approx(done.result, rel=0.15)
