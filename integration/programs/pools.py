@@ -113,4 +113,11 @@ def starved():
     threading.Event().wait()
 
 
+def starved_without_main_thread():
+    start(consume, queue.Queue())
+    start(threading.Event().wait)
+    print("ready", flush=True)
+    ctypes.CDLL(None).pthread_exit(None)
+
+
 globals()[sys.argv[1]]()

@@ -36,8 +36,9 @@ def test_idle_threads_are_one_total_and_hangs_are_shown(lab, version):
             assert weight_through(everything, name, "[idle]") > 0.7 * SECONDS * DEFAULT_RATE, name
 
 
-def test_a_consumer_is_not_idle_if_nothing_could_bring_it_work(command):
-    _, stacks = record(command, "3.9", "starved")
+@pytest.mark.parametrize("program", ["starved", "starved_without_main_thread"])
+def test_a_consumer_is_not_idle_if_nothing_could_bring_it_work(command, program):
+    _, stacks = record(command, "3.9", program)
     assert weight_through(stacks, "consume", "[waiting: lock]") > 0.4 * stacks.total()
 
 

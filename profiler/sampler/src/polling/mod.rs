@@ -11,6 +11,7 @@ mod kernel_time;
 mod native_calls;
 mod polled_thread;
 mod processes;
+mod short_threads;
 mod tasks;
 mod thread_clock;
 mod threads;

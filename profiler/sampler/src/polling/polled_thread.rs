@@ -10,6 +10,7 @@ use remote_python::{Interpreter, LiveFrame};
 use super::collected::{Collected, RunningTime};
 use super::idle::Role;
 use super::processes::Tick;
+use super::short_threads::ShortThread;
 use super::tasks::TaskCount;
 use super::thread_clock::{Seen, ThreadClock};
 use super::wait_reader::{Blocked, WaitReader, WaitStack, waiting_for};
@@ -40,17 +41,6 @@ pub struct PolledThread {
     wakeups: Wakeups,
     /// Its outermost frame's code at the last read.
     root: u64,
-    /// It is set while only one poll has seen the thread.
-    pub only_sighting: Option<OnlySighting>,
-}
-
-/// A thread that only one poll sees is a sample of those that start and end between two polls. So it counts for half
-/// the time to the polls before and after, however short its own life is.
-#[derive(Clone, Copy)]
-pub struct OnlySighting {
-    pub since_poll_before: u64,
-    /// The number of threads that it stands for, itself included.
-    pub threads: f64,
 }
 
 /// What the last poll has found. Each has the scheduler's totals then.
@@ -134,7 +124,6 @@ impl PolledThread {
             working_stack: Vec::new(),
             wakeups: Wakeups::default(),
             root: 0,
-            only_sighting: None,
         })
     }
 
@@ -150,9 +139,9 @@ impl PolledThread {
         }
     }
 
-    /// Whether the last poll has found out what it is doing.
-    pub fn was_read(&self) -> bool {
-        !matches!(self.last, LastPoll::Unknown)
+    pub fn as_short_thread(&self) -> ShortThread {
+        let was_read = !matches!(self.last, LastPoll::Unknown);
+        ShortThread { was_read, counted: self.clock.elapsed() }
     }
 
     fn is_blocked(&self) -> bool {
@@ -189,7 +178,6 @@ impl PolledThread {
         let tick = surroundings.tick;
         let Reading { time, scheduling, state, seen, poll } =
             self.read_at_one_time(surroundings)?;
-        self.only_sighting = None;
         self.clock.update(time, scheduling, seen);
         if let Some(wait) = &mut self.wait {
             wait.weight -= self.clock.take_back_blocked(wait.weight);
@@ -443,12 +431,16 @@ impl PolledThread {
         }
     }
 
-    /// Gives the time that is left to the stacks at which the thread was last seen.
-    pub fn end(&mut self, tick: Tick, collected: &mut Collected) {
+    /// Gives the time that is left to the stacks at which the thread was last seen. If it was blocked then, that
+    /// wait also gets the `unseen` time, which no poll has counted.
+    pub fn end(&mut self, tick: Tick, unseen: u64, collected: &mut Collected) {
         self.clock.end();
         self.add_running_time(tick, collected);
         self.add_ready_time(tick, collected);
-        let weight = self.clock.take(|times| &mut times.blocked) + self.rest_of_last_wait(tick);
+        let mut weight = self.clock.take(|times| &mut times.blocked);
+        if self.is_blocked() {
+            weight += unseen;
+        }
         match &mut self.wait {
             _ if !tick.settings.waits => {}
             Some(wait) => wait.weight += weight,
@@ -462,21 +454,6 @@ impl PolledThread {
             ),
         }
         self.flush_wait(collected);
-    }
-
-    fn rest_of_last_wait(&self, tick: Tick) -> u64 {
-        let is_end_of_recording = tick.since_last == 0;
-        if !self.is_blocked() || is_end_of_recording {
-            return 0;
-        }
-        match self.only_sighting {
-            Some(OnlySighting { since_poll_before, threads }) => {
-                let whole_time = threads * (since_poll_before + tick.since_last) as f64 / 2.0;
-                (whole_time as u64).saturating_sub(self.clock.elapsed())
-            }
-            // On average, it has ended halfway between two polls.
-            None => tick.since_last / 2,
-        }
     }
 }
 
@@ -503,7 +480,7 @@ fn first_clock(status: &ThreadStatus, tick: Tick) -> ThreadClock {
 /// kernel's coarse time of its start says more.
 fn estimated_age(tid: u32, tick: Tick, time: u64) -> u64 {
     // The first poll finds every thread new, and has none before it.
-    if tick.since_last == 0 {
+    if tick.is_first() {
         return 0;
     }
 

@@ -47,6 +47,13 @@ pub struct Tick {
     pub since_first: u64,
     /// How many polls there have been before this one.
     pub number: u32,
+    pub is_end_of_recording: bool,
+}
+
+impl Tick {
+    pub fn is_first(&self) -> bool {
+        self.number == 0
+    }
 }
 
 pub struct Polled<'a, T> {
@@ -96,7 +103,14 @@ impl<P: Poll> Processes<P> {
             added: BTreeSet::new(),
             members: BTreeMap::new(),
             next_listing: Instant::now(),
-            last: Tick { settings, time: start, since_last: 0, since_first: 0, number: 0 },
+            last: Tick {
+                settings,
+                time: start,
+                since_last: 0,
+                since_first: 0,
+                number: 0,
+                is_end_of_recording: false,
+            },
             polls: 0,
             cost: Duration::ZERO,
             problems: BTreeMap::new(),
@@ -166,7 +180,7 @@ impl<P: Poll> Processes<P> {
 
     pub fn finish(mut self, collected: &mut Collected) {
         self.poll(collected);
-        let tick = Tick { since_last: 0, ..self.last };
+        let tick = Tick { since_last: 0, is_end_of_recording: true, ..self.last };
         for (&pid, member) in &mut self.members {
             self.poll.end(tick, member.polled(pid), collected);
         }

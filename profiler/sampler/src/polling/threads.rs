@@ -9,8 +9,9 @@ use remote_python::Interpreter;
 
 use super::collected::{Collected, Summary};
 use super::diagnostics::{PollDiagnostic, Subject};
-use super::polled_thread::{OnlySighting, PolledThread, Surroundings};
+use super::polled_thread::{PolledThread, Surroundings};
 use super::processes::{Poll, Polled, Tick};
+use super::short_threads::NewThreads;
 use super::tasks::TaskCounts;
 use super::wait_reader::WaitReader;
 
@@ -33,6 +34,9 @@ pub struct ThreadPoll {
 #[derive(Default)]
 pub struct ProcessThreads {
     threads: BTreeMap<u32, PolledThread>,
+    /// Those that the last poll has found ended. A main thread that has ended stays listed as long as its process.
+    ended: HashSet<u32>,
+    new_at_last_poll: NewThreads,
     next_naming: u64,
     /// When the newest thread was first seen.
     last_start: u64,
@@ -53,15 +57,16 @@ impl Poll for ThreadPoll {
         let Polled { pid, interpreter, state } = process;
         let mut interpreter = interpreter.get();
         // A set has them in random order, so those that are read first are a fair sample.
-        let new: HashSet<u32> =
+        let unopened: HashSet<u32> =
             remote_process::threads(pid).filter(|tid| !state.threads.contains_key(tid)).collect();
+        let new = &unopened - &std::mem::take(&mut state.ended);
         if !new.is_empty() {
             state.next_naming = 0;
             state.last_start = tick.time;
         }
         let mut names = state.names_if_due(tick, interpreter.as_deref_mut());
 
-        let ids: Vec<u32> = new.iter().chain(state.threads.keys()).copied().collect();
+        let ids: Vec<u32> = unopened.iter().chain(state.threads.keys()).copied().collect();
         let turns = ids.len().div_ceil(THREADS_ASKED_AT_ONCE).max(1) as u32;
         let mut surroundings = Surroundings {
             tick,
@@ -72,7 +77,10 @@ impl Poll for ThreadPoll {
         };
         let mut gil_wait = 0;
         for tid in ids {
-            let Some(thread) = state.get_or_open(pid, tid, tick) else { continue };
+            let Some(thread) = state.get_or_open(pid, tid, tick) else {
+                state.ended.insert(tid);
+                continue;
+            };
             if let Some(names) = &mut names {
                 thread.rename(python_name(&thread.shown, names, interpreter.as_deref_mut()));
             }
@@ -81,8 +89,7 @@ impl Poll for ThreadPoll {
             let polled =
                 thread.poll(surroundings, &mut self.reader, interpreter.as_deref_mut(), collected);
             let Some(blocked) = polled else {
-                thread.end(tick, collected);
-                state.threads.remove(&tid);
+                state.ended.insert(tid);
                 continue;
             };
             if thread.last_reason() == Some(Waiting::Gil) {
@@ -93,7 +100,8 @@ impl Poll for ThreadPoll {
                 *collected.summary.blocking_calls.entry_ref(label).or_default() += blocked;
             }
         }
-        state.weigh_new_threads(&new, tick);
+        state.finish_ended_threads(tick, collected);
+        state.note_new_threads(new, tick);
 
         if gil_wait > 0
             && let Some(interpreter) = interpreter
@@ -103,9 +111,9 @@ impl Poll for ThreadPoll {
     }
 
     fn end(&mut self, tick: Tick, process: Polled<ProcessThreads>, collected: &mut Collected) {
-        for thread in process.state.threads.values_mut() {
-            thread.end(tick, collected);
-        }
+        let state = process.state;
+        state.ended.extend(state.threads.keys());
+        state.finish_ended_threads(tick, collected);
         self.reader.forget(process.pid);
     }
 
@@ -142,20 +150,29 @@ impl ProcessThreads {
         }
     }
 
-    /// A poll takes time, in which some short threads end. Those that it has read stand for them too.
-    fn weigh_new_threads(&mut self, new: &HashSet<u32>, tick: Tick) {
-        if tick.since_last == 0 {
-            return;
-        }
+    fn finish_ended_threads(&mut self, tick: Tick, collected: &mut Collected) {
+        let new = &self.new_at_last_poll;
+        let (short, others): (Vec<_>, Vec<_>) =
+            self.ended.iter().filter_map(|tid| self.threads.remove(tid)).partition(|thread| {
+                new.ids.contains(&thread.shown.tid) && !tick.is_end_of_recording
+            });
 
-        let was_read = |tid: &u32| self.threads.get(tid).is_some_and(PolledThread::was_read);
-        let read: Vec<u32> = new.iter().copied().filter(was_read).collect();
-        let threads = new.len() as f64 / read.len() as f64;
-        for tid in &read {
-            if let Some(thread) = self.threads.get_mut(tid) {
-                thread.only_sighting =
-                    Some(OnlySighting { since_poll_before: tick.since_last, threads });
-            }
+        let sample: Vec<_> = short.iter().map(PolledThread::as_short_thread).collect();
+        let time_to_add = new.time_to_add(&sample, tick.since_last);
+        for mut thread in short {
+            thread.end(tick, time_to_add, collected);
+        }
+        for mut thread in others {
+            // On average, it has ended halfway between two polls.
+            thread.end(tick, tick.since_last / 2, collected);
+        }
+    }
+
+    fn note_new_threads(&mut self, ids: HashSet<u32>, tick: Tick) {
+        // The first poll finds every thread new, however old it is.
+        if !tick.is_first() {
+            let missed = ids.intersection(&self.ended).count();
+            self.new_at_last_poll = NewThreads { ids, since_poll_before: tick.since_last, missed };
         }
     }
 
