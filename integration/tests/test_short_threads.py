@@ -1,5 +1,7 @@
 """A program that starts thousands of short threads has a whole profile."""
 
+import json
+
 import pytest
 from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE, warnings
@@ -22,7 +24,7 @@ def test_no_record_is_lost_while_threads_end_on_other_cpus(lab, source):
     assert "perftramp lost" not in warnings(done)
 
 
-@pytest.mark.parametrize("size, count", [(1, 200), (20, 400)])
+@pytest.mark.parametrize("size, count", [(1, 200), (20, 400), (100, 200)])
 @pytest.mark.compares_clocks
 def test_the_waits_of_short_threads_add_up(command, size, count):
     done, stacks = command.record(bursts(size, count), "--wall")
@@ -30,3 +32,18 @@ def test_the_waits_of_short_threads_add_up(command, size, count):
     with clock_comparison():
         seconds = weight_through(stacks, "request") / DEFAULT_RATE
         assert seconds == pytest.approx(done.result, rel=0.15)
+
+
+@pytest.mark.compares_clocks
+def test_short_threads_still_count_after_many_have_ended_at_once(lab, command):
+    server = lab.start(base_python(OWN_PYTHON), PROGRAMS / "threading_workers.py")
+    server.read_line()
+    recording = lab.start(command.program, "record", "-p", server.pid, "-o", "out.pb.gz")
+    assert "recording process" in recording.read_line(recording.stderr)
+    server.write_line()
+    last_process, seconds = json.loads(server.read_line())
+    recording.finish()
+
+    _, stacks = command.report("out.pb.gz", "--process", last_process)
+    with clock_comparison():
+        assert stacks.total() / DEFAULT_RATE > 0.9 * seconds

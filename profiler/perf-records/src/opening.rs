@@ -67,14 +67,9 @@ pub fn open_buffers(
     }
 }
 
-/// One for each CPU. Those who wait for one are woken whenever it has got `wakeup_bytes` more.
-pub fn open_small_buffers(
-    cpus: &[usize],
-    bytes: usize,
-    wakeup_bytes: usize,
-) -> Result<Vec<Sampler>> {
-    let buffers = cpus.iter().map(|&cpu| open_buffer(cpu, bytes, wakeup_bytes));
-    buffers.collect::<io::Result<_>>().map_err(|error| {
+/// Those who wait for it are woken whenever it has got `wakeup_bytes` more.
+pub fn open_small_buffer(cpu: usize, bytes: u64, wakeup_bytes: u64) -> Result<Sampler> {
+    open_buffer(cpu, bytes as usize, wakeup_bytes as usize).map_err(|error| {
         if is_out_of_locked_memory(&error) { Unlockable.into() } else { cannot_open(error) }
     })
 }
@@ -90,12 +85,12 @@ fn open_buffer(cpu: usize, bytes: usize, wakeup_bytes: usize) -> io::Result<Samp
     owner.build()?.sampled(bytes)
 }
 
-/// Opens the event for each thread on each of the `cpus`. `rings` has the buffer of each CPU.
+/// Opens the event for each thread on each of the `cpus`. `buffers` has that of each CPU.
 pub fn open_counters(
     builder: &mut Builder,
     start: Start,
     cpus: &[usize],
-    rings: &[Sampler],
+    buffers: &[Sampler],
     program: Option<RawFd>,
 ) -> Result<Vec<Counter>> {
     builder.enable_on_exec(matches!(start, Start::AtExec(_)));
@@ -108,7 +103,7 @@ pub fn open_counters(
             break;
         }
         for thread in new {
-            for (&cpu, ring) in cpus.iter().zip(rings) {
+            for (&cpu, buffer) in cpus.iter().zip(buffers) {
                 let mut counter =
                     match open_counter(builder.observe_pid(thread as i32).one_cpu(cpu)) {
                         Err(error) if error.raw_os_error() == Some(libc::ESRCH) => continue,
@@ -123,7 +118,7 @@ pub fn open_counters(
                         opened => opened.map_err(cannot_open)?,
                     };
 
-                sys::redirect_samples(&counter, ring).map_err(cannot_open)?;
+                sys::redirect_samples(&counter, buffer).map_err(cannot_open)?;
                 if let Some(program) = program {
                     counter.set_bpf(program).map_err(cannot_open)?;
                 }
@@ -147,7 +142,7 @@ pub fn open_counter(builder: &mut Builder) -> io::Result<Counter> {
 
 fn cannot_open(error: io::Error) -> anyhow::Error {
     let remedy = match error.raw_os_error() {
-        Some(libc::EMFILE) => "it takes a file for each thread on each CPU, so raise `ulimit -Hn`",
+        Some(libc::EMFILE) => "each thread takes three files on each CPU, so raise `ulimit -Hn`",
         _ => "`perftramp doctor` checks this machine",
     };
     anyhow!("cannot open a perf event: {error}; {remedy}")

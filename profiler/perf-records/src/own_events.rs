@@ -10,13 +10,13 @@ use native_stacks::arch;
 use perf_event::events::Software;
 use perf_event::{Builder, Clock, Counter, ReadFormat, SampleFlag, Sampler};
 
-use crate::cpus;
 use crate::event::{Event, SoftwareEvent};
 use crate::final_counts::FinalCounts;
 use crate::kernel::Access;
-use crate::opening::{Start, open_buffers, open_counters, open_small_buffers, threads_of};
+use crate::opening::{Start, open_buffers, open_counters, open_small_buffer, threads_of};
 use crate::perf_data::Attributes;
 use crate::ring::Ring;
+use crate::{buffers, cpus};
 
 #[derive(Clone)]
 pub struct EventSettings {
@@ -52,7 +52,7 @@ pub enum Wakeup {
 /// The open events of a recording.
 pub struct Events {
     pub event: Event,
-    /// It has none unless the event is a clock.
+    /// Only a clock gives any.
     pub final_counts: FinalCounts,
     settings: EventSettings,
     root: u32,
@@ -72,9 +72,11 @@ pub struct Events {
 impl Events {
     /// How many descriptors the events of a running process and its descendants would take.
     pub fn descriptors_for(pid: u32) -> u64 {
-        // Each thread has an event, an alarm and a final count on each CPU, and a guard against swapping.
-        let for_one_thread = 3 * cpus::usable(Some(pid)).len() + 1;
-        (threads_of(Start::Now(pid)).len() * for_one_thread) as u64
+        // On each CPU there are three rings, for samples, alarms and final counts. Each thread has an event
+        // for each ring, and a guard against swapping.
+        let rings = 3 * cpus::usable(Some(pid)).len();
+        let threads = threads_of(Start::Now(pid)).len();
+        (rings + threads * (rings + 1)) as u64
     }
 
     /// Also returns a ring for each CPU.
@@ -86,9 +88,10 @@ impl Events {
     ) -> Result<(Self, Vec<Ring>)> {
         allow_most_open_files();
         let attributes = settings.attributes().parse()?;
+        let bytes_for_counts = buffers::kilobytes_for_counts(settings.buffer_kilobytes) << 10;
         let mut events = Self {
             event: Event::new(&attributes, Some(settings.name.as_bytes())),
-            final_counts: FinalCounts::default(),
+            final_counts: FinalCounts::new(settings.event, bytes_for_counts)?,
             settings: settings.clone(),
             root: start.pid(),
             wakeup,
@@ -118,7 +121,7 @@ impl Events {
             self.open_alarms(&cpus, start)?;
         }
         if self.event.is_clock {
-            self.final_counts.cover(self.settings.event, &cpus, start)?;
+            self.final_counts.cover(&cpus, start)?;
         }
 
         let EventSettings { buffer_kilobytes, may_shrink_buffers, .. } = self.settings;
@@ -146,7 +149,8 @@ impl Events {
     }
 
     fn open_alarms(&mut self, cpus: &[usize], start: Start) -> Result<()> {
-        let rings = open_small_buffers(cpus, page_size() as usize, 1)?;
+        let rings = cpus.iter().map(|&cpu| open_small_buffer(cpu, page_size(), 1));
+        let rings = rings.collect::<Result<Vec<_>>>()?;
 
         let mut builder = Builder::new(Software::DUMMY);
         builder.inherit(true).clockid(Clock::MONOTONIC).mmap(true);

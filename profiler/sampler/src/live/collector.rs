@@ -128,8 +128,8 @@ impl Collector {
     fn round(&mut self, settled: u64, output: &SyncSender<Observation>) -> Sent {
         let mut copies = Vec::new();
         let taken = self.take(&mut copies);
+        let final_counts = self.events.final_counts.take(&end_times(&taken));
         self.waiting.extend(taken);
-        let final_counts = self.events.final_counts.take();
         self.waiting.extend(final_counts.into_iter().map(|timed| Taken { timed, reading: None }));
         self.waiting.make_contiguous().sort_by_key(|taken| taken.timed.time);
         for copy in copies {
@@ -226,6 +226,13 @@ impl Collector {
         }
         wait_until_readable(&descriptors, timeout);
     }
+}
+
+/// When threads have ended.
+fn end_times(taken: &[Taken]) -> Vec<u64> {
+    let entries = taken.iter().map(|taken| &taken.timed);
+    let ends = entries.filter(|timed| matches!(timed.entry, Entry::Record(Record::Exit { .. })));
+    ends.map(|timed| timed.time).collect()
 }
 
 /// The entries of all the rings, in time order.

@@ -4,16 +4,21 @@
 //! thread may get none, and every thread ends with some time that no sample covers. On the other hand, a thread
 //! that starts while the events are being opened can both inherit an event and get its own.
 
+use std::collections::VecDeque;
+
 use hashbrown::HashMap;
 use perf_records::Record;
+
+/// The two final counts of a thread that has two events are at most so many apart.
+const REMEMBERED_ENDS: usize = 32;
 
 pub struct Coverage {
     /// `None` unless the event is a clock. Only a clock gives final counts.
     period: Option<u64>,
     /// By thread, and then by CPU.
     threads: HashMap<u32, HashMap<usize, Sampled>>,
-    /// For each CPU, the thread of its last final count.
-    last_ended: HashMap<usize, u32>,
+    /// For each CPU, the threads of its last final counts.
+    last_ended: HashMap<usize, VecDeque<u32>>,
     /// The count of ended threads that is in no observation yet. It can be negative, because an old kernel
     /// lets related threads swap their events, and so one can get a sample for the other's time.
     balance: i64,
@@ -62,10 +67,12 @@ impl Coverage {
     /// added up to a whole interval.
     pub fn end(&mut self, tid: u32, cpu: usize, count: u64) -> Option<u64> {
         let period = self.period?;
-        // The two counts of a thread that has two events come one after the other.
-        if self.last_ended.insert(cpu, tid) == Some(tid) {
+        let last_ended = self.last_ended.entry(cpu).or_default();
+        if last_ended.contains(&tid) {
             return None;
         }
+        last_ended.push_front(tid);
+        last_ended.truncate(REMEMBERED_ENDS);
 
         let mut sampled = 0;
         if let Some(on_cpus) = self.threads.get_mut(&tid) {
@@ -123,8 +130,9 @@ mod tests {
         assert!(!coverage.add_sample(1, 0, Some(2), 1000));
         assert!(coverage.add_sample(1, 1, Some(3), 1000));
 
-        assert_eq!([coverage.end(1, 0, 1600), coverage.end(1, 0, 1600)], [None; 2]);
-        assert_eq!(coverage.end(2, 0, 300), None);
+        for _ in 0..2 {
+            assert_eq!([coverage.end(1, 0, 1600), coverage.end(2, 0, 300)], [None; 2]);
+        }
         assert_eq!(coverage.end(3, 0, 100), Some(1000));
     }
 }
