@@ -22,7 +22,7 @@ use cpython_layout::supported_versions;
 use protocol::settings::{self, BUILTIN, Mode};
 
 use self::graph::Graph;
-use self::programs::{ExecWatcher, FILE_STEM, Program};
+use self::programs::{ExecWatcher, Execs, FILE_STEM, Program};
 use self::trampolines::Trampolines;
 use crate::messages::tell;
 use crate::output::{self, Output};
@@ -130,16 +130,23 @@ fn run_valgrind(command: &[OsString], folder: &Path) -> Result<ExitStatus> {
 
 /// Returns the sum of all programs' graphs, and whether it contains any Python function.
 fn merge_programs(watcher: ExecWatcher, folder: &Path) -> Result<(Graph, bool)> {
-    let mut programs = watcher.finish().context("cannot move callgrind's files after an exec")?;
+    let Execs { mut programs, error } = watcher.finish();
+    if let Some(error) = error {
+        tell(format_args!(
+            "warning: work before an exec may be missing or have wrong names, because callgrind's files \
+             could not be moved in time: {error}; run it again on a less busy machine"
+        ));
+    }
     programs.extend(programs::left_in(folder)?);
 
-    let mut dumps = Vec::new();
+    let mut trampolines = Vec::new();
     for program in &programs {
         let jitdump = program.jitdump.as_ref().map(fs::read).transpose()?;
-        dumps.push(jitdump.as_deref().map(trampolines::from_dump));
+        trampolines.push(jitdump.as_deref().map(trampolines::from_dump));
     }
-    let of_any_parent =
-        LazyCell::<Trampolines, _>::new(|| trampolines::without_conflicts(dumps.iter().flatten()));
+    let of_any_parent = LazyCell::<Trampolines, _>::new(|| {
+        trampolines::without_conflicts(trampolines.iter().flatten())
+    });
 
     let mut result = Graph::default();
     let mut functions = 0;
@@ -154,13 +161,18 @@ fn merge_programs(watcher: ExecWatcher, folder: &Path) -> Result<(Graph, bool)> 
         }
 
         // A forked child that calls no function writes no jitdump, but runs in its parent's trampolines.
-        let parent =
-            (index..programs.len()).find(|&later| Some(programs[later].pid) == program.parent);
-        let of_parent = parent.and_then(|parent| dumps[parent].as_ref());
-        let trampolines = dumps[index].as_ref().or(of_parent).unwrap_or_else(|| &of_any_parent);
-        functions += rewrite::add_process(&raw, trampolines, &mut result);
+        let own = trampolines[index].as_ref();
+        let of_parent = parent_of(index, &programs).and_then(|parent| trampolines[parent].as_ref());
+        let used = own.or(of_parent).unwrap_or_else(|| &of_any_parent);
+        functions += rewrite::add_process(&raw, used, &mut result);
     }
     Ok((result, functions > 0))
+}
+
+/// The index of the program that the parent was running when the one at `index` ended. They are in the order of their ends.
+fn parent_of(index: usize, programs: &[Program]) -> Option<usize> {
+    let parent = programs[index].parent?;
+    (index..programs.len()).find(|&later| programs[later].pid == parent)
 }
 
 fn read_counts(program: &Program) -> Result<Graph> {

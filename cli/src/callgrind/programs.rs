@@ -30,7 +30,14 @@ pub struct Program {
 pub struct ExecWatcher {
     inotify: Arc<Inotify>,
     watch: WatchDescriptor,
-    thread: JoinHandle<io::Result<Vec<Program>>>,
+    thread: JoinHandle<Execs>,
+}
+
+pub struct Execs {
+    /// The programs that an `exec` has ended, in that order.
+    pub programs: Vec<Program>,
+    /// Why the later ones have been missed, if they have.
+    pub error: Option<io::Error>,
 }
 
 /// What the name of one of callgrind's files says.
@@ -54,12 +61,15 @@ impl ExecWatcher {
         let watch = inotify.add_watch(folder, AddWatchFlags::IN_CLOSE_WRITE)?;
 
         let (events, folder) = (Arc::clone(&inotify), folder.to_owned());
-        let thread = thread::spawn(move || move_files_after_each_exec(&events, &folder));
+        let thread = thread::spawn(move || {
+            let mut programs = Vec::new();
+            let error = move_files_after_each_exec(&events, &folder, &mut programs).err();
+            Execs { programs, error }
+        });
         Ok(Self { inotify, watch, thread })
     }
 
-    /// Returns the programs that an `exec` has ended, in that order.
-    pub fn finish(self) -> io::Result<Vec<Program>> {
+    pub fn finish(self) -> Execs {
         // If the folder has been removed, the watch has gone with it.
         _ = self.inotify.rm_watch(self.watch);
         self.thread.join().expect("the watcher does not panic")
@@ -67,8 +77,11 @@ impl ExecWatcher {
 }
 
 /// This returns when the watch has been removed.
-fn move_files_after_each_exec(inotify: &Inotify, folder: &Path) -> io::Result<Vec<Program>> {
-    let mut ended = Vec::new();
+fn move_files_after_each_exec(
+    inotify: &Inotify,
+    folder: &Path,
+    ended: &mut Vec<Program>,
+) -> io::Result<()> {
     // For each process, the names of the files that its current program has finished.
     let mut written = HashMap::<u32, Vec<String>>::new();
     loop {
@@ -78,7 +91,10 @@ fn move_files_after_each_exec(inotify: &Inotify, folder: &Path) -> io::Result<Ve
         };
         for event in events {
             if event.mask.contains(AddWatchFlags::IN_IGNORED) {
-                return Ok(ended);
+                return Ok(());
+            }
+            if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
+                return Err(io::Error::other("the kernel's queue of file events was full"));
             }
             let name = event.name.unwrap_or_default().to_string_lossy().into_owned();
             let Some(CountsName { pid, is_last }) = CountsName::parse(&name) else { continue };
