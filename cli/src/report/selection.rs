@@ -183,7 +183,8 @@ impl Selection {
         {
             let nearest = nearest(name, packages_in(views));
             let name = quoted(name);
-            let among = if self.python_only { " among the Python frames" } else { "" };
+            let among =
+                if self.python_only { " among the frames that --python-only keeps" } else { "" };
             return Some(format!(
                 "--my-code={name} matches no package{among}; the nearest are {nearest}"
             ));
@@ -336,5 +337,18 @@ mod tests {
         let names: Vec<_> =
             view.stacks.innermost_first(stack).map(|id| &*view.frames[id].name).collect();
         assert_eq!(names, ["total"]);
+    }
+
+    #[test]
+    fn a_package_that_is_not_found_may_have_been_hidden_by_python_only() {
+        let mut view = Profile::default();
+        view.frames.intern(Frame::new(Kind::Python, "run", "/env/lib/python3.9/runpy.py"));
+
+        for python_only in [false, true] {
+            let my_code = Some(Some("shop".into()));
+            let selection = Selection { my_code, python_only, ..Selection::default() };
+            let message = selection.mismatch(&[&view]).unwrap();
+            assert_eq!(message.contains("--python-only"), python_only, "{message}");
+        }
     }
 }

@@ -107,7 +107,7 @@ impl Process {
 
     pub fn memory_error(&self, error: &io::Error) -> anyhow::Error {
         let pid = self.pid;
-        // Many reads of a running program fail, and the first question is much the cheaper one.
+        // Many reads of a running program fail, and `runs_same_program` costs much less than the full check.
         if !self.runs_same_program()
             && let Err(gone) = self.ensure_same_program()
         {
