@@ -134,18 +134,18 @@ fn merge_programs(watcher: ExecWatcher, folder: &Path) -> Result<(Graph, bool)> 
     if let Some(error) = error {
         tell(format_args!(
             "warning: work before an exec may be missing or have wrong names, because callgrind's files \
-             could not be moved in time: {error}; run it again on a less busy machine"
+             could not be moved: {error}"
         ));
     }
     programs.extend(programs::left_in(folder)?);
 
-    let mut trampolines = Vec::new();
+    let mut by_program = Vec::new();
     for program in &programs {
         let jitdump = program.jitdump.as_ref().map(fs::read).transpose()?;
-        trampolines.push(jitdump.as_deref().map(trampolines::from_dump));
+        by_program.push(jitdump.as_deref().map(trampolines::from_dump));
     }
     let of_any_parent = LazyCell::<Trampolines, _>::new(|| {
-        trampolines::without_conflicts(trampolines.iter().flatten())
+        trampolines::without_conflicts(by_program.iter().flatten())
     });
 
     let mut result = Graph::default();
@@ -161,15 +161,16 @@ fn merge_programs(watcher: ExecWatcher, folder: &Path) -> Result<(Graph, bool)> 
         }
 
         // A forked child that calls no function writes no jitdump, but runs in its parent's trampolines.
-        let own = trampolines[index].as_ref();
-        let of_parent = parent_of(index, &programs).and_then(|parent| trampolines[parent].as_ref());
+        let own = by_program[index].as_ref();
+        let of_parent = parent_of(index, &programs).and_then(|parent| by_program[parent].as_ref());
         let used = own.or(of_parent).unwrap_or_else(|| &of_any_parent);
         functions += rewrite::add_process(&raw, used, &mut result);
     }
     Ok((result, functions > 0))
 }
 
-/// The index of the program that the parent was running when the one at `index` ended. They are in the order of their ends.
+/// The index of the program that the parent was running when the one at `index` ended. Those that an exec has ended
+/// come first, in the order of their ends.
 fn parent_of(index: usize, programs: &[Program]) -> Option<usize> {
     let parent = programs[index].parent?;
     (index..programs.len()).find(|&later| programs[later].pid == parent)

@@ -94,7 +94,8 @@ fn move_files_after_each_exec(
                 return Ok(());
             }
             if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
-                return Err(io::Error::other("the kernel's queue of file events was full"));
+                let message = "they came too fast; run it again on a less busy machine";
+                return Err(io::Error::other(message));
             }
             let name = event.name.unwrap_or_default().to_string_lossy().into_owned();
             let Some(CountsName { pid, is_last }) = CountsName::parse(&name) else { continue };
