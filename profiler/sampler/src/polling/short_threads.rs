@@ -15,7 +15,7 @@ pub struct NewThreads {
     pub missed: usize,
 }
 
-/// One of the other new threads, which has ended before the next poll.
+/// A new thread that still lived at its turn, and has ended before the next poll.
 #[derive(Clone, Copy)]
 pub struct ShortThread {
     /// Whether the poll has found out what it was doing.
@@ -25,13 +25,19 @@ pub struct ShortThread {
 }
 
 impl NewThreads {
-    /// The time that each of the `short` threads that were read gets in addition to what it has counted.
-    pub fn time_to_add(&self, short: &[ShortThread], until_next_poll: u64) -> u64 {
+    /// The whole time that each of the `short` threads that were read stands for.
+    pub fn time_of_each(&self, short: &[ShortThread], until_next_poll: u64) -> u64 {
         let listed = (self.missed + short.len()) as u64;
-        let estimate = listed * (self.since_poll_before + until_next_poll) / 2;
-        let counted = short.iter().map(|thread| thread.counted).sum();
-        let read = short.iter().filter(|thread| thread.was_read).count() as u64;
-        estimate.saturating_sub(counted).checked_div(read).unwrap_or(0)
+        let mut estimate = listed * (self.since_poll_before + until_next_poll) / 2;
+        let mut read = 0;
+        for thread in short {
+            if thread.was_read {
+                read += 1;
+            } else {
+                estimate = estimate.saturating_sub(thread.counted);
+            }
+        }
+        estimate.checked_div(read).unwrap_or(0)
     }
 }
 
@@ -39,28 +45,33 @@ impl NewThreads {
 mod tests {
     use super::*;
 
-    const READ: ShortThread = ShortThread { was_read: true, counted: 300 };
+    const READ: ShortThread = ShortThread { was_read: true, counted: 500 };
     const UNREAD: ShortThread = ShortThread { was_read: false, counted: 300 };
 
-    fn new_threads(listed: u32, missed: usize) -> NewThreads {
-        NewThreads { ids: (0..listed).collect(), since_poll_before: 800, missed }
+    fn time_of_each(missed: usize, short: &[ShortThread]) -> u64 {
+        let new = NewThreads { since_poll_before: 800, missed, ..NewThreads::default() };
+        new.time_of_each(short, 1200)
     }
 
     #[test]
     fn a_thread_that_one_poll_sees_counts_for_half_the_time_to_each_neighbour() {
-        assert_eq!(new_threads(1, 0).time_to_add(&[READ], 1200), 1000 - 300);
+        assert_eq!(time_of_each(0, &[READ]), 1000);
     }
 
     #[test]
-    fn only_the_short_threads_stand_for_the_missed_ones() {
-        let added = new_threads(100, 50).time_to_add(&[READ; 10], 1200);
-        assert_eq!(10 * (added + READ.counted), 60 * 1000);
+    fn it_does_not_get_the_time_of_others_that_have_counted_less() {
+        let briefly_running = ShortThread { was_read: true, counted: 50 };
+        assert_eq!(time_of_each(0, &[READ, briefly_running]), 1000);
+    }
+
+    #[test]
+    fn those_that_were_read_stand_for_the_missed_ones() {
+        assert_eq!(time_of_each(50, &[READ; 10]), 6 * 1000);
     }
 
     #[test]
     fn the_time_of_a_thread_that_could_not_be_read_counts_once() {
-        let added = new_threads(2, 0).time_to_add(&[READ, UNREAD], 1200);
-        assert_eq!(added + READ.counted + UNREAD.counted, 2 * 1000);
-        assert_eq!(new_threads(1, 0).time_to_add(&[UNREAD], 1200), 0);
+        assert_eq!(time_of_each(0, &[READ, UNREAD]) + UNREAD.counted, 2 * 1000);
+        assert_eq!(time_of_each(0, &[UNREAD]), 0);
     }
 }

@@ -158,9 +158,10 @@ impl ProcessThreads {
             });
 
         let sample: Vec<_> = short.iter().map(PolledThread::as_short_thread).collect();
-        let time_to_add = new.time_to_add(&sample, tick.since_last);
+        let time_of_each = new.time_of_each(&sample, tick.since_last);
         for mut thread in short {
-            thread.end(tick, time_to_add, collected);
+            let unseen = time_of_each.saturating_sub(thread.as_short_thread().counted);
+            thread.end(tick, unseen, collected);
         }
         for mut thread in others {
             // On average, it has ended halfway between two polls.
