@@ -30,12 +30,16 @@ def run_in_thread(function):
     done.acquire()
 
 
+def no_work():
+    pass
+
+
 def serve():
     os.close(to_workers)
     os.read(start_signal, 1)
     end = time.monotonic() + 4
     while time.monotonic() < end:
-        run_in_thread(int)
+        run_in_thread(no_work)
 
 
 def short_work():

@@ -46,4 +46,4 @@ def test_short_threads_still_count_after_many_have_ended_at_once(lab, command):
 
     _, stacks = command.report("out.pb.gz", "--process", last_process)
     with clock_comparison():
-        assert stacks.total() / DEFAULT_RATE > 0.9 * seconds
+        assert 0.9 * seconds < stacks.total() / DEFAULT_RATE < 1.5 * seconds

@@ -17,10 +17,6 @@ const USEFUL_KILOBYTES_FOR_CLOCK: u64 = 8 << 10;
 /// Events other than a clock's ticks come in bursts.
 const USEFUL_KILOBYTES_FOR_BURSTS: u64 = 32 << 10;
 const MOST_KILOBYTES_ON_ALL_CPUS: u64 = 256 << 10;
-/// Room for the final counts of about 400 threads.
-const SMALLEST_KILOBYTES_FOR_COUNTS: u64 = 16;
-/// A buffer of samples is so many times as large as one of final counts.
-const SAMPLES_TO_COUNTS: u64 = 32;
 
 /// The error when the kernel refuses even the smallest buffers, or those that the user asked for.
 #[derive(Debug, thiserror::Error)]
@@ -36,36 +32,16 @@ pub fn largest_kilobytes(is_clock: bool) -> u64 {
     let useful = if is_clock { USEFUL_KILOBYTES_FOR_CLOCK } else { USEFUL_KILOBYTES_FOR_BURSTS };
     let cpus = cpus::usable(None).len() as u64;
     let useful = useful.min(MOST_KILOBYTES_ON_ALL_CPUS / cpus).max(PERF_DEFAULT_KILOBYTES);
-    // A page comes before each buffer.
-    let lockable = lockable_kilobytes_per_cpu().saturating_sub(page_size() >> 10);
+    let lockable = if may_lock_any_amount() {
+        u64::MAX
+    } else {
+        let for_user = sysctl("perf_event_mlock_kb").unwrap_or(0);
+        let (for_process, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
+        // A page comes before each buffer.
+        (for_user + (for_process >> 10) / cpus).saturating_sub(page_size() >> 10)
+    };
     // The kernel accepts only powers of two.
     1 << useful.min(lockable).max(SMALLEST_KILOBYTES).ilog2()
-}
-
-/// The same for our own events, which also have a buffer of final counts and one page of alarms on each CPU.
-pub fn largest_own_kilobytes(is_clock: bool) -> u64 {
-    let largest = largest_kilobytes(is_clock);
-    let page = page_size() >> 10;
-    let needed = (page + largest) + (page + kilobytes_for_counts(largest)) + (page + page);
-    if needed <= lockable_kilobytes_per_cpu() {
-        largest
-    } else {
-        next_smaller(largest).unwrap_or(largest)
-    }
-}
-
-/// The size of a buffer of final counts beside one of samples.
-pub(crate) fn kilobytes_for_counts(for_samples: u64) -> u64 {
-    (for_samples / SAMPLES_TO_COUNTS).max(SMALLEST_KILOBYTES_FOR_COUNTS).max(page_size() >> 10)
-}
-
-fn lockable_kilobytes_per_cpu() -> u64 {
-    if may_lock_any_amount() {
-        return u64::MAX;
-    }
-    let for_user = sysctl("perf_event_mlock_kb").unwrap_or(0);
-    let (for_process, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
-    for_user + (for_process >> 10) / cpus::usable(None).len() as u64
 }
 
 /// The size to try after the kernel has refused `kilobytes`.

@@ -8,7 +8,6 @@
 pub mod buffers;
 pub mod cpus;
 mod event;
-mod final_counts;
 mod from_proc;
 pub mod kernel;
 mod opening;

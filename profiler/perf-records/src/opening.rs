@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::RawFd;
 
 use anyhow::{Result, anyhow};
+use common::system::page_size;
 use hashbrown::HashSet;
 use log::debug;
 use perf_event::events::Software;
@@ -67,9 +68,9 @@ pub fn open_buffers(
     }
 }
 
-/// Those who wait for it are woken whenever it has got `wakeup_bytes` more.
-pub fn open_small_buffer(cpu: usize, bytes: u64, wakeup_bytes: u64) -> Result<Sampler> {
-    open_buffer(cpu, bytes as usize, wakeup_bytes as usize).map_err(|error| {
+/// Each record in it wakes those who wait for it.
+pub fn open_alarm_buffer(cpu: usize) -> Result<Sampler> {
+    open_buffer(cpu, page_size() as usize, 1).map_err(|error| {
         if is_out_of_locked_memory(&error) { Unlockable.into() } else { cannot_open(error) }
     })
 }
@@ -142,7 +143,7 @@ pub fn open_counter(builder: &mut Builder) -> io::Result<Counter> {
 
 fn cannot_open(error: io::Error) -> anyhow::Error {
     let remedy = match error.raw_os_error() {
-        Some(libc::EMFILE) => "each thread takes three files on each CPU, so raise `ulimit -Hn`",
+        Some(libc::EMFILE) => "each thread takes two files on each CPU, so raise `ulimit -Hn`",
         _ => "`perftramp doctor` checks this machine",
     };
     anyhow!("cannot open a perf event: {error}; {remedy}")

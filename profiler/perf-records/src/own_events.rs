@@ -3,20 +3,19 @@
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use anyhow::Result;
-use common::system::{allow_most_open_files, page_size};
+use common::system::allow_most_open_files;
 use linux_perf_data::linux_perf_event_reader::{Endianness, RecordParseInfo};
 use log::debug;
 use native_stacks::arch;
 use perf_event::events::Software;
 use perf_event::{Builder, Clock, Counter, ReadFormat, SampleFlag, Sampler};
 
+use crate::cpus;
 use crate::event::{Event, SoftwareEvent};
-use crate::final_counts::FinalCounts;
 use crate::kernel::Access;
-use crate::opening::{Start, open_buffers, open_counters, open_small_buffer, threads_of};
+use crate::opening::{Start, open_alarm_buffer, open_buffers, open_counters, threads_of};
 use crate::perf_data::Attributes;
 use crate::ring::Ring;
-use crate::{buffers, cpus};
 
 #[derive(Clone)]
 pub struct EventSettings {
@@ -52,8 +51,6 @@ pub enum Wakeup {
 /// The open events of a recording.
 pub struct Events {
     pub event: Event,
-    /// Only a clock gives any.
-    pub final_counts: FinalCounts,
     settings: EventSettings,
     root: u32,
     wakeup: Wakeup,
@@ -72,9 +69,9 @@ pub struct Events {
 impl Events {
     /// How many descriptors the events of a running process and its descendants would take.
     pub fn descriptors_for(pid: u32) -> u64 {
-        // On each CPU there are three rings, for samples, alarms and final counts. Each thread has an event
-        // for each ring, and a guard against swapping.
-        let rings = 3 * cpus::usable(Some(pid)).len();
+        // On each CPU there is a ring for samples and one for alarms. Each thread has an event for each
+        // ring, and a guard against swapping.
+        let rings = 2 * cpus::usable(Some(pid)).len();
         let threads = threads_of(Start::Now(pid)).len();
         (rings + threads * (rings + 1)) as u64
     }
@@ -88,10 +85,8 @@ impl Events {
     ) -> Result<(Self, Vec<Ring>)> {
         allow_most_open_files();
         let attributes = settings.attributes().parse()?;
-        let bytes_for_counts = buffers::kilobytes_for_counts(settings.buffer_kilobytes) << 10;
         let mut events = Self {
             event: Event::new(&attributes, Some(settings.name.as_bytes())),
-            final_counts: FinalCounts::new(settings.event, bytes_for_counts)?,
             settings: settings.clone(),
             root: start.pid(),
             wakeup,
@@ -120,13 +115,12 @@ impl Events {
         if self.wakeup != Wakeup::Never {
             self.open_alarms(&cpus, start)?;
         }
-        if self.event.is_clock {
-            self.final_counts.cover(&cpus, start)?;
-        }
 
         let EventSettings { buffer_kilobytes, may_shrink_buffers, .. } = self.settings;
         let (buffers, kilobytes) = open_buffers(&cpus, buffer_kilobytes, may_shrink_buffers)?;
         let mut builder = builder(&self.settings);
+        // The switches tell how long each thread has run.
+        builder.context_switch(self.event.is_clock);
         if self.wakeup == Wakeup::AtEachSample {
             builder.wakeup_events(1).context_switch(true);
         }
@@ -149,7 +143,7 @@ impl Events {
     }
 
     fn open_alarms(&mut self, cpus: &[usize], start: Start) -> Result<()> {
-        let rings = cpus.iter().map(|&cpu| open_small_buffer(cpu, page_size(), 1));
+        let rings = cpus.iter().map(|&cpu| open_alarm_buffer(cpu));
         let rings = rings.collect::<Result<Vec<_>>>()?;
 
         let mut builder = Builder::new(Software::DUMMY);

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use common::fields::{u32_at, u64_at};
+use common::fields::u32_at;
 use linux_perf_data::linux_perf_event_reader::constants::{
     PERF_RECORD_MISC_SWITCH_OUT, PERF_RECORD_MISC_SWITCH_OUT_PREEMPT,
 };
@@ -33,16 +33,7 @@ pub struct TimedEntry {
 #[derive(Debug)]
 pub enum Entry {
     Record(Record),
-    Switch {
-        tid: u32,
-        switch: Switch,
-    },
-    /// A thread that started during the recording has ended, and has used so many nanoseconds of this CPU.
-    FinalCount {
-        pid: u32,
-        tid: u32,
-        count: u64,
-    },
+    Switch { tid: u32, switch: Switch },
 }
 
 /// A thread gets or leaves a CPU.
@@ -104,11 +95,6 @@ fn parse(raw: &RawEventRecord, period: u64) -> Option<Entry> {
             };
             // The record has nothing but the ids of its process and its thread, and then its time.
             Some(Entry::Switch { tid: u32_at(&raw.data.as_slice(), 4)?, switch })
-        }
-        RecordType::READ => {
-            let data = raw.data.as_slice();
-            let count = u64_at(&data, 8)?;
-            Some(Entry::FinalCount { pid: u32_at(&data, 0)?, tid: u32_at(&data, 4)?, count })
         }
         _ => Record::parse(raw, period).unwrap_or(None).map(Entry::Record),
     }

@@ -128,15 +128,18 @@ impl Collector {
     fn round(&mut self, settled: u64, output: &SyncSender<Observation>) -> Sent {
         let mut copies = Vec::new();
         let taken = self.take(&mut copies);
-        let final_counts = self.events.final_counts.take(&end_times(&taken));
         self.waiting.extend(taken);
-        self.waiting.extend(final_counts.into_iter().map(|timed| Taken { timed, reading: None }));
         self.waiting.make_contiguous().sort_by_key(|taken| taken.timed.time);
         for copy in copies {
             output.send(Observation::Code(copy))?;
         }
 
-        while self.waiting.front().is_some_and(|oldest| oldest.timed.time <= settled) {
+        while let Some(oldest) = self.waiting.front()
+            && oldest.timed.time <= settled
+        {
+            for unsampled in self.coverage.follow(&oldest.timed) {
+                output.send(unsampled)?;
+            }
             if let Some(observation) = self.complete_oldest() {
                 output.send(observation)?;
             }
@@ -166,17 +169,9 @@ impl Collector {
     fn complete_oldest(&mut self) -> Option<Observation> {
         let Taken { timed, reading } = self.waiting.pop_front()?;
         let TimedEntry { time, cpu, event, entry } = timed;
-        let mut record = match entry {
-            Entry::Record(record) => record,
-            Entry::Switch { .. } => return None,
-            Entry::FinalCount { pid, tid, count } => {
-                let weight = self.coverage.end(tid, cpu, count)?;
-                return Some(Observation::Unsampled { time, pid, weight });
-            }
-        };
+        let Entry::Record(mut record) = entry else { return None };
         record.hide_arguments(&mut self.thread_names);
         let Record::Sample(sample) = &record else {
-            self.coverage.follow(&record);
             self.holds.follow(&record);
             return Some(record.into());
         };
@@ -214,7 +209,6 @@ impl Collector {
         let mut timeout = if is_low_rate { LONG_ROUND } else { SHORT_ROUND };
 
         let mut descriptors = self.events.alarms();
-        descriptors.extend(self.events.final_counts.descriptors());
         if let Source::WithoutFrames(rings) | Source::Ebpf { rings, .. } = &self.source {
             descriptors.extend(rings.iter().map(AsRawFd::as_raw_fd));
         }
@@ -226,13 +220,6 @@ impl Collector {
         }
         wait_until_readable(&descriptors, timeout);
     }
-}
-
-/// When threads have ended.
-fn end_times(taken: &[Taken]) -> Vec<u64> {
-    let entries = taken.iter().map(|taken| &taken.timed);
-    let ends = entries.filter(|timed| matches!(timed.entry, Entry::Record(Record::Exit { .. })));
-    ends.map(|timed| timed.time).collect()
 }
 
 /// The entries of all the rings, in time order.

@@ -3,94 +3,119 @@
 //! A thread has an event on each CPU, and each takes its first sample only after a whole interval. So a short
 //! thread may get none, and every thread ends with some time that no sample covers. On the other hand, a thread
 //! that starts while the events are being opened can both inherit an event and get its own.
-
-use std::collections::VecDeque;
+//!
+//! A thread's time is added up from its context switches. The kernel could report it at the thread's end
+//! (`inherit_stat`), but many kernels never do, and the others write it from any CPU, which can stall a ring.
 
 use hashbrown::HashMap;
-use perf_records::Record;
+use perf_records::{Entry, Record, Switch, TimedEntry};
 
-/// The two final counts of a thread that has two events are at most so many apart.
-const REMEMBERED_ENDS: usize = 32;
+use super::Observation;
 
 pub struct Coverage {
-    /// `None` unless the event is a clock. Only a clock gives final counts.
+    /// `None` unless the event is a clock.
     period: Option<u64>,
-    /// By thread, and then by CPU.
-    threads: HashMap<u32, HashMap<usize, Sampled>>,
-    /// For each CPU, the threads of its last final counts.
-    last_ended: HashMap<usize, VecDeque<u32>>,
-    /// The count of ended threads that is in no observation yet. It can be negative, because an old kernel
+    threads: HashMap<u32, Thread>,
+    /// The time of ended threads that is in no observation yet. It can be negative, because an old kernel
     /// lets related threads swap their events, and so one can get a sample for the other's time.
     balance: i64,
     total: u64,
 }
 
-struct Sampled {
+#[derive(Default)]
+struct Thread {
+    /// False if it is older than the recording.
+    was_seen_to_start: bool,
+    running_since: Option<u64>,
+    on_cpus: HashMap<usize, OnCpu>,
+}
+
+/// What a thread has done on one CPU.
+#[derive(Default)]
+struct OnCpu {
     /// The event whose samples count.
     event: Option<u64>,
-    weight: u64,
+    sampled: u64,
+    ran: u64,
+}
+
+impl Thread {
+    fn leave(&mut self, cpu: usize, time: u64) {
+        if let Some(since) = self.running_since.take() {
+            self.on_cpus.entry(cpu).or_default().ran += time.saturating_sub(since);
+        }
+    }
+}
+
+impl OnCpu {
+    /// Differences of whole intervals have other causes: time in the kernel that may not be sampled, lost records,
+    /// or the time of the switches themselves.
+    fn time_after_last_sample(&self, period: u64) -> i64 {
+        let missing = self.ran as i64 - self.sampled as i64;
+        missing.clamp(-(period as i64), (self.ran % period) as i64)
+    }
 }
 
 impl Coverage {
     pub fn new(period: Option<u64>) -> Self {
-        Self { period, threads: HashMap::new(), last_ended: HashMap::new(), balance: 0, total: 0 }
+        Self { period, threads: HashMap::new(), balance: 0, total: 0 }
     }
 
-    /// The weight of all samples, duplicates included, and of all that [`end`](Self::end) has returned.
+    /// The weight of all samples, duplicates included, and of all that [`follow`](Self::follow) has returned.
     pub fn total(&self) -> u64 {
         self.total
-    }
-
-    pub fn follow(&mut self, record: &Record) {
-        match record {
-            // The id may have been an earlier thread's.
-            Record::Fork { tid, .. } => _ = self.threads.remove(tid),
-            // A thread's final counts come after this.
-            Record::Exit { tid, .. } if self.period.is_none() => _ = self.threads.remove(tid),
-            _ => {}
-        }
     }
 
     /// Returns false for a duplicate.
     pub fn add_sample(&mut self, tid: u32, cpu: usize, event: Option<u64>, weight: u64) -> bool {
         self.total += weight;
-        let on_cpus = self.threads.entry(tid).or_default();
-        let sampled = on_cpus.entry(cpu).or_insert(Sampled { event, weight: 0 });
-        if sampled.event != event {
+        let on_cpu = self.threads.entry(tid).or_default().on_cpus.entry(cpu).or_default();
+        on_cpu.event = on_cpu.event.or(event);
+        if on_cpu.event != event {
             return false;
         }
-        sampled.weight += weight;
+        on_cpu.sampled += weight;
         true
     }
 
-    /// A thread's event has ended at `count`. Returns the time that no sample covers, whenever that has
-    /// added up to a whole interval.
-    pub fn end(&mut self, tid: u32, cpu: usize, count: u64) -> Option<u64> {
-        let period = self.period?;
-        let last_ended = self.last_ended.entry(cpu).or_default();
-        if last_ended.contains(&tid) {
-            return None;
-        }
-        last_ended.push_front(tid);
-        last_ended.truncate(REMEMBERED_ENDS);
-
-        let mut sampled = 0;
-        if let Some(on_cpus) = self.threads.get_mut(&tid) {
-            sampled = on_cpus.remove(&cpu).map_or(0, |counted| counted.weight);
-            if on_cpus.is_empty() {
-                self.threads.remove(&tid);
+    /// Returns the time of ended threads that no sample covers, whenever it has added up to whole intervals.
+    pub fn follow(&mut self, timed: &TimedEntry) -> Vec<Observation> {
+        let TimedEntry { time, cpu, .. } = *timed;
+        match timed.entry {
+            Entry::Record(Record::Fork { tid, .. }) => {
+                self.threads.insert(tid, Thread { was_seen_to_start: true, ..Thread::default() });
             }
+            Entry::Switch { tid, switch } => match (self.threads.get_mut(&tid), switch) {
+                (Some(thread), Switch::In) => thread.running_since = Some(time),
+                (Some(thread), Switch::Preempted | Switch::Blocked) => thread.leave(cpu, time),
+                (None, _) => {}
+            },
+            Entry::Record(Record::Exit { pid, tid }) => {
+                if let Some(mut thread) = self.threads.remove(&tid)
+                    && thread.was_seen_to_start
+                {
+                    thread.leave(cpu, time);
+                    return self.end(&thread, pid, time);
+                }
+            }
+            Entry::Record(_) => {}
+        }
+        Vec::new()
+    }
+
+    fn end(&mut self, thread: &Thread, pid: u32, time: u64) -> Vec<Observation> {
+        let Some(period) = self.period else { return Vec::new() };
+        for on_cpu in thread.on_cpus.values() {
+            self.balance += on_cpu.time_after_last_sample(period);
         }
 
-        // Whole intervals without a sample have other causes, such as time in the kernel that may not be sampled.
-        let missing = count as i64 - sampled as i64;
-        self.balance += missing.min((count % period) as i64);
-        if self.balance < period as i64 {
-            return None;
+        let mut unsampled = Vec::new();
+        while self.balance >= period as i64 {
+            self.balance -= period as i64;
+            self.total += period;
+            unsampled.push(Observation::Unsampled { time, pid, weight: period });
         }
-        self.balance -= period as i64;
-        self.total += period;
-        Some(period)
+        unsampled
     }
 }
 
@@ -98,41 +123,124 @@ impl Coverage {
 mod tests {
     use super::*;
 
+    const PERIOD: u64 = 1000;
     const EVENT: Option<u64> = Some(1);
 
+    /// A recording in which one thread runs at a time.
+    struct Recording {
+        coverage: Coverage,
+        time: u64,
+        /// How many events each thread has on each CPU. Each of them writes every record.
+        events: usize,
+        unsampled: u64,
+    }
+
+    impl Recording {
+        fn new() -> Self {
+            Self { coverage: Coverage::new(Some(PERIOD)), time: 0, events: 1, unsampled: 0 }
+        }
+
+        fn write(&mut self, cpu: usize, entry: Entry) {
+            let timed = TimedEntry { time: self.time, cpu, event: EVENT, entry };
+            for _ in 0..self.events {
+                self.unsampled += self.coverage.follow(&timed).len() as u64 * PERIOD;
+            }
+        }
+
+        fn start(&mut self, tid: u32) {
+            let fork = Record::Fork { pid: 1, tid, parent_pid: 1, parent_tid: 1 };
+            self.write(0, Entry::Record(fork));
+        }
+
+        fn run(&mut self, tid: u32, cpu: usize, time: u64, samples: u64) {
+            self.write(cpu, Entry::Switch { tid, switch: Switch::In });
+            self.time += time;
+            self.coverage.add_sample(tid, cpu, EVENT, samples * PERIOD);
+        }
+
+        fn sleep(&mut self, tid: u32, cpu: usize) {
+            self.write(cpu, Entry::Switch { tid, switch: Switch::Blocked });
+            self.time += 12_345;
+        }
+
+        fn exit(&mut self, tid: u32, cpu: usize) {
+            self.write(cpu, Entry::Record(Record::Exit { pid: 1, tid }));
+        }
+
+        fn whole_thread(&mut self, tid: u32, time: u64, samples: u64) {
+            self.start(tid);
+            self.run(tid, 0, time, samples);
+            self.exit(tid, 0);
+        }
+    }
+
     #[test]
-    fn the_time_of_threads_without_a_sample_adds_up() {
-        let mut coverage = Coverage::new(Some(1000));
-        let unsampled: u64 = (0..10).filter_map(|tid| coverage.end(tid, 0, 400)).sum();
-        assert_eq!(unsampled, 4000);
+    fn the_time_of_threads_without_a_sample_adds_up_once() {
+        for events in [1, 2] {
+            let mut recording = Recording { events, ..Recording::new() };
+            for tid in [2, 3].repeat(5) {
+                recording.whole_thread(tid, 400, 0);
+            }
+            assert_eq!(recording.unsampled, 4000);
+        }
+    }
+
+    #[test]
+    fn each_cpu_has_a_rest_and_waits_are_no_part_of_it() {
+        let mut recording = Recording::new();
+        recording.start(2);
+        for cpu in [0, 1, 2, 3, 0, 1, 2, 3] {
+            recording.run(2, cpu, 250, 0);
+            recording.sleep(2, cpu);
+        }
+        recording.run(2, 0, 1000, 1);
+        recording.exit(2, 0);
+        assert_eq!((recording.unsampled, recording.coverage.balance), (2000, 0));
+    }
+
+    #[test]
+    fn a_thread_that_is_older_than_the_recording_has_no_rest() {
+        let mut recording = Recording::new();
+        recording.run(1, 0, 1900, 1);
+        recording.sleep(1, 0);
+        recording.run(1, 0, 50, 0);
+        recording.exit(1, 0);
+        assert_eq!(recording.coverage.balance, 0);
     }
 
     #[test]
     fn a_sample_that_one_thread_got_for_the_time_of_another_is_not_counted_twice() {
-        let mut coverage = Coverage::new(Some(1000));
-        coverage.add_sample(1, 0, EVENT, 1000);
-        let ended = [1, 2, 3].map(|tid| coverage.end(tid, 0, 500));
-        assert_eq!(ended, [None; 3]);
-        assert_eq!(coverage.end(4, 0, 500), Some(1000));
+        let mut recording = Recording::new();
+        recording.whole_thread(2, 500, 1);
+        recording.whole_thread(3, 500, 0);
+        recording.whole_thread(4, 500, 0);
+        assert_eq!(recording.unsampled, 0);
+        recording.whole_thread(5, 500, 0);
+        assert_eq!(recording.unsampled, 1000);
     }
 
     #[test]
     fn whole_intervals_in_the_kernel_are_not_taken_for_the_ends_of_threads() {
-        let mut coverage = Coverage::new(Some(1000));
-        coverage.add_sample(1, 0, EVENT, 1000);
-        assert_eq!(coverage.end(1, 0, 9_100), None);
+        let mut recording = Recording::new();
+        recording.whole_thread(2, 9_100, 1);
+        assert_eq!((recording.unsampled, recording.coverage.balance), (0, 100));
+    }
+
+    #[test]
+    fn a_long_thread_with_more_samples_than_time_does_not_hide_later_threads() {
+        let mut recording = Recording::new();
+        recording.whole_thread(2, 80_000, 100);
+        for tid in 3..13 {
+            recording.whole_thread(tid, 500, 0);
+        }
+        assert_eq!(recording.unsampled, 4000);
     }
 
     #[test]
     fn only_one_of_a_threads_two_events_counts() {
-        let mut coverage = Coverage::new(Some(1000));
-        assert!(coverage.add_sample(1, 0, Some(1), 1000));
-        assert!(!coverage.add_sample(1, 0, Some(2), 1000));
-        assert!(coverage.add_sample(1, 1, Some(3), 1000));
-
-        for _ in 0..2 {
-            assert_eq!([coverage.end(1, 0, 1600), coverage.end(2, 0, 300)], [None; 2]);
-        }
-        assert_eq!(coverage.end(3, 0, 100), Some(1000));
+        let mut coverage = Coverage::new(Some(PERIOD));
+        assert!(coverage.add_sample(1, 0, Some(1), PERIOD));
+        assert!(!coverage.add_sample(1, 0, Some(2), PERIOD));
+        assert!(coverage.add_sample(1, 1, Some(3), PERIOD));
     }
 }
