@@ -155,6 +155,23 @@ def stall_recorder():
     leaf()
 
 
+def switch_while_recorder_is_stopped():
+    """Two processes take turns on one CPU. Prints how many seconds it has taken."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    start = time.monotonic()
+    os.kill(os.getppid(), signal.SIGSTOP)
+    child = os.fork()
+    end = time.process_time() + 0.3
+    while time.process_time() < end:
+        os.sched_yield()
+    if child == 0:
+        os._exit(0)
+    os.wait()
+    os.kill(os.getppid(), signal.SIGCONT)
+    leaf()
+    print(time.monotonic() - start)
+
+
 def orphan():
     """Ends, and leaves a child that waits for the end of its input."""
     parent = os.getpid()

@@ -41,8 +41,7 @@ pub enum Frequency {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wakeup {
     Never,
-    /// Each sample wakes those who wait for its [`Ring`]. The rings then also have the context switches.
-    /// The alarms work as well.
+    /// Each sample wakes those who wait for its [`Ring`]. The alarms work as well.
     AtEachSample,
     /// An exec or a new library wakes those who wait for the [`alarms`](Events::alarms).
     AtNewCode,
@@ -119,11 +118,12 @@ impl Events {
         let EventSettings { buffer_kilobytes, may_shrink_buffers, .. } = self.settings;
         let (buffers, kilobytes) = open_buffers(&cpus, buffer_kilobytes, may_shrink_buffers)?;
         let mut builder = builder(&self.settings);
-        // The switches tell how long each thread has run.
-        builder.context_switch(self.event.is_clock);
-        if self.wakeup == Wakeup::AtEachSample {
-            builder.wakeup_events(1).context_switch(true);
+        let wakes_readers = self.wakeup == Wakeup::AtEachSample;
+        if wakes_readers {
+            builder.wakeup_events(1);
         }
+        // The switches tell how long each thread has run, and whether it has run on since its sample.
+        builder.context_switch(self.event.is_clock || wakes_readers);
         let program = self.program.as_ref().map(AsRawFd::as_raw_fd);
         let counters = open_counters(&mut builder, start, &cpus, &buffers, program)?;
 
@@ -136,8 +136,9 @@ impl Events {
         );
         self.counters.extend(counters);
 
+        let Event { period, is_clock, .. } = self.event;
         let ring = |(cpu, buffer)| {
-            Ring::new(cpu, buffer, kilobytes << 10, self.parse_info, self.event.period)
+            Ring::new(cpu, buffer, kilobytes << 10, self.parse_info, period, is_clock)
         };
         Ok(cpus.into_iter().zip(buffers).map(ring).collect())
     }
@@ -161,7 +162,7 @@ impl Events {
         self.alarm_rings.iter().map(AsRawFd::as_raw_fd).collect()
     }
 
-    /// Stops the events. Returns their total count, and the number of samples that were lost.
+    /// Stops the events. Returns their total count, and the number of records that were lost.
     pub fn stop(&mut self) -> (u64, u64) {
         for counter in &mut self.counters {
             _ = counter.disable();

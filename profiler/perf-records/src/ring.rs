@@ -19,6 +19,8 @@ pub struct Ring {
     size: u64,
     parse_info: RecordParseInfo,
     period: u64,
+    is_clock: bool,
+    time_of_last_entry: u64,
 }
 
 #[derive(Debug)]
@@ -51,8 +53,9 @@ impl Ring {
         size: u64,
         parse_info: RecordParseInfo,
         period: u64,
+        is_clock: bool,
     ) -> Self {
-        Self { cpu, buffer, size, parse_info, period }
+        Self { cpu, buffer, size, parse_info, period, is_clock, time_of_last_entry: 0 }
     }
 
     /// Gives the entries that are there to `consume`, oldest first.
@@ -69,8 +72,16 @@ impl Ring {
             };
             let raw =
                 RawEventRecord::new(RecordType(record.ty()), record.misc(), data, self.parse_info);
-            if let Some(entry) = parse(&raw, self.period) {
+            if let Some(mut entry) = parse(&raw, self.period) {
                 let time = raw.timestamp().unwrap_or(0);
+                // The kernel counts lost switches too, but a CPU takes only one sample in each interval.
+                if self.is_clock
+                    && let Entry::Record(Record::Lost(count)) = &mut entry
+                {
+                    let gap = time.saturating_sub(self.time_of_last_entry);
+                    *count = gap.div_ceil(self.period).min(*count);
+                }
+                self.time_of_last_entry = time;
                 consume(TimedEntry { time, cpu: self.cpu, event: raw.id(), entry });
             }
         }

@@ -47,7 +47,7 @@ impl ThreadSampler {
         let size = BUFFER_KILOBYTES << 10;
         let mut buffer = open_counter(&mut builder)?.sampled(size as usize)?;
         buffer.enable()?;
-        Ok(Self { ring: Ring::new(0, buffer, size, parse_info, PERIOD_NANOSECONDS) })
+        Ok(Self { ring: Ring::new(0, buffer, size, parse_info, PERIOD_NANOSECONDS, true) })
     }
 
     /// The latest sample since the last call.

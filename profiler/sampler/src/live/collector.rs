@@ -113,10 +113,14 @@ impl Collector {
             self.wait();
         }
 
-        let (counted, lost) = self.events.stop();
+        let (counted, mut lost) = self.events.stop();
         _ = self.round(u64::MAX, output);
         debug!("the samples' Python frames: {:?}", self.captures);
         let covered = self.coverage.total();
+        if self.events.event.is_clock {
+            // The other lost records were switches.
+            lost = lost.min(counted.saturating_sub(covered) / self.events.event.period);
+        }
         debug!(
             "the events have counted {counted}, the profile has {covered}, and {lost} samples were lost"
         );
