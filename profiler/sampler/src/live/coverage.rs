@@ -5,12 +5,17 @@
 //! that starts while the events are being opened can both inherit an event and get its own.
 //!
 //! A thread's time is added up from its context switches. The kernel could report it at the thread's end
-//! (`inherit_stat`), but many kernels never do, and the others write it from any CPU, which can stall a ring.
+//! (`inherit_stat`), but kernels without commit c418d8b4d7a4 can leave that record out, and those with it write it from
+//! any CPU, which can stall a ring.
 
 use hashbrown::HashMap;
 use perf_records::{Entry, Record, Switch, TimedEntry};
 
 use super::Observation;
+
+/// How far below zero the balance may go. The switches leave out a little of each thread's time, and without a limit,
+/// threads that switch often would cancel the time of all later short ones.
+const MOST_INTERVALS_BELOW_ZERO: i64 = 16;
 
 pub struct Coverage {
     /// `None` unless the event is a clock.
@@ -24,7 +29,7 @@ pub struct Coverage {
 
 #[derive(Default)]
 struct Thread {
-    /// False if it is older than the recording.
+    /// Only then is all its time known.
     was_seen_to_start: bool,
     running_since: Option<u64>,
     on_cpus: HashMap<usize, OnCpu>,
@@ -33,7 +38,7 @@ struct Thread {
 /// What a thread has done on one CPU.
 #[derive(Default)]
 struct OnCpu {
-    /// The event whose samples count.
+    /// The event whose samples count, which is that of the first sample.
     event: Option<u64>,
     sampled: u64,
     ran: u64,
@@ -48,9 +53,9 @@ impl Thread {
 }
 
 impl OnCpu {
-    /// Differences of whole intervals have other causes: time in the kernel that may not be sampled, lost records,
-    /// or the time of the switches themselves.
-    fn time_after_last_sample(&self, period: u64) -> i64 {
+    /// It is negative, by at most one interval, if the thread got a sample for another's time. It is at most the time
+    /// after the last whole interval: whole intervals without a sample are lost, or in a kernel that may not be sampled.
+    fn unsampled_time(&self, period: u64) -> i64 {
         let missing = self.ran as i64 - self.sampled as i64;
         missing.clamp(-(period as i64), (self.ran % period) as i64)
     }
@@ -106,8 +111,9 @@ impl Coverage {
     fn end(&mut self, thread: &Thread, pid: u32, time: u64) -> Vec<Observation> {
         let Some(period) = self.period else { return Vec::new() };
         for on_cpu in thread.on_cpus.values() {
-            self.balance += on_cpu.time_after_last_sample(period);
+            self.balance += on_cpu.unsampled_time(period);
         }
+        self.balance = self.balance.max(-MOST_INTERVALS_BELOW_ZERO * period as i64);
 
         let mut unsampled = Vec::new();
         while self.balance >= period as i64 {
@@ -186,7 +192,7 @@ mod tests {
     }
 
     #[test]
-    fn each_cpu_has_a_rest_and_waits_are_no_part_of_it() {
+    fn the_time_on_each_cpu_counts_and_waits_do_not() {
         let mut recording = Recording::new();
         recording.start(2);
         for cpu in [0, 1, 2, 3, 0, 1, 2, 3] {
@@ -199,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn a_thread_that_is_older_than_the_recording_has_no_rest() {
+    fn a_thread_that_is_older_than_the_recording_adds_nothing() {
         let mut recording = Recording::new();
         recording.run(1, 0, 1900, 1);
         recording.sleep(1, 0);
@@ -234,6 +240,18 @@ mod tests {
             recording.whole_thread(tid, 500, 0);
         }
         assert_eq!(recording.unsampled, 4000);
+    }
+
+    #[test]
+    fn many_such_threads_hide_only_a_few_intervals() {
+        let mut recording = Recording::new();
+        for _ in 0..1000 {
+            recording.whole_thread(2, 80_000, 100);
+        }
+        for _ in 0..1000 {
+            recording.whole_thread(3, 500, 0);
+        }
+        assert_eq!(recording.unsampled, 484_000);
     }
 
     #[test]
