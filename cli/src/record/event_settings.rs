@@ -111,7 +111,7 @@ fn own_settings(
     let is_clock = is_clock_name(&options.event);
 
     let mut buffer_kilobytes =
-        asked.buffer_kilobytes.unwrap_or_else(|| buffers::largest_kilobytes(is_clock));
+        asked.buffer_kilobytes.unwrap_or_else(|| buffers::largest_own_kilobytes(is_clock));
     let mut copy = stack_copy(plan);
     if is_clock
         && matches!(plan, NamePlan::NoHook | NamePlan::Deep)

@@ -32,16 +32,30 @@ pub fn largest_kilobytes(is_clock: bool) -> u64 {
     let useful = if is_clock { USEFUL_KILOBYTES_FOR_CLOCK } else { USEFUL_KILOBYTES_FOR_BURSTS };
     let cpus = cpus::usable(None).len() as u64;
     let useful = useful.min(MOST_KILOBYTES_ON_ALL_CPUS / cpus).max(PERF_DEFAULT_KILOBYTES);
-    let lockable = if may_lock_any_amount() {
-        u64::MAX
-    } else {
-        let for_user = sysctl("perf_event_mlock_kb").unwrap_or(0);
-        let (for_process, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
-        // A page comes before each buffer.
-        (for_user + (for_process >> 10) / cpus).saturating_sub(page_size() >> 10)
-    };
+    // A page comes before each buffer.
+    let lockable = lockable_kilobytes_per_cpu().saturating_sub(page_size() >> 10);
     // The kernel accepts only powers of two.
     1 << useful.min(lockable).max(SMALLEST_KILOBYTES).ilog2()
+}
+
+/// The same for our own events, which also have a buffer of one page for alarms on each CPU.
+pub fn largest_own_kilobytes(is_clock: bool) -> u64 {
+    let largest = largest_kilobytes(is_clock);
+    let page = page_size() >> 10;
+    if (page + largest) + (page + page) <= lockable_kilobytes_per_cpu() {
+        largest
+    } else {
+        next_smaller(largest).unwrap_or(largest)
+    }
+}
+
+fn lockable_kilobytes_per_cpu() -> u64 {
+    if may_lock_any_amount() {
+        return u64::MAX;
+    }
+    let for_user = sysctl("perf_event_mlock_kb").unwrap_or(0);
+    let (for_process, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
+    for_user + (for_process >> 10) / cpus::usable(None).len() as u64
 }
 
 /// The size to try after the kernel has refused `kilobytes`.
