@@ -169,8 +169,8 @@ fn merge_programs(watcher: ExecWatcher, folder: &Path) -> Result<(Graph, bool)> 
     Ok((result, functions > 0))
 }
 
-/// The index of the program that the parent was running when the one at `index` ended. Those that an exec has ended
-/// come first, in the order of their ends.
+/// The index of the program that the parent was running when the one at `index` ended. `programs` starts with those
+/// that called exec, in the order of these calls.
 fn parent_of(index: usize, programs: &[Program]) -> Option<usize> {
     let parent = programs[index].parent?;
     (index..programs.len()).find(|&later| programs[later].pid == parent)

@@ -94,7 +94,7 @@ fn move_files_after_each_exec(
                 return Ok(());
             }
             if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
-                let message = "they came too fast; run it again on a less busy machine";
+                let message = "the queue of file events overflowed; try a less busy machine";
                 return Err(io::Error::other(message));
             }
             let name = event.name.unwrap_or_default().to_string_lossy().into_owned();

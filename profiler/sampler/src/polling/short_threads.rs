@@ -25,7 +25,8 @@ pub struct ShortThread {
 }
 
 impl NewThreads {
-    /// The whole time that each of the `short` threads that were read stands for.
+    /// The whole time that each of the `short` threads that were read stands for. Only a blocked one gets all of it,
+    /// because the CPU time of threads is measured in other ways.
     pub fn time_of_each(&self, short: &[ShortThread], until_next_poll: u64) -> u64 {
         let listed = (self.missed + short.len()) as u64;
         let mut estimate = listed * (self.since_poll_before + until_next_poll) / 2;
