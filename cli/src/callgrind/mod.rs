@@ -76,7 +76,7 @@ pub fn profile(command: &[OsString], title: &str, path: &Path) -> Result<ExitCod
             let supported = supported_versions();
             tell(format_args!(
                 "warning: the profile has no Python functions; the command must run {supported}, \
-                 without {BUILTIN}"
+                 without {BUILTIN}, and pass its environment on to it"
             ));
         }
         let path = quoted(path);
