@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use log::{Level, debug, log};
 use native_stacks::Registers;
 use native_stacks::debug_frame::DEBUG_FRAME;
-use native_stacks::elf::{Elf, ElfError};
+use native_stacks::elf::Elf;
 use native_stacks::symbols::{EMBEDDED_SYMBOLS, Symbols};
 use native_stacks::unwind_table::{End, FrameBase, ReadWord, Rule, UnwindTable};
 use perf_records::Mapping;
@@ -111,8 +111,8 @@ impl Role {
 impl ObjectFile {
     pub fn load(opened: &Opened, mapping: &Mapping) -> Result<Self, FileProblem> {
         let kind = FileKind::parse(mapping.file_name()).map(|(kind, _)| kind);
-        let parsed = opened.file.try_clone().map_err(ElfError::from).and_then(Elf::parse);
-        let elf = parsed.map_err(|error| {
+        let file = opened.file.try_clone().map_err(|_| FileProblem::Unreadable)?;
+        let elf = Elf::parse(file).map_err(|error| {
             debug!("{}: cannot be parsed: {error}", mapping.path.display());
             FileProblem::Damaged
         })?;
