@@ -156,20 +156,25 @@ def stall_recorder():
 
 
 def switch_while_recorder_is_stopped():
-    """Two processes take turns on one CPU. Prints how many seconds it has taken."""
+    """Two processes take turns on one CPU. Prints for how many seconds the recorder was stopped."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    take_turns(0.6)
     start = time.monotonic()
     os.kill(os.getppid(), signal.SIGSTOP)
+    take_turns(0.3)
+    os.kill(os.getppid(), signal.SIGCONT)
+    print(time.monotonic() - start)
+    leaf()
+
+
+def take_turns(seconds):
     child = os.fork()
-    end = time.process_time() + 0.3
+    end = time.process_time() + seconds
     while time.process_time() < end:
         os.sched_yield()
     if child == 0:
         os._exit(0)
     os.wait()
-    os.kill(os.getppid(), signal.SIGCONT)
-    leaf()
-    print(time.monotonic() - start)
 
 
 def orphan():

@@ -9,14 +9,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from support.command import (
-    DEFAULT_RATE,
-    THROUGH_PERF,
-    Command,
-    ordinary_user,
-    path_with_perf,
-    warnings,
-)
+from support.command import THROUGH_PERF, Command, ordinary_user, path_with_perf, warnings
 from support.formats import functions, read_folded, weight_under
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
 from support.machine import PROGRAMS, need, provisioned
@@ -181,13 +174,6 @@ def test_lost_samples_are_reported(command, flags):
     program = command.profiled("stall_recorder")
     done, _ = command.record(program, "--perf-arg=--mmap-pages=32", *flags)
     assert int(re.search(r"lost (\d+) samples.*lower the rate", warnings(done))[1]) > 400
-
-
-def test_lost_context_switches_are_not_lost_samples(command):
-    program = command.profiled("switch_while_recorder_is_stopped")
-    done, _ = command.record(program, "--perf-arg=--mmap-pages=32")
-    lost = int(re.search(r"lost (\d+) samples", warnings(done))[1])
-    assert 400 < lost < 1.2 * done.result * DEFAULT_RATE
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A program that starts thousands of short threads has a whole profile."""
 
 import json
+import re
 
 import pytest
 from support.clocks import clock_comparison
@@ -22,6 +23,17 @@ def test_no_record_is_lost_while_threads_end_on_other_cpus(lab, source):
 
     assert "because 20001 threads or processes ended" in warnings(done)
     assert "perftramp lost" not in warnings(done)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.compares_clocks
+def test_lost_context_switches_are_not_lost_samples(lab, command, source):
+    program = command.profiled("switch_while_recorder_is_stopped")
+    done, _ = record(lab, source, program, "--perf-arg=--mmap-pages=256")
+
+    lost = int(re.search(r"lost (\d+) samples", warnings(done))[1])
+    with clock_comparison():
+        assert 200 < lost < 1.2 * done.result * DEFAULT_RATE
 
 
 @pytest.mark.parametrize("size, count", [(1, 200), (20, 400), (100, 200)])

@@ -35,7 +35,12 @@ pub struct TimedEntry {
 #[derive(Debug)]
 pub enum Entry {
     Record(Record),
-    Switch { tid: u32, switch: Switch },
+    Switch {
+        tid: u32,
+        switch: Switch,
+    },
+    /// So many of the records that the kernel has dropped cannot have been samples.
+    LostSwitches(u64),
 }
 
 /// A thread gets or leaves a CPU.
@@ -79,7 +84,10 @@ impl Ring {
                     && let Entry::Record(Record::Lost(count)) = &mut entry
                 {
                     let gap = time.saturating_sub(self.time_of_last_entry);
-                    *count = gap.div_ceil(self.period).min(*count);
+                    let switches = count.saturating_sub(gap.div_ceil(self.period));
+                    *count -= switches;
+                    let entry = Entry::LostSwitches(switches);
+                    consume(TimedEntry { time, cpu: self.cpu, event: raw.id(), entry });
                 }
                 self.time_of_last_entry = time;
                 consume(TimedEntry { time, cpu: self.cpu, event: raw.id(), entry });

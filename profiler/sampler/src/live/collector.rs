@@ -45,6 +45,7 @@ pub struct Collector {
     coverage: Coverage,
     holds: Holds,
     captures: CaptureCounts,
+    lost_switches: u64,
 }
 
 /// How many samples have had each result, for the debug log.
@@ -88,6 +89,7 @@ impl Collector {
             thread_names: ThreadNames::default(),
             holds: Holds::default(),
             captures: CaptureCounts::default(),
+            lost_switches: 0,
         }
     }
 
@@ -113,12 +115,13 @@ impl Collector {
             self.wait();
         }
 
-        let (counted, mut lost) = self.events.stop();
+        let (counted, lost_records) = self.events.stop();
         _ = self.round(u64::MAX, output);
         debug!("the samples' Python frames: {:?}", self.captures);
         let covered = self.coverage.total();
+        let mut lost = lost_records.saturating_sub(self.lost_switches);
         if self.events.event.is_clock {
-            // The other lost records were switches.
+            // A loss at the very end has no record, so its switches are still included.
             lost = lost.min(counted.saturating_sub(covered) / self.events.event.period);
         }
         debug!(
@@ -141,6 +144,9 @@ impl Collector {
         while let Some(oldest) = self.waiting.front()
             && oldest.timed.time <= settled
         {
+            if let Entry::LostSwitches(count) = oldest.timed.entry {
+                self.lost_switches += count;
+            }
             for unsampled in self.coverage.follow(&oldest.timed) {
                 output.send(unsampled)?;
             }

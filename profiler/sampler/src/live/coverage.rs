@@ -103,7 +103,7 @@ impl Coverage {
                     return self.end(&thread, pid, time);
                 }
             }
-            Entry::Record(_) => {}
+            Entry::Record(_) | Entry::LostSwitches(_) => {}
         }
         Vec::new()
     }

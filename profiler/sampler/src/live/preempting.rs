@@ -146,7 +146,7 @@ impl ReadRing {
                     reading = readers.read(sample, interpreters, &mut self.copies);
                 }
                 Entry::Record(record) => interpreters.follow(record, timed.time),
-                Entry::Switch { .. } => {}
+                Entry::Switch { .. } | Entry::LostSwitches(_) => {}
             }
             self.taken_bytes += size_of::<Taken>();
             self.taken.push(Taken { timed, reading });
