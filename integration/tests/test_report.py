@@ -233,7 +233,7 @@ def test_a_damaged_tree_gives_the_callers_that_can_be_read(lab, command, damage)
 
 
 def test_a_damaged_recording_gives_the_samples_that_can_be_read(lab, command):
-    # perf writes one CPU's records after another's, so the part that is lost could hold the first mappings.
+    # perf writes one CPU's records after another's, so early mappings could be in the lost part.
     on_one_cpu = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
     stock(command, DEEP, program=[*on_one_cpu, command.python, PROGRAMS / "chain.py"])
     whole = (lab.folder / "perf.data").read_bytes()
