@@ -110,8 +110,9 @@ fn own_settings(
         asked.period.map(Frequency::Every).or_else(|| frequency(plan, options, diagnostics))?;
     let is_clock = is_clock_name(&options.event);
 
-    let mut buffer_kilobytes =
-        asked.buffer_kilobytes.unwrap_or_else(|| buffers::largest_own_kilobytes(is_clock));
+    let mut buffer_kilobytes = asked
+        .buffer_kilobytes
+        .unwrap_or_else(|| buffers::largest_kilobytes(is_clock, buffers::PAGES_FOR_ALARMS));
     let mut copy = stack_copy(plan);
     if is_clock
         && matches!(plan, NamePlan::NoHook | NamePlan::Deep)
@@ -162,7 +163,7 @@ pub fn perf_flags(
     }
     // This is the clock of jitdumps, and of our own events.
     flags.extend(["-k", "1"].map(String::from));
-    let buffer_kilobytes = buffers::largest_kilobytes(is_clock_name(&options.event));
+    let buffer_kilobytes = buffers::largest_kilobytes(is_clock_name(&options.event), 0);
     flags.push(buffers::flag(buffer_kilobytes));
     // Collecting build ids takes another pass over the data, and fills ~/.debug. BPF events cost a second.
     flags.push("--no-buildid".to_owned());

@@ -17,6 +17,8 @@ const USEFUL_KILOBYTES_FOR_CLOCK: u64 = 8 << 10;
 /// Events other than a clock's ticks come in bursts.
 const USEFUL_KILOBYTES_FOR_BURSTS: u64 = 32 << 10;
 const MOST_KILOBYTES_ON_ALL_CPUS: u64 = 256 << 10;
+/// Our own events also have a buffer of one page for alarms, with the page that comes before it.
+pub const PAGES_FOR_ALARMS: u64 = 2;
 
 /// The error when the kernel refuses even the smallest buffers, or those that the user asked for.
 #[derive(Debug, thiserror::Error)]
@@ -27,26 +29,16 @@ const MOST_KILOBYTES_ON_ALL_CPUS: u64 = 256 << 10;
 pub struct Unlockable;
 
 /// The largest size that is useful for such an event and that this user may lock, if no other recording runs.
-/// perf's default of 512 KB holds only a few copies of a stack.
-pub fn largest_kilobytes(is_clock: bool) -> u64 {
+/// perf's default of 512 KB holds only a few copies of a stack. The recording locks `other_pages` more on each CPU.
+pub fn largest_kilobytes(is_clock: bool, other_pages: u64) -> u64 {
     let useful = if is_clock { USEFUL_KILOBYTES_FOR_CLOCK } else { USEFUL_KILOBYTES_FOR_BURSTS };
     let cpus = cpus::usable(None).len() as u64;
     let useful = useful.min(MOST_KILOBYTES_ON_ALL_CPUS / cpus).max(PERF_DEFAULT_KILOBYTES);
     // A page comes before each buffer.
-    let lockable = lockable_kilobytes_per_cpu().saturating_sub(page_size() >> 10);
+    let reserved = (1 + other_pages) * (page_size() >> 10);
+    let lockable = lockable_kilobytes_per_cpu().saturating_sub(reserved);
     // The kernel accepts only powers of two.
     1 << useful.min(lockable).max(SMALLEST_KILOBYTES).ilog2()
-}
-
-/// The same for our own events, which also have a buffer of one page for alarms on each CPU.
-pub fn largest_own_kilobytes(is_clock: bool) -> u64 {
-    let largest = largest_kilobytes(is_clock);
-    let page = page_size() >> 10;
-    if (page + largest) + (page + page) <= lockable_kilobytes_per_cpu() {
-        largest
-    } else {
-        next_smaller(largest).unwrap_or(largest)
-    }
 }
 
 fn lockable_kilobytes_per_cpu() -> u64 {
