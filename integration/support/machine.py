@@ -17,6 +17,8 @@ CACHE = Path(
     os.environ.get("PERFTRAMP_TEST_CACHE")
     or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perftramp-dev"
 )
+#: Put before a command, this keeps it on one CPU, which is always the same.
+ON_ONE_CPU = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
 #: Whether only the quick suite runs. conftest.py sets it.
 quick_only = False
 

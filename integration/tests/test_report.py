@@ -12,7 +12,7 @@ import pytest
 from support.command import THROUGH_PERF, Command, ordinary_user, path_with_perf, warnings
 from support.formats import functions, read_folded, weight_under
 from support.lab import DEEP, FRAME_POINTERS, JITDUMP, MAP, NO_IMAGE, Setup
-from support.machine import PROGRAMS, need, provisioned
+from support.machine import ON_ONE_CPU, PROGRAMS, need, provisioned
 from support.matrix import PERF_BUILDS, by_default
 from support.perf import CPU_CLOCK, Perf
 
@@ -234,8 +234,7 @@ def test_a_damaged_tree_gives_the_callers_that_can_be_read(lab, command, damage)
 
 def test_a_damaged_recording_gives_the_samples_that_can_be_read(lab, command):
     # perf writes one CPU's records after another's, so early mappings could be in the lost part.
-    on_one_cpu = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
-    stock(command, DEEP, program=[*on_one_cpu, command.python, PROGRAMS / "chain.py"])
+    stock(command, DEEP, program=[*ON_ONE_CPU, command.python, PROGRAMS / "chain.py"])
     whole = (lab.folder / "perf.data").read_bytes()
     late = len(whole) * 3 // 4
     for content, words in [

@@ -11,7 +11,7 @@ from support.clocks import clock_comparison
 from support.command import DEFAULT_RATE, WITH_HOOK, Command, ordinary_user, perftramp, warnings
 from support.dump import PAUSED, state_of, wait_for_threads
 from support.formats import firefox_samples, functions, read_folded, weight_through, weight_under
-from support.machine import PROGRAMS
+from support.machine import ON_ONE_CPU, PROGRAMS
 from support.matrix import FREE_THREADED, VERSIONS, by_default
 from support.preload import base_python
 
@@ -132,10 +132,9 @@ def test_a_recording_that_was_mostly_waiting_names_the_option(command):
 
 
 def test_a_program_that_waits_only_for_a_cpu_is_not_said_to_be_waiting(lab, command):
-    on_one_cpu = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
     for _ in range(4):
-        lab.start(*on_one_cpu, "sh", "-c", "while :; do :; done")
-    busy = [*on_one_cpu, command.python, "-c", "import time\nwhile time.process_time() < 0.3: pass"]
+        lab.start(*ON_ONE_CPU, "sh", "-c", "while :; do :; done")
+    busy = [*ON_ONE_CPU, command.python, "-c", "import time\nwhile time.process_time() < 0.3: pass"]
     # The shell itself only waits for its child.
     done, _ = command.record(["sh", "-c", '"$@"; true', "sh", *busy])
     assert "mostly waiting" not in done.err
@@ -204,10 +203,9 @@ def test_without_perf_events_a_thread_that_has_woken_but_not_run_is_not_charged(
 
 @pytest.mark.compares_clocks
 def test_a_sleep_keeps_its_length_on_a_busy_cpu(lab, command):
-    on_one_cpu = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
     for _ in range(8):
-        lab.start(*on_one_cpu, "sh", "-c", "while :; do :; done")
-    record = [*on_one_cpu, command.program, "record", "--wall", "-o", command.folded, "--"]
+        lab.start(*ON_ONE_CPU, "sh", "-c", "while :; do :; done")
+    record = [*ON_ONE_CPU, command.program, "record", "--wall", "-o", command.folded, "--"]
     real = lab.run(*record, command.python, WAITERS, "compute_then_sleep").result
     asleep = weight_under(read_folded(command.folded), "[waiting: sleep]") / DEFAULT_RATE
     with clock_comparison():
